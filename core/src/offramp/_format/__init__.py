@@ -1,0 +1,1 @@
+"""The `.offramp` file and the default payload. Imports no torch."""

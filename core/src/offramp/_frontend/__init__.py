@@ -1,0 +1,1 @@
+"""From PyTorch to our graph: export, import, fold, decompose, interpret."""

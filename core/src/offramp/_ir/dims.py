@@ -1,0 +1,221 @@
+"""Sizes that are known only when a program is called.
+
+A `Sym` is a polynomial in canonical form over atoms, so that `batch * 2` and `batch + batch`
+compare equal. An atom is a symbol's name, or an integer function of two sizes.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn, TypeAlias
+
+from offramp._errors import FormatError, Refused
+
+Dim: TypeAlias = "int | Sym"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Atom: TypeAlias = "str | tuple[str, Dim, Dim]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+
+MAX_TOKENS = 512
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "max": max,
+    "min": min,
+    "==": lambda a, b: int(a == b),
+    "<": lambda a, b: int(a < b),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Sym:
+    """A dynamic size.
+
+    It supports `+ - * // %`, and `==` tells whether two sizes are always equal. Ordering it, or
+    using it as an int or a bool, refuses the node being visited.
+    """
+
+    _terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self._terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect(
+            (tuple(sorted(left + right, key=repr)), a * b)
+            for left, a in self._terms
+            for right, b in _terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return apply("//", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return apply("//", other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return apply("%", self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return apply("%", other, self)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Refused("a size that must be fixed is dynamic")
+
+    __index__ = __int__ = __float__ = __bool__ = __truediv__ = __rtruediv__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    @cached_property
+    def _symbols(self) -> frozenset[str]:
+        return frozenset().union(
+            *(
+                {atom} if isinstance(atom, str) else symbols(atom[1:])
+                for monomial, _ in self._terms
+                for atom in monomial
+            )
+        )
+
+    def __repr__(self) -> str:
+        def show(atom: Atom) -> str:
+            if isinstance(atom, str):
+                return atom
+            name, a, b = atom
+            if name.isalpha():
+                return f"{name}({a}, {b})"
+            left, right = (f"({x})" if " " in str(x) or "*" in str(x) else x for x in (a, b))
+            return f"({left} {name} {right})"
+
+        return " + ".join(
+            "*".join([str(scale)] * (scale != 1 or not monomial) + [show(a) for a in monomial])
+            for monomial, scale in self._terms
+        ).replace("+ -", "- ")
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(dim, Sym):
+        return dim._terms
+    if isinstance(dim, float):
+        raise Refused("a size that must be fixed is dynamic")
+    return (((), operator.index(dim)),)
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for monomial, scale in terms:
+        total[monomial] = total.get(monomial, 0) + scale
+    kept = sorted((t for t in total.items() if t[1]), key=lambda t: (-len(t[0]), repr(t[0])))
+    return Sym(tuple(kept)) if kept and kept[0][0] else total.get((), 0)
+
+
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` where `b` is one term that divides every term of `a`."""
+    (divisor, scale), *more = _terms(b)
+    if more or not scale:
+        return None
+    terms = []
+    for monomial, factor in _terms(a):
+        if factor % scale or any(monomial.count(x) < divisor.count(x) for x in divisor):
+            return None
+        rest = list(monomial)
+        for atom in divisor:
+            rest.remove(atom)
+        terms.append((tuple(rest), factor // scale))
+    return _collect(terms)
+
+
+def symbol(name: str) -> Sym:
+    return Sym((((name,), 1),))
+
+
+def apply(function: str, a: Dim, b: Dim) -> Dim:
+    """One of `// % max min == <` on two sizes. Comparisons give 0 or 1."""
+    if not isinstance(a, Sym) and not isinstance(b, Sym):
+        return _FUNCTIONS[function](a, b)
+    if function in ("//", "%"):
+        exact = 1 if a == b else _quotient(a, b)
+        if exact is not None:
+            return exact if function == "//" else 0
+    elif isinstance(gap := a - b, int):
+        result = _FUNCTIONS[function](gap, 0)
+        return b + result if function.isalpha() else result
+    return Sym(((((function, a, b),), 1),))
+
+
+def symbols(dims: Iterable[Dim]) -> frozenset[str]:
+    """The names that these sizes depend on."""
+    return frozenset().union(*(dim._symbols for dim in dims if isinstance(dim, Sym)))
+
+
+def substitute(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:
+    """The polynomial's value, given each atom's."""
+    if not isinstance(dim, Sym):
+        return dim
+    return sum(scale * math.prod(map(value_of, monomial)) for monomial, scale in dim._terms)
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    """The size for one call, given the value of each symbol."""
+
+    def value_of(atom: Atom) -> int:
+        if isinstance(atom, str):
+            return sizes[atom]
+        return _FUNCTIONS[atom[0]](evaluate(atom[1], sizes), evaluate(atom[2], sizes))
+
+    return dim if isinstance(dim, int) else int(substitute(dim, value_of))
+
+
+def _tokens(dim: Dim) -> Iterator[str]:
+    for position, (monomial, scale) in enumerate(_terms(dim)):
+        yield str(scale)
+        for atom in monomial:
+            if isinstance(atom, str):
+                yield atom
+            else:
+                yield from (*_tokens(atom[1]), *_tokens(atom[2]), atom[0])
+            yield "*"
+        if position:
+            yield "+"
+
+
+def to_text(dim: Dim) -> str:
+    """The size in postfix notation, as files store it."""
+    return " ".join(_tokens(dim))
+
+
+def from_text(text: str) -> Dim:
+    """The inverse of `to_text`, for text that nobody vouches for."""
+    tokens = text.split(" ", MAX_TOKENS)
+    stack: list[Dim] = []
+    try:
+        for token in tokens:
+            if token in ("+", "*", *_FUNCTIONS):
+                b, a = stack.pop(), stack.pop()
+                stack.append(
+                    a + b if token == "+" else a * b if token == "*" else apply(token, a, b)
+                )
+                if len(repr(stack[-1])) > 4 * MAX_TOKENS:
+                    raise ValueError(token)
+            elif len(token) > 32:
+                raise ValueError(token)
+            else:
+                stack.append(symbol(token) if token.isidentifier() else int(token))
+        (dim,) = stack
+    except (IndexError, ValueError, ZeroDivisionError, RecursionError):
+        raise FormatError(f"{text[:60]!r} is not a size expression within the limits") from None
+    return dim

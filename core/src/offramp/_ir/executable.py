@@ -1,0 +1,132 @@
+"""A lowered program as data: what lowering makes, the file holds and the runtime runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from offramp._ir.dims import Sym
+from offramp._ir.summary import Summary
+from offramp._ir.values import Value
+from offramp._ir.weights import Weights
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The structure of arguments or results.
+
+    | kind | meaning |
+    |---|---|
+    | leaf | the next of the flat values |
+    | literal | `literal` itself: None, a bool, an int, a float or a string |
+    | tuple, list | `children` |
+    | dict | `children` under `keys` (strings or ints) |
+    | namedtuple | the class `name`, with the fields `keys` |
+    | object | a class registered with PyTorch's pytree as `name`, such as a `ModelOutput`, |
+    |        | with the fields `keys`; `literal` is its pytree context as JSON, or None |
+    """
+
+    kind: str
+    children: tuple[Tree, ...] = ()
+    keys: tuple[str | int, ...] = ()
+    name: str = ""
+    literal: Any = None
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A dynamic size and its inclusive range. It is solved from the input shapes of each call."""
+
+    name: str
+    minimum: int = 0
+    maximum: int | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a call maps to the flat values of the main block.
+
+    The block's inputs are the leaves of `arguments`, then the state. Its outputs are the leaves
+    of `results`, then the new contents of the mutated inputs, then the new state.
+    """
+
+    # A dict tree, from each parameter's name to what the export was given for it.
+    arguments: Tree
+    # The names that positional arguments bind to, in order. Some may be absent from `arguments`.
+    positional: tuple[str, ...]
+    results: Tree
+    # Positions among the flat inputs.
+    mutated: tuple[int, ...] = ()
+    symbols: tuple[Symbol, ...] = ()
+    # Conditions that the export assumed. Each must evaluate to non-zero.
+    guards: tuple[Sym, ...] = ()
+    # For an input that is a dynamic Python int: its flat position, and the symbol that it binds.
+    integers: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """What a vendor's compiler made of a payload. `info` is the plugin's, such as SDK versions."""
+
+    data: bytes
+    info: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One partition. Its inputs are never constants."""
+
+    backend: str
+    # The distribution that provides the backend, to name it when it is missing.
+    package: str
+    options: Mapping[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    payload: bytes
+    payload_version: int
+    # Its position in the summary's partitions.
+    partition: int
+    compiled: Compiled | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """Control flow. Inputs may be constants or repeat.
+
+    | kind | inputs | bodies |
+    |---|---|---|
+    | cond | predicate, operands | if true, if false: each takes the operands |
+    | while_loop | carried values, others | condition, body: each takes all; the body gives the carried |
+    | map | `count` tensors to map over axis 0, others | one, whose results are stacked |
+    """
+
+    kind: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    bodies: tuple[Block, ...]
+    count: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Steps in order. An output may be an input or a constant, and may repeat.
+
+    Arrays have `storage_dtype(value.dtype)`; a value of one of `SCALAR_DTYPES` is a Python number.
+    A size may name a symbol that the signature lacks: it then depends on data, and only `torch`
+    steps and control flow touch the value.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    steps: tuple[Step | Control, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    signature: Signature
+    main: Block
+    # The initial state, as constants, by buffer name.
+    state: Mapping[str, Value]
+    weights: Weights
+    summary: Summary

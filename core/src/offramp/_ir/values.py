@@ -1,0 +1,129 @@
+"""Tensors as the graph and the plugins see them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp._errors import Refused
+from offramp._ir.dims import Dim, Shape, Sym
+
+Array: TypeAlias = NDArray[Any]
+
+NUMPY_DTYPES = frozenset(
+    ["bool", "complex64", "complex128", "float16", "float32", "float64"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+# PyTorch's dtypes that NumPy lacks travel as their bits, in an unsigned integer of the same width.
+BIT_DTYPES = {
+    "bfloat16": "uint16",
+    "complex32": "uint32",
+    **{f"float8_{kind}": "uint8" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+}
+# Python numbers, such as the result of `Tensor.item()`. Only `host` and `torch` see them.
+SCALAR_DTYPES = {"py_bool": bool, "py_float": float, "py_int": int}
+
+_KEPT_ELEMENTS = 1 << 16
+
+
+def storage_dtype(dtype: str) -> np.dtype[Any]:
+    """The dtype of the NumPy arrays that hold values of `dtype`."""
+    return np.dtype(BIT_DTYPES.get(dtype, dtype))
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat"))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantization:
+    """How a value's integers stand for reals: `real = scale * (integer - zero_point)`.
+
+    `scale` (float32) and `zero_point` (int32) have the value's rank. On each axis their size
+    divides the value's: 1 shares them along the axis, the full size is per channel, and anything
+    between is block-wise. `bits` may be less than the dtype's width.
+    """
+
+    scale: Array
+    zero_point: Array
+    bits: int = 8
+
+
+class Value:
+    """A tensor: a dtype (PyTorch's name, such as "float32"), a shape, and perhaps constant data.
+
+    Values have no strides: they are contiguous in the order of their axes. They compare by
+    identity.
+    """
+
+    __slots__ = ("_data", "dtype", "quantization", "shape")
+
+    def __init__(
+        self,
+        dtype: str,
+        shape: Shape,
+        data: Array | Callable[[], Array] | None = None,
+        *,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.quantization = quantization
+        self._data = data
+
+    @classmethod
+    def of(cls, array: Array) -> Value:
+        """A constant that holds `array`."""
+        return cls(array.dtype.name, array.shape, array)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Dim:
+        return math.prod(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self._data is not None
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether some size is known only at call time."""
+        return Sym in map(type, self.shape)
+
+    @property
+    def data(self) -> Array:
+        """A constant's elements, with any strides; never write to them. Refuses other values.
+
+        Large derived weights are computed anew on each read, so that only one is alive at a time.
+        """
+        if self._data is None:
+            raise Refused("an operand that must be a constant is computed at run time")
+        if not callable(self._data):
+            return self._data
+        array = np.asarray(self._data())
+        if array.size <= _KEPT_ELEMENTS:
+            self._data = array
+        return array
+
+    def __repr__(self) -> str:
+        return f"{'const ' * self.is_constant}{self.dtype}{list(self.shape)}"
+
+
+def permuted(value: Value, axes: tuple[int, ...]) -> Value:
+    """A new value whose axis `i` is `value`'s axis `axes[i]`. A constant keeps its data."""
+    data = (lambda: value.data.transpose(axes)) if value.is_constant else None
+    return Value(value.dtype, tuple(value.shape[axis] for axis in axes), data)
+
+
+def reshaped(value: Value, shape: Shape) -> Value:
+    """A new value with another shape. A constant keeps its data."""
+    data = (lambda: value.data.reshape([int(n) for n in shape])) if value.is_constant else None
+    return Value(value.dtype, shape, data)

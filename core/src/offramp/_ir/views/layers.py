@@ -1,0 +1,222 @@
+"""Views of neural network layers. All the float operands of one view share a dtype.
+
+Images always have a batch axis: (N, C, *spatial), with one to three spatial axes. For a visitor
+that declares `channels_last`, `input` and `output` (and no other field) are (N, *spatial, C).
+
+A backend that takes only two spatial axes can refuse the rest: the core lifts one axis to two.
+"""
+
+from offramp._ir.values import Value
+from offramp._ir.views.base import View, Window
+
+
+class Conv(Window):
+    """Convolution. `weight` is (out channels, in channels / groups, *kernel).
+
+    `padding` is `(before, after)` for each spatial axis, and is zeros.
+    """
+
+    input: Value
+    weight: Value
+    output: Value
+    bias: Value | None = None
+    stride: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+
+
+class ConvTranspose(Window):
+    """Transposed convolution. `weight` is (in channels, out channels / groups, *kernel).
+
+    `padding` is cut from the result as `(before, after)`; `output_padding` is then added at the end.
+    """
+
+    input: Value
+    weight: Value
+    output: Value
+    bias: Value | None = None
+    stride: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    output_padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+
+
+class AvgPool(Window):
+    """Average pooling. `padding` has one number per axis, for both of its ends.
+
+    `ceil_mode` is set only where it adds a window, which then reaches `overhang(node)` cells past
+    the padding; those never count. Padded cells count if `count_include_pad`, which is set only
+    where there is padding. `divisor` replaces the count.
+    """
+
+    input: Value
+    kernel: tuple[int, ...]
+    output: Value
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    ceil_mode: bool = False
+    count_include_pad: bool = False
+    divisor: int | None = None
+
+
+class MaxPool(Window):
+    """Max pooling, with `padding` and `ceil_mode` as in `AvgPool`. Padded cells never win.
+
+    `indices_output` is int64: each maximum's position in its flattened spatial axes.
+    """
+
+    input: Value
+    kernel: tuple[int, ...]
+    output: Value
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    ceil_mode: bool = False
+    indices_output: Value | None = None
+
+
+class AdaptiveAvgPool(View):
+    """Output `i` of `m` averages inputs `floor(i * n / m)` up to `ceil((i + 1) * n / m)` of `n`.
+
+    If refused, it comes back as `Reduce`, `AvgPool` or matrix products.
+    """
+
+    input: Value
+    output: Value
+
+
+class Resize(View):
+    """Resamples the spatial axes to the output's. `mode` is "nearest" or "linear".
+
+    With `r = in / out`, output `i` reads position `floor(i * r)` for nearest and
+    `(i + 0.5) * r - 0.5` for linear, or `i * (in - 1) / (out - 1)` if `align_corners`. Calls whose
+    scale factor gives another `r` have no view and are decomposed.
+    """
+
+    input: Value
+    mode: str
+    output: Value
+    align_corners: bool = False
+
+
+class Linear(View):
+    """`input @ weight.T + bias`: `input` is (..., in), `weight` (out, in) and `bias` (out,).
+
+    Also every matrix product whose right side is a constant matrix.
+    """
+
+    input: Value
+    weight: Value
+    output: Value
+    bias: Value | None = None
+
+
+class MatMul(View):
+    """`left @ right`, each of rank 2 or more, with the leading axes broadcast.
+
+    With `transpose_right`, the last two axes of `right` are swapped first. The core offers that
+    form only to save a permute, so a visitor may leave the field unread.
+    """
+
+    left: Value
+    right: Value
+    output: Value
+    transpose_right: bool = False
+
+
+class BatchNorm(View):
+    """Inference: `(input - mean) / sqrt(variance + eps) * weight + bias`, per channel.
+
+    The input may have no spatial axis. One that follows a convolution has been folded into it.
+    """
+
+    input: Value
+    mean: Value
+    variance: Value
+    eps: float
+    output: Value
+    weight: Value | None = None
+    bias: Value | None = None
+
+
+class LayerNorm(View):
+    """Normalizes over `axes`, which are the last ones. `weight` and `bias` have their shape.
+
+    `mean_output` and `rstd_output`, `1 / sqrt(variance + eps)`, keep `axes` with size 1.
+    """
+
+    input: Value
+    axes: tuple[int, ...]
+    eps: float
+    output: Value
+    weight: Value | None = None
+    bias: Value | None = None
+    mean_output: Value | None = None
+    rstd_output: Value | None = None
+
+
+class RmsNorm(View):
+    """`input / sqrt(mean(input ** 2) + eps) * weight` over `axes`, which are the last ones."""
+
+    input: Value
+    axes: tuple[int, ...]
+    eps: float
+    output: Value
+    weight: Value | None = None
+
+
+class GroupNorm(View):
+    """Normalizes each of `groups` runs of channels, with the spatial axes, if there are any.
+
+    `weight` and `bias` are per channel. Also instance norm.
+    """
+
+    input: Value
+    groups: int
+    eps: float
+    output: Value
+    weight: Value | None = None
+    bias: Value | None = None
+
+
+class Attention(View):
+    """`softmax(query @ key.T * scale + mask) @ value`, on (..., heads, length, features).
+
+    `mask` is additive, or bool with True for "may attend"; a row with nothing to attend to gives
+    zeros. `causal` masks key `j` from query `i < j`. With `group` above 1, each key and value head
+    serves that many consecutive query heads. Most backends need no visitor for this: it
+    decomposes into matrix products and a softmax.
+    """
+
+    query: Value
+    key: Value
+    value: Value
+    scale: float
+    output: Value
+    mask: Value | None = None
+    causal: bool = False
+    group: int = 1
+
+
+def overhang(node: AvgPool | MaxPool, *, channels_last: bool = False) -> tuple[int, ...]:
+    """How far the last window reaches past the padding on each spatial axis.
+
+    Pooling without `ceil_mode`, and with this much more padding at the end, has the same windows.
+    """
+    if not node.ceil_mode:
+        return (0,) * len(node.kernel)
+    first = 1 if channels_last else 2
+    dilation = node.dilation if isinstance(node, MaxPool) else (1,) * len(node.kernel)
+    return tuple(
+        max(
+            0,
+            (int(node.output.shape[first + axis]) - 1) * node.stride[axis]
+            + dilation[axis] * (kernel - 1)
+            + 1
+            - int(node.input.shape[first + axis])
+            - 2 * node.padding[axis],
+        )
+        for axis, kernel in enumerate(node.kernel)
+    )

@@ -1,0 +1,56 @@
+"""The constants of a program, each stored once."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from offramp._errors import FormatError
+from offramp._ir.values import Array, storage_dtype
+
+ALIGNMENT = 64
+# Vector kernels read past the end of a buffer.
+TAIL_PADDING = 128
+
+
+class Weights:
+    """Numbered blocks of bytes that all the partitions of a program share.
+
+    Each block is read-only, starts on a 64-byte boundary, is followed by 128 readable bytes, and
+    lives as long as any array taken from it.
+    """
+
+    def __init__(self, blocks: Sequence[Array] = (), checksums: Sequence[int] = ()) -> None:
+        self._blocks = list(blocks)
+        self._checksums = list(checksums)
+        self._known = {checksum: index for index, checksum in enumerate(checksums)}
+
+    def add(self, array: Array) -> int:
+        """Store a copy of `array` in C order, unless its bytes are there. Returns its number."""
+        room = np.zeros(array.nbytes + ALIGNMENT + TAIL_PADDING, np.uint8)
+        start = -room.ctypes.data % ALIGNMENT
+        block = room[start : start + array.nbytes]
+        block.view(array.dtype.newbyteorder("=")).reshape(array.shape)[...] = array
+        block.flags.writeable = False
+        checksum = zlib.crc32(block.data)
+        known = self._known.get(checksum)
+        if known is not None and np.array_equal(self._blocks[known], block):
+            return known
+        self._known[checksum] = len(self._blocks)
+        self._blocks.append(block)
+        self._checksums.append(checksum)
+        return len(self._blocks) - 1
+
+    def get(self, index: int, dtype: str, shape: Sequence[int]) -> Array:
+        """Block `index` as an array, without a copy. Raises `FormatError` unless it fits."""
+        storage = storage_dtype(dtype)
+        if (
+            not 0 <= index < len(self._blocks)
+            or any(size < 0 for size in shape)
+            or math.prod(shape) * storage.itemsize != self._blocks[index].size
+        ):
+            raise FormatError(f"weight {index} does not hold a {dtype}{list(shape)}")
+        return self._blocks[index].view(storage).reshape(shape)

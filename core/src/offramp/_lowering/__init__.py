@@ -1,0 +1,1 @@
+"""From a graph to partitions: claims, schedule, layout and linking."""

@@ -1,0 +1,110 @@
+"""The scratch pad that a visitor writes on. Its recording is what gets serialized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offramp._errors import Refused
+from offramp._ir.dims import Dim
+from offramp._ir.graph import map_leaves
+from offramp._ir.subgraph import Op
+from offramp._ir.values import Array, Value, permuted, reshaped, storage_dtype
+from offramp._ir.views.base import View
+from offramp._ir.views.movement import Permute, Reshape
+
+
+class Builder:
+    """Records the vendor operations for one node. `options` are the backend's."""
+
+    def __init__(self, options: Any, origin: str, visit: Callable[[View], Sequence[Op]]) -> None:
+        self.options = options
+        self._origin = origin
+        self._visit = visit
+        self._ops: list[Op] = []
+
+    def require(self, condition: object, reason: str) -> None:
+        """Refuse the node unless `condition` holds. Name the argument and the limit in `reason`."""
+        if not condition:
+            self.refuse(reason)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Refuse the node. It is then decomposed, or offered to the next backend."""
+        raise Refused(reason)
+
+    def add(
+        self, type: str, inputs: Sequence[Value], outputs: Sequence[Value], /, **attributes: Any
+    ) -> None:
+        """Record one operation. `Op` says what an attribute may be; lists become tuples."""
+        plain = {name: map_leaves(_plain, item) for name, item in attributes.items()}
+        self._ops.append(Op(type, tuple(inputs), tuple(outputs), plain, self._origin))
+
+    def emit(
+        self, type: str, inputs: Sequence[Value], shape: Sequence[Dim], /, **attributes: Any
+    ) -> Value:
+        """Record an operation with one new result, of `shape` and the first input's dtype."""
+        result = self.value(shape, inputs[0].dtype)
+        self.add(type, inputs, [result], **attributes)
+        return result
+
+    def value(self, shape: Sequence[Dim], dtype: str = "float32") -> Value:
+        """A new intermediate, for a later operation to write."""
+        return Value(dtype, tuple(shape))
+
+    def constant(self, data: ArrayLike, dtype: str = "float32") -> Value:
+        """A constant made now, such as a scalar. For transformed weights use `derive`."""
+        with np.errstate(over="ignore"):
+            return Value.of(np.asarray(data, dtype))
+
+    def derive(
+        self,
+        function: Callable[..., Array],
+        sources: Sequence[Value],
+        shape: Sequence[Dim],
+        dtype: str = "float32",
+    ) -> Value:
+        """The constant `function(*arrays of sources)`, computed only when it is serialized.
+
+        Refuses the node unless every source is a constant.
+        """
+        self.require(
+            all(source.is_constant for source in sources),
+            "an operand that must be a constant is computed at run time",
+        )
+        sizes = tuple(map(int, shape))
+
+        def compute() -> Array:
+            result = function(*(source.data for source in sources))
+            return np.asarray(result, storage_dtype(dtype)).reshape(sizes)
+
+        return Value(dtype, sizes, compute)
+
+    def visit(self, view: View) -> None:
+        """Record what this backend's own visitors make of `view`, such as an `ops.Pad`."""
+        self._ops += self._visit(view)
+
+    def permute(self, value: Value, axes: Sequence[int]) -> Value:
+        """`value` permuted: lazily if it is a constant, else by the `Permute` visitor."""
+        order = tuple(axes)
+        if order == tuple(range(value.rank)):
+            return value
+        result = permuted(value, order)
+        if not value.is_constant:
+            self.visit(Permute(input=value, axes=order, output=result))
+        return result
+
+    def reshape(self, value: Value, shape: Sequence[Dim]) -> Value:
+        """`value` reshaped: lazily if it is a constant, else by the `Reshape` visitor."""
+        if tuple(shape) == value.shape:
+            return value
+        result = reshaped(value, tuple(shape))
+        if not value.is_constant:
+            self.visit(Reshape(input=value, output=result))
+        return result
+
+
+def _plain(attribute: Any) -> Any:
+    return attribute.item() if isinstance(attribute, np.generic) else attribute

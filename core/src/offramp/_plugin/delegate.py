@@ -1,0 +1,88 @@
+"""A partition after linking: how it is serialized, and how it is run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from offramp._format import oplist
+from offramp._ir.executable import Compiled
+from offramp._ir.subgraph import Subgraph
+from offramp._ir.values import Array, Value
+from offramp._ir.weights import Weights
+
+
+class Serializer:
+    """Turns a partition into a payload. This default writes the core's FlatBuffers op list.
+
+    Override `serialize` to fuse operations before calling it, or to write a format of your own.
+    """
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
+        """The payload. Put constants in `weights`, and keep the order of inputs and outputs."""
+        return oplist.encode(graph, weights)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Delegate:
+    """A serialized partition.
+
+    It may come from an edited file: check whatever a C library would trust. `payload_version` is
+    the one that it was written with, and never newer than the backend's.
+    """
+
+    payload: bytes
+    payload_version: int
+    weights: Weights
+    options: Any
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    compiled: Compiled | None = None
+
+    def graph(self) -> Subgraph:
+        """Decode a payload that the default serializer wrote. Raises `FormatError`.
+
+        Each value is written once, before it is read; constants have their full data; and the
+        boundary has the types of `inputs` and `outputs`. Types and attributes of ops are unchecked.
+        """
+        return oplist.decode(self.payload, self.weights, self.inputs, self.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """How a program is to run.
+
+    `simulate`: use the stand-in, since the user allows it and the engine is not here. `shared` is
+    one dict for all of this backend's adapters in a program, for thread pools and caches.
+    """
+
+    threads: int
+    simulate: bool
+    shared: dict[str, Any]
+
+
+class RuntimeAdapter:
+    """Runs one partition. It is made before the first call, and again in a forked child.
+
+    The adapters of one program are never called at the same time. Raise `EngineError` when the
+    engine fails, and `FormatError` for a payload that makes no sense.
+    """
+
+    def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
+        self.delegate = delegate
+        self.settings = settings
+
+    def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
+        """Compute the outputs, as arrays that no later call changes.
+
+        `inputs` are C-contiguous and aligned, have the declared types, and must not be written to.
+        `sizes` gives `evaluate` the value of each dynamic size.
+        """
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what the engine holds. It is called at most once, in the process that loaded."""

@@ -1,0 +1,244 @@
+"""Finds installed plugins, and loads each on first use so that a broken one stops no other."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import typing
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any
+
+import importlib_metadata
+import pluggy
+from importlib_metadata import EntryPoint
+
+from offramp._errors import OfframpError, PluginError
+from offramp._plugin import hookspecs
+from offramp._plugin.backend import Availability, Backend
+from offramp._plugin.delegate import RuntimeAdapter, Serializer
+from offramp._plugin.visitor import NodeVisitor, Target
+
+BACKENDS = "offramp.backends.v1"
+EXTENSIONS = "offramp.extensions.v1"
+HOST, TORCH = "host", "torch"
+_BUILT_IN = {HOST: "offramp._host", TORCH: "offramp._runtime.fallback"}
+
+
+@functools.cache
+def _entry_points() -> list[EntryPoint]:
+    built_in = [EntryPoint(name, module, BACKENDS) for name, module in _BUILT_IN.items()]
+    found = importlib_metadata.entry_points()
+    return built_in + [entry for entry in found if entry.group.startswith("offramp.")]
+
+
+def _package(entry: EntryPoint) -> str:
+    return entry.dist.name if entry.dist else "offramp"
+
+
+def names() -> list[str]:
+    """Every backend that is installed, whether or not it works."""
+    entries = _entry_points()
+    return sorted({entry.name for entry in entries if entry.group.startswith("offramp.backends.")})
+
+
+@contextmanager
+def blame(package: str, doing: str) -> Iterator[None]:
+    """Report an exception that is not one of ours as a bug of the plugin that raised it."""
+    try:
+        yield
+    except (OfframpError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise PluginError(
+            f"{package} failed while {doing}: {type(error).__name__}: {error}. "
+            "This is a fault of that plugin: update it, or report it to its authors"
+        ) from error
+
+
+class Plugin:
+    """One loaded backend. `hook` calls its hooks."""
+
+    def __init__(self, entry: EntryPoint) -> None:
+        self.name = entry.name
+        self.package = _package(entry)
+        self.version = entry.dist.version if entry.dist else importlib_metadata.version("offramp")
+        with blame(self.package, "loading"):
+            self.hook = _manager(entry).hook
+            self.backend: Backend = self.hook.offramp_backend()
+        if not isinstance(self.backend, Backend) or self.backend.name != self.name:
+            raise PluginError(
+                f"{self.package}: its hook offramp_backend must return a Backend named "
+                f"{self.name!r}, like its entry point"
+            )
+
+    @functools.cached_property
+    def visitors(self) -> dict[Target, list[tuple[NodeVisitor, str]]]:
+        """Each target's visitors, with their packages. Those of extensions come first."""
+        table: dict[Target, list[tuple[NodeVisitor, str]]] = {}
+
+        def take(hook: Any, package: str) -> None:
+            for visitors in hook.offramp_node_visitors():
+                for visitor in visitors:
+                    targets = visitor.target
+                    for target in targets if isinstance(targets, tuple | list) else (targets,):
+                        table.setdefault(target, []).append((visitor, package))
+
+        for entry in sorted(_entry_points(), key=_package):
+            if entry.name == self.name and entry.group.startswith("offramp.extensions."):
+                try:
+                    _require_group(entry, EXTENSIONS)
+                    with blame(_package(entry), "loading"):
+                        take(_manager(entry).hook, _package(entry))
+                except OfframpError as error:
+                    warnings.warn(f"skipping an extension of {self.name}: {error}", stacklevel=2)
+        with blame(self.package, "loading its visitors"):
+            take(self.hook, self.package)
+        return table
+
+    def availability(self) -> Availability:
+        with blame(self.package, "checking what this machine has"):
+            return self.backend.availability()
+
+    def serializer(self, options: Any) -> Serializer:
+        with blame(self.package, "loading its serializer"):
+            return (self.hook.offramp_serializer() or Serializer)(options)
+
+    def adapter(self) -> type[RuntimeAdapter]:
+        with blame(self.package, "loading its runtime adapter"):
+            adapter: type[RuntimeAdapter] | None = self.hook.offramp_runtime_adapter()
+        if adapter is None:
+            raise PluginError(f"{self.package} lacks the hook offramp_runtime_adapter")
+        return adapter
+
+    def options(self, given: Mapping[str, Any]) -> Any:
+        """The backend's options dataclass, filled from `given` and checked."""
+        known = [field.name for field in dataclasses.fields(self.backend.options)]
+        hints = typing.get_type_hints(self.backend.options)
+        for name, value in given.items():
+            if name not in known:
+                offer = f"its options are {', '.join(known)}" if known else "it takes none"
+                raise OfframpError(f"backend {self.name!r} has no option {name!r}; {offer}")
+            if not _fits(value, hints[name]):
+                wanted = (
+                    getattr(hints[name], "__name__", "")
+                    if isinstance(hints[name], type)
+                    else hints[name]
+                )
+                raise OfframpError(
+                    f"option {name!r} of backend {self.name!r} must be {wanted}, not {value!r}"
+                )
+        try:
+            return self.backend.options(**given)
+        except ValueError as error:
+            raise OfframpError(f"backend {self.name!r}: {error}") from error
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    if typing.get_origin(hint) is typing.Literal:
+        return value in typing.get_args(hint)
+    if typing.get_args(hint):
+        return any(_fits(value, choice) for choice in typing.get_args(hint))
+    if hint in (bool, int, float, str, NoneType):
+        return type(value) is hint or (hint is float and type(value) is int)
+    return True
+
+
+def _manager(entry: EntryPoint) -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("offramp")
+    manager.add_hookspecs(hookspecs)
+    manager.register(entry.load())
+    manager.check_pending()
+    return manager
+
+
+def _require_group(entry: EntryPoint, group: str) -> None:
+    if entry.group != group:
+        raise PluginError(
+            f"{_package(entry)} is written for {entry.group}, but this Offramp offers {group}; "
+            "install matching releases of the two"
+        )
+
+
+@functools.cache
+def plugin(name: str) -> Plugin:
+    """The installed backend of that name. Raises `PluginError` if it is missing or broken."""
+    entries = [
+        entry
+        for entry in _entry_points()
+        if entry.name == name and entry.group.startswith("offramp.backends.")
+    ]
+    if not entries:
+        raise PluginError(
+            f"no backend is named {name!r}; the installed ones are {', '.join(names())}"
+        )
+    entries = [entry for entry in entries if entry.group == BACKENDS] or entries[:1]
+    if len(entries) > 1 and name not in _BUILT_IN:
+        packages = " and ".join(sorted(map(_package, entries)))
+        raise PluginError(
+            f"{packages} each provide a backend named {name!r}; uninstall all but one"
+        )
+    _require_group(entries[0], BACKENDS)
+    return Plugin(entries[0])
+
+
+@dataclass(frozen=True)
+class ConfiguredBackend:
+    """A backend with checked options, for `backends=[...]`."""
+
+    name: str
+    options: Any
+
+
+def backend(name: str, /, **options: Any) -> ConfiguredBackend:
+    """An installed backend with its options, which are checked now."""
+    return ConfiguredBackend(name, plugin(name).options(options))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """An installed backend, and what it can do on this machine.
+
+    `can_run` is about the real engine; `stand_in` is "simulator", "emulator" or None. `reason` says
+    what is missing, or why the plugin does not load. `options` are the defaults.
+    """
+
+    name: str
+    package: str = ""
+    version: str = ""
+    description: str = ""
+    can_compile: bool = False
+    can_run: bool = False
+    stand_in: str | None = None
+    reason: str = ""
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def backends() -> list[BackendInfo]:
+    """What is installed. A broken plugin is listed with the reason."""
+    return [_describe(name) for name in names()]
+
+
+def _describe(name: str) -> BackendInfo:
+    try:
+        found = plugin(name)
+        here = found.availability()
+        with blame(found.package, "making its default options"):
+            options = dataclasses.asdict(found.options({}))
+    except OfframpError as error:
+        package = next(_package(entry) for entry in _entry_points() if entry.name == name)
+        return BackendInfo(name=name, package=package, reason=str(error))
+    return BackendInfo(
+        name=name,
+        package=found.package,
+        version=found.version,
+        description=found.backend.description,
+        can_compile=here.compiles,
+        can_run=here.native,
+        stand_in=here.stand_in,
+        reason=here.reason,
+        options=options,
+    )

@@ -1,0 +1,66 @@
+"""The whole contract between the core and a plugin.
+
+A backend's entry point, in the group `offramp.backends.v1` and under the backend's name, is a
+module with these functions, each marked `@hookimpl`. An implementation may leave out arguments
+that it does not need. An entry point in `offramp.extensions.v1` adds visitors to the backend that
+it is named after, and implements `offramp_node_visitors` alone.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import pluggy
+
+from offramp._ir.executable import Compiled
+from offramp._ir.subgraph import Op
+from offramp._plugin.backend import Backend
+from offramp._plugin.delegate import Delegate, RuntimeAdapter, Serializer
+from offramp._plugin.visitor import NodeVisitor
+
+hookspec = pluggy.HookspecMarker("offramp")
+hookimpl = pluggy.HookimplMarker("offramp")
+
+
+@hookspec(firstresult=True)
+def offramp_backend() -> Backend:
+    """Describe the backend. Listing calls only this, so import the rest inside the other hooks."""
+    raise NotImplementedError
+
+
+@hookspec
+def offramp_node_visitors() -> list[NodeVisitor]:
+    """The visitors, usually `visitors_in("my_plugin.visitors")`."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def offramp_serializer() -> type[Serializer] | None:
+    """Optional. The serializer, if it is not the default one."""
+
+
+@hookspec(firstresult=True)
+def offramp_runtime_adapter() -> type[RuntimeAdapter]:
+    """The class that runs a payload."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def offramp_validate_op(op: Op, options: Any) -> str | None:
+    """Optional. Ask the vendor's library about a recorded operation: a reason refuses its node."""
+
+
+@hookspec(firstresult=True)
+def offramp_compile(delegate: Delegate) -> Compiled | str | None:
+    """Optional. Compile a payload ahead of time; the result is saved beside it.
+
+    Return a sentence for the plan instead if compiling has to wait for another machine. Raise
+    `EngineError` if the compiler rejects the partition or crashes: the nodes at fault then move to
+    the next backend. Any other `OfframpError` stops the lowering.
+    """
+
+
+@hookspec(firstresult=True)
+def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path] | None:
+    """Optional. Write the partition as the vendor's own files, named `stem` plus a suffix."""

@@ -1,0 +1,93 @@
+"""Node visitors, and how a plugin collects its own."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_type_hints, overload
+
+from offramp._errors import PluginError
+from offramp._ir.views.base import View
+
+if TYPE_CHECKING:
+    from offramp._plugin.builder import Builder
+
+Target: TypeAlias = type[View] | str
+_T = TypeVar("_T", bound=Callable[..., Any])
+
+
+class NodeVisitor:
+    """Expresses one kind of node in a vendor's operations, or refuses it.
+
+    Attributes:
+        target: One or several op views, or op names such as "mylib.swish.default".
+        channels_last: Receive the view's `input` and `output` as (N, *spatial, C). The core adds
+            the permutes, through the backend's own `Permute` visitor, and cancels those it can.
+
+    A visitor may run more than once for a node, and must change nothing outside its builder.
+    Visitors with one target are tried in order until one accepts.
+    """
+
+    target: Target | tuple[Target, ...] = ()
+    channels_last: bool = False
+
+    def define_node(self, node: Any, graph: Builder) -> None:
+        """Refuse through `graph.require`, or add operations that write all the node's results."""
+        raise NotImplementedError
+
+
+class _FunctionVisitor(NodeVisitor):
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+
+    def define_node(self, node: Any, graph: Builder) -> None:
+        self.function(node, graph)
+
+
+@overload
+def register_node_visitor(visitor: _T, /) -> _T: ...
+@overload
+def register_node_visitor(
+    *, target: Target | tuple[Target, ...] = (), channels_last: bool = False
+) -> Callable[[_T], _T]: ...
+def register_node_visitor(
+    visitor: Any = None, /, *, target: Target | tuple[Target, ...] = (), channels_last: bool = False
+) -> Any:
+    """Mark a `NodeVisitor` class, or a function `(node, graph)`, for `visitors_in` to find.
+
+    A function's target defaults to the annotation of its first parameter, which may be a union.
+    """
+
+    def mark(marked: Any) -> Any:
+        made: NodeVisitor = marked() if isinstance(marked, type) else _FunctionVisitor(marked)
+        made.target = target or made.target or _annotated_target(marked)
+        made.channels_last = channels_last or made.channels_last
+        marked._offramp_visitor = made
+        return marked
+
+    return mark if visitor is None else mark(visitor)
+
+
+def _annotated_target(function: Any) -> tuple[Target, ...]:
+    hint = next(iter(get_type_hints(function).values()), None)
+    views: tuple[Any, ...] = get_args(hint) or (hint,)
+    if not all(isinstance(view, type) and issubclass(view, View) for view in views):
+        raise PluginError(
+            f"visitor {function.__qualname__} has no target: set `target`, or annotate its first "
+            "parameter with an op view"
+        )
+    return views
+
+
+def visitors_in(module: str) -> list[NodeVisitor]:
+    """The visitors marked in the named module and, for a package, its submodules, in order."""
+    loaded = importlib.import_module(module)
+    found = [
+        vars(item)["_offramp_visitor"]
+        for item in vars(loaded).values()
+        if "_offramp_visitor" in getattr(item, "__dict__", ()) and item.__module__ == module
+    ]
+    for child in pkgutil.iter_modules(getattr(loaded, "__path__", ()), f"{module}."):
+        found += visitors_in(child.name)
+    return found

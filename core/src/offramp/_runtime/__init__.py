@@ -1,0 +1,1 @@
+"""Runs lowered programs. Imports torch only for a `torch` partition or torch inputs."""

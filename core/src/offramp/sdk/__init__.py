@@ -1,0 +1,44 @@
+"""All that a plugin imports. `docs/sdk.md` is the guide."""
+
+from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
+from offramp._ir.dims import Dim, Sym, evaluate
+from offramp._ir.executable import Compiled
+from offramp._ir.subgraph import Op, Subgraph
+from offramp._ir.values import Array, Quantization, Value
+from offramp._ir.weights import Weights
+from offramp._plugin.backend import Availability, Backend
+from offramp._plugin.builder import Builder
+from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter, Serializer
+from offramp._plugin.hookspecs import hookimpl
+from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
+from offramp.sdk import ops
+
+__all__ = [
+    "Array",
+    "Availability",
+    "Backend",
+    "Builder",
+    "Compiled",
+    "Delegate",
+    "Dim",
+    "EngineError",
+    "FormatError",
+    "InputError",
+    "NodeVisitor",
+    "OfframpError",
+    "Op",
+    "Quantization",
+    "Refused",
+    "RunSettings",
+    "RuntimeAdapter",
+    "Serializer",
+    "Subgraph",
+    "Sym",
+    "Value",
+    "Weights",
+    "evaluate",
+    "hookimpl",
+    "ops",
+    "register_node_visitor",
+    "visitors_in",
+]
