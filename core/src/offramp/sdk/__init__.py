@@ -8,6 +8,7 @@ from offramp._ir.values import Array, Quantization, Value
 from offramp._ir.weights import Weights
 from offramp._plugin.backend import Availability, Backend
 from offramp._plugin.builder import Builder
+from offramp._plugin.child import ChildProcess
 from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter, Serializer
 from offramp._plugin.hookspecs import hookimpl
 from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
@@ -18,6 +19,7 @@ __all__ = [
     "Availability",
     "Backend",
     "Builder",
+    "ChildProcess",
     "Compiled",
     "Delegate",
     "Dim",
