@@ -1,0 +1,200 @@
+"""The `.offramp` file: metadata, its checksum, then the data section (`docs/format.md`)."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import stat
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+
+from offramp._errors import FormatError, OfframpError
+from offramp._format import codec, program, schema
+from offramp._format.validate import validate
+from offramp._ir.executable import Executable
+from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+
+IDENTIFIER = b"OFRP"
+MAX_METADATA = 1 << 27
+_CHUNK = 1 << 18
+
+
+def write(executable: Executable, path: PathLike) -> None:
+    """Save a program. Whatever happens, `path` holds either its old contents or the new."""
+    name = _name(path)
+    weights = Weights(executable.weights._blocks, executable.weights._checksums)
+    table, blobs = program.pack(executable, weights)
+    pieces = [*(block.data for block in weights._blocks), *map(memoryview, blobs)]
+    extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
+    count = len(weights._blocks)
+    metadata = codec.encode(
+        table._replace(weights=extents[:count], blobs=extents[count:]), IDENTIFIER
+    )
+    try:
+        # Better to fail now than to leave a file that does not load.
+        _check_metadata_size(len(metadata))
+        validate(program.unpack(codec.decode(schema.Program, metadata, IDENTIFIER), weights, blobs))
+        with _replacing(name) as file:
+            file.write(frame(metadata))
+            for piece in pieces:
+                file.write(piece)
+                file.write(bytes(-piece.nbytes % ALIGNMENT))
+            file.write(bytes(TAIL_PADDING))
+    except FormatError as error:
+        raise FormatError(f"cannot save {name}: {error}") from None
+    except OSError as error:
+        raise OfframpError(f"cannot save {name}: {error.strerror or error}") from error
+
+
+def read(path: PathLike, check_weights: bool = True) -> Executable:
+    """Open a file that nobody vouches for. Its weights stay on disk, mapped into memory."""
+    name = _name(path)
+    try:
+        # Opening a pipe would wait for its writer.
+        if not stat.S_ISREG(os.stat(name).st_mode):
+            raise OfframpError(f"cannot read {name}: it is not a regular file")
+        with open(name, "rb") as file:
+            metadata = _read_metadata(file, name)
+            with _damaged(name):
+                return _read_program(file, metadata, check_weights)
+    except OSError as error:
+        raise OfframpError(f"cannot read {name}: {error.strerror or error}") from error
+
+
+def frame(metadata: bytes) -> bytes:
+    """All that comes before the data section."""
+    checksum = zlib.crc32(metadata).to_bytes(4, "little")
+    framed = len(metadata).to_bytes(8, "little") + metadata + checksum
+    return framed + bytes(-len(framed) % ALIGNMENT)
+
+
+def _name(path: PathLike) -> str:
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
+        raise OfframpError(f"expected the path of a file, not {repr(path)[:80]}")
+    return os.fsdecode(path)
+
+
+def _lay_out(pieces: Sequence[memoryview], checksums: Sequence[int]) -> tuple[schema.Extent, ...]:
+    extents, offset = [], 0
+    for piece, checksum in zip(pieces, checksums, strict=True):
+        extents.append(schema.Extent(offset, piece.nbytes, checksum))
+        offset += _aligned(piece.nbytes)
+    return tuple(extents)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+@contextlib.contextmanager
+def _replacing(name: str) -> Iterator[BinaryIO]:
+    """Write beside the file and rename: overwriting a mapped file would kill its readers."""
+    target = os.path.realpath(name)
+    old = os.stat(target) if os.path.exists(target) else None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise OSError("it is not a regular file")
+    draft = os.path.join(os.path.dirname(target), f".offramp-{os.urandom(8).hex()}.part")
+    try:
+        with open(draft, "xb") as file:
+            if old:
+                os.chmod(draft, stat.S_IMODE(old.st_mode))
+            yield file
+            if old:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+@contextlib.contextmanager
+def _damaged(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(
+            f"{name} is damaged: {error}. Copy it again, or lower the model again"
+        ) from None
+
+
+def _check_metadata_size(size: int) -> None:
+    if size > MAX_METADATA:
+        raise FormatError(f"its metadata is over the limit of {MAX_METADATA >> 20} MiB")
+
+
+def _read_metadata(file: BinaryIO, name: str) -> bytes:
+    """Leaves `file` at the start of the data section."""
+    start = file.read(16)
+    if start[12:] != IDENTIFIER:
+        archive = start.startswith(b"PK")
+        advice = "; if it is a .pt2, convert it with `offramp lower`" if archive else ""
+        raise FormatError(f"{name} is not an Offramp program{advice}")
+    with _damaged(name):
+        size = int.from_bytes(start[:8], "little")
+        _check_metadata_size(size)
+        file.seek(8)
+        metadata = file.read(size)
+        if len(metadata) < size:
+            raise FormatError("it is cut short")
+        framed = frame(metadata)
+        if file.read(len(framed) - 8 - size) != framed[8 + size :]:
+            raise FormatError("its metadata does not match its checksum")
+        version = codec.decode(schema.Header, metadata, IDENTIFIER).version
+        if version < 1:
+            raise FormatError(f"there is no format version {version}")
+    if version > program.VERSION:
+        raise FormatError(
+            f"{name} has format version {version}, which is newer than this release of Offramp "
+            f"reads ({program.VERSION}); upgrade Offramp"
+        )
+    return metadata
+
+
+def _read_program(file: BinaryIO, metadata: bytes, check_weights: bool) -> Executable:
+    table = codec.decode(schema.Program, metadata, IDENTIFIER)
+    start = file.tell()
+    _check_layout([*table.weights, *table.blobs], os.fstat(file.fileno()).st_size - start)
+    mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[start:]
+    weights = Weights(
+        [mapped[extent.offset : extent.offset + extent.size] for extent in table.weights],
+        [extent.checksum for extent in table.weights],
+    )
+    blobs = []
+    for position, extent in enumerate(table.blobs):
+        file.seek(start + extent.offset)
+        blobs.append(file.read(extent.size))
+        if zlib.crc32(blobs[-1]) != extent.checksum:
+            raise FormatError(f"blob {position} does not match its checksum")
+    executable = program.unpack(table, weights, blobs)
+    validate(executable)
+    for position, extent in enumerate(table.weights if check_weights else ()):
+        file.seek(start + extent.offset)
+        if _checksum(file, extent.size) != extent.checksum:
+            raise FormatError(f"weight {position} does not match its checksum")
+    return executable
+
+
+def _check_layout(extents: Sequence[schema.Extent], available: int) -> None:
+    end = 0
+    for extent in extents:
+        if extent.offset < end or extent.offset % ALIGNMENT or extent.size < 0:
+            raise FormatError("its weights overlap or are not aligned")
+        end = extent.offset + _aligned(extent.size)
+    if end + TAIL_PADDING > available:
+        raise FormatError(f"it is cut short by {end + TAIL_PADDING - available:,} bytes")
+
+
+def _checksum(file: BinaryIO, size: int) -> int:
+    """Reads rather than maps, so that checking a weight does not make it resident."""
+    checksum = 0
+    for done in range(0, size, _CHUNK):
+        checksum = zlib.crc32(file.read(min(_CHUNK, size - done)), checksum)
+    return checksum

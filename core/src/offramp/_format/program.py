@@ -1,0 +1,219 @@
+"""An `Executable` to and from the tables of `program.fbs`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from offramp._errors import FormatError
+from offramp._format import schema
+from offramp._format.values import Unpacker, ValuePacker, pack_attributes, pack_literal, pick
+from offramp._ir import dims
+from offramp._ir.executable import (
+    Block,
+    Compiled,
+    Control,
+    Executable,
+    Signature,
+    Step,
+    Symbol,
+    Tree,
+)
+from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
+from offramp._ir.weights import Weights
+
+VERSION = 1
+_LARGEST = (1 << 63) - 1
+
+
+def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list[bytes]]:
+    """The program's table, still without extents, and its blobs. Adds constants to `weights`."""
+    packer = ValuePacker(weights)
+    blobs: list[bytes] = []
+
+    def blob(data: bytes) -> int:
+        blobs.append(data)
+        return len(blobs) - 1
+
+    def pack_step(step: Step | Control) -> schema.Step:
+        inputs, outputs = packer.positions(step.inputs), packer.positions(step.outputs)
+        if isinstance(step, Control):
+            control = schema.Control(step.kind, tuple(map(pack_block, step.bodies)), step.count)
+            return schema.Step(inputs, outputs, control=control)
+        delegate = schema.Delegate(
+            step.backend,
+            step.package,
+            pack_attributes(step.options),
+            blob(step.payload),
+            step.payload_version,
+            step.partition,
+            blob(step.compiled.data) if step.compiled else -1,
+            pack_attributes(step.compiled.info) if step.compiled else (),
+        )
+        return schema.Step(inputs, outputs, delegate)
+
+    def pack_block(block: Block) -> schema.Block:
+        inputs = packer.positions(block.inputs)
+        steps = tuple(map(pack_step, block.steps))
+        return schema.Block(inputs, packer.positions(block.outputs), steps)
+
+    main = pack_block(executable.main)
+    initial = packer.positions(list(executable.state.values()))
+    table = schema.Program(
+        VERSION,
+        _pack_signature(executable.signature),
+        main,
+        _pack_summary(executable.summary),
+        tuple(packer.tables),
+        tuple(map(schema.State, executable.state, initial)),
+    )
+    return table, blobs
+
+
+def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> Executable:
+    """The inverse of `pack`. What it returns is well typed, and still has to be validated."""
+    unpacker = Unpacker(weights)
+    values = [unpacker.value(value) for value in table.values]
+    unused = dict(enumerate(blobs))
+
+    def blob(position: int) -> bytes:
+        if position not in unused:
+            raise FormatError(f"blob {position} is missing or is used twice")
+        return unused.pop(position)
+
+    def unpack_step(step: schema.Step) -> Step | Control:
+        inputs, outputs = pick(values, step.inputs, "value"), pick(values, step.outputs, "value")
+        control, delegate = step.control, step.delegate
+        if control and not delegate:
+            bodies = tuple(map(unpack_block, control.bodies))
+            return Control(control.kind, inputs, outputs, bodies, control.mapped)
+        if control or not delegate:
+            raise FormatError("a step must be either a delegate or control flow")
+        compiled = None
+        if delegate.compiled != -1:
+            info = unpacker.attributes(delegate.compiled_info)
+            compiled = Compiled(data=blob(delegate.compiled), info=info)
+        return Step(
+            delegate.backend,
+            delegate.package,
+            unpacker.attributes(delegate.options),
+            inputs,
+            outputs,
+            blob(delegate.payload),
+            delegate.payload_version,
+            delegate.partition,
+            compiled,
+        )
+
+    def unpack_block(block: schema.Block) -> Block:
+        inputs, outputs = pick(values, block.inputs, "value"), pick(values, block.outputs, "value")
+        return Block(inputs, outputs, tuple(map(unpack_step, block.steps)))
+
+    initial = pick(values, [state.value for state in table.state], "value")
+    return Executable(
+        _unpack_signature(table.signature, unpacker),
+        unpack_block(table.main),
+        {state.name: value for state, value in zip(table.state, initial, strict=True)},
+        weights,
+        _unpack_summary(table.summary),
+    )
+
+
+def _pack_signature(signature: Signature) -> schema.Signature:
+    def pack_tree(tree: Tree) -> schema.Tree:
+        return schema.Tree(
+            tree.kind,
+            tuple(map(pack_tree, tree.children)),
+            tuple(map(pack_literal, tree.keys)),
+            tree.name,
+            None if tree.literal is None else pack_literal(tree.literal),
+        )
+
+    return schema.Signature(
+        pack_tree(signature.arguments),
+        pack_tree(signature.results),
+        tuple(signature.positional),
+        tuple(signature.mutated),
+        tuple(
+            schema.Symbol(s.name, s.minimum, -1 if s.maximum is None else min(s.maximum, _LARGEST))
+            for s in signature.symbols
+        ),
+        tuple(map(dims.to_text, signature.guards)),
+        tuple(schema.Integer(name, position) for position, name in signature.integers),
+    )
+
+
+def _unpack_signature(table: schema.Signature, unpacker: Unpacker) -> Signature:
+    def unpack_tree(tree: schema.Tree) -> Tree:
+        return Tree(
+            tree.kind,
+            tuple(map(unpack_tree, tree.children)),
+            tuple(map(unpacker.literal, tree.keys)),
+            tree.name,
+            unpacker.literal(tree.literal) if tree.literal else None,
+        )
+
+    guards: tuple[Any, ...] = tuple(map(unpacker.size, table.guards))
+    return Signature(
+        unpack_tree(table.arguments),
+        table.positional,
+        unpack_tree(table.results),
+        table.mutated,
+        tuple(
+            Symbol(s.name, s.minimum, None if s.maximum == -1 else s.maximum) for s in table.symbols
+        ),
+        guards,
+        tuple((integer.position, integer.symbol) for integer in table.integers),
+    )
+
+
+def _pack_summary(summary: Summary) -> schema.Summary:
+    nodes: dict[PlanNode, int] = {}
+
+    def number(node: PlanNode) -> int:
+        return nodes.setdefault(node, len(nodes))
+
+    def crossings(side: Sequence[Crossing]) -> tuple[schema.Crossing, ...]:
+        return tuple(schema.Crossing(c.id, c.type, min(c.nbytes, _LARGEST)) for c in side)
+
+    partitions = tuple(
+        schema.Partition(
+            p.backend,
+            tuple(map(number, p.nodes)),
+            crossings(p.inputs),
+            crossings(p.outputs),
+            p.notes,
+        )
+        for p in summary.partitions
+    )
+    refusals = tuple(schema.Refusal(number(r.node), r.backend, r.reason) for r in summary.refusals)
+    tables = tuple(
+        schema.PlanNode(n.name, n.op, n.module, n.source, min(n.flops, _LARGEST), n.package)
+        for n in nodes
+    )
+    return schema.Summary(tables, partitions, refusals)
+
+
+def _unpack_summary(table: schema.Summary) -> Summary:
+    nodes = [PlanNode(*node) for node in table.nodes]
+    if any(node.flops < 0 for node in nodes):
+        raise FormatError("a node of the plan has a negative cost")
+
+    def crossings(side: Sequence[schema.Crossing]) -> tuple[Crossing, ...]:
+        return tuple(Crossing(*crossing) for crossing in side)
+
+    partitions = tuple(
+        Partition(
+            p.backend,
+            pick(nodes, p.nodes, "node"),
+            crossings(p.inputs),
+            crossings(p.outputs),
+            p.notes,
+        )
+        for p in table.partitions
+    )
+    refused = pick(nodes, [refusal.node for refusal in table.refusals], "node")
+    refusals = tuple(
+        Refusal(node, r.backend, r.reason) for node, r in zip(refused, table.refusals, strict=True)
+    )
+    return Summary(partitions, refusals)

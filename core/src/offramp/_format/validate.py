@@ -1,0 +1,142 @@
+"""Holds an `Executable` from a file to the rules that the runtime relies on."""
+
+from collections.abc import Sequence
+
+from offramp._errors import FormatError
+from offramp._ir import dims
+from offramp._ir.executable import Block, Control, Executable, Step, Tree
+from offramp._ir.values import SCALAR_DTYPES, Value
+
+
+def validate(executable: Executable) -> None:
+    """Raises `FormatError` unless the program is consistent. Payloads are their plugins' to check."""
+    _check_signature(executable)
+    _check_block(executable.main, len(executable.summary.partitions))
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise FormatError(problem)
+
+
+def _agree(these: Sequence[Value], those: Sequence[Value]) -> bool:
+    """Whether each pair can hold the same array. Dynamic sizes are compared at call time."""
+    return len(these) == len(those) and all(
+        (a.dtype, a.rank) == (b.dtype, b.rank)
+        and all(
+            m == n or isinstance(m, dims.Sym) or isinstance(n, dims.Sym)
+            for m, n in zip(a.shape, b.shape, strict=True)
+        )
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+def _count_leaves(tree: Tree) -> int:
+    if tree.kind in ("leaf", "literal"):
+        _require(not tree.children, "a leaf of the signature has children")
+        return int(tree.kind == "leaf")
+    keyed = len(tree.keys) == len(tree.children)
+    shapes = {
+        "tuple": not tree.keys,
+        "list": not tree.keys,
+        "dict": keyed,
+        "namedtuple": keyed and all(isinstance(key, str) for key in tree.keys),
+        "object": (keyed or not tree.keys) and isinstance(tree.literal, str | None),
+    }
+    _require(shapes.get(tree.kind), f"a {tree.kind[:40]!r} in the signature is malformed")
+    _require(len(set(tree.keys)) == len(tree.keys), "a key in the signature is repeated")
+    return sum(map(_count_leaves, tree.children))
+
+
+def _check_signature(executable: Executable) -> None:
+    signature, main = executable.signature, executable.main
+    arguments, state = signature.arguments, list(executable.state.values())
+    _require(
+        arguments.kind == "dict" and all(isinstance(key, str) for key in arguments.keys),
+        "the arguments have no names",
+    )
+    _require(len(set(signature.positional)) == len(signature.positional), "a name is repeated")
+    taken, returned = _count_leaves(arguments), _count_leaves(signature.results)
+    _require(all(value.is_constant for value in state), "a buffer has no initial value")
+    _require(
+        len(main.inputs) == taken + len(state) and _agree(main.inputs[taken:], state),
+        "the program's inputs do not fit its signature",
+    )
+    mutated = signature.mutated
+    _require(
+        len(set(mutated)) == len(mutated) and all(0 <= position < taken for position in mutated),
+        "a mutated input does not exist",
+    )
+    updated = [*(main.inputs[position] for position in mutated), *state]
+    _require(
+        len(main.outputs) >= returned
+        and _agree(main.outputs[returned:], updated)
+        and not any(value.dtype in SCALAR_DTYPES for value in updated),
+        "the program's outputs do not fit its signature",
+    )
+    declared = {symbol.name for symbol in signature.symbols}
+    for position, name in signature.integers:
+        _require(
+            0 <= position < taken and main.inputs[position].dtype == "py_int" and name in declared,
+            "a dynamic int does not exist",
+        )
+    sizes = [*signature.guards, *(size for value in main.inputs for size in value.shape)]
+    _require(dims.symbols(sizes) <= declared, "an input or a guard uses an undeclared symbol")
+
+
+def _check_block(block: Block, partitions: int) -> None:
+    known: set[Value] = set()
+
+    def define(values: Sequence[Value]) -> None:
+        for value in values:
+            _require(not (value in known or value.is_constant), "a value is written twice")
+            known.add(value)
+
+    def use(values: Sequence[Value]) -> None:
+        defined = all(value in known or value.is_constant for value in values)
+        _require(defined, "a value is read before it is written")
+
+    define(block.inputs)
+    for step in block.steps:
+        use(step.inputs)
+        if isinstance(step, Step):
+            _require(known.issuperset(step.inputs), "a partition's input is a constant")
+            _require(0 <= step.partition < partitions, "a partition is missing from the plan")
+            _require(step.payload_version >= 0, "a payload's version is negative")
+        else:
+            _require(_control_fits(step), f"a {step.kind[:40]!r} does not fit its bodies")
+            for body in step.bodies:
+                _check_block(body, partitions)
+        define(step.outputs)
+    use(block.outputs)
+
+
+def _control_fits(control: Control) -> bool:
+    inputs, outputs = control.inputs, control.outputs
+    match control.kind, control.bodies:
+        case "cond", (_, _):
+            return bool(inputs) and all(
+                _agree(body.inputs, inputs[1:]) and _agree(body.outputs, outputs)
+                for body in control.bodies
+            )
+        case "while_loop", (condition, body):
+            return (
+                _agree(condition.inputs, inputs)
+                and len(condition.outputs) == 1
+                and _agree(body.inputs, inputs)
+                and _agree(body.outputs, outputs)
+                and _agree(inputs[: len(outputs)], outputs)
+            )
+        case "map", (body,):
+            mapped, others = inputs[: control.count], inputs[control.count :]
+            return (
+                0 < control.count <= len(inputs)
+                and all(value.rank for value in (*mapped, *outputs))
+                and _agree(body.inputs, [*map(_row, mapped), *others])
+                and _agree(body.outputs, [*map(_row, outputs)])
+            )
+    return False
+
+
+def _row(value: Value) -> Value:
+    return Value(value.dtype, value.shape[1:])
