@@ -1,0 +1,95 @@
+"""Asks Qualcomm's validator and compiler, which live in one child process."""
+
+import functools
+import json
+from typing import Any
+
+from offramp.sdk import (
+    ChildProcess,
+    Compiled,
+    Delegate,
+    EngineError,
+    FormatError,
+    OfframpError,
+    Op,
+    Value,
+)
+from offramp_qnn import installation, worker
+from offramp_qnn.binding.htp import ContextBinary, Port, declared_type
+from offramp_qnn.options import SOCS, QnnOptions
+
+CHILD = ChildProcess("Qualcomm's QNN library")
+
+_Type = tuple[str, tuple[int, ...], bool]
+
+
+def target(options: QnnOptions) -> worker.Target:
+    return installation.library(), SOCS[options.soc]
+
+
+def validate(op: Op, options: QnnOptions) -> str | None:
+    """The validator's reason to reject `op`. Without a working library there is no opinion."""
+
+    def types(values: tuple[Value, ...]) -> tuple[_Type, ...]:
+        return tuple((v.dtype, tuple(map(int, v.shape)), v.is_constant) for v in values)
+
+    attributes = tuple(op.attributes.items())
+    try:
+        return _verdict(options, op.type, attributes, types(op.inputs), types(op.outputs))
+    except EngineError as error:
+        return str(error)
+    except OfframpError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _verdict(
+    options: QnnOptions,
+    type: str,
+    attributes: tuple[tuple[str, Any], ...],
+    inputs: tuple[_Type, ...],
+    outputs: tuple[_Type, ...],
+) -> str | None:
+    def values(types: tuple[_Type, ...]) -> tuple[Value, ...]:
+        return tuple(Value(dtype, shape) for dtype, shape, _ in types)
+
+    op = Op(type, values(inputs), values(outputs), dict(attributes))
+    constant = [is_constant for _, _, is_constant in inputs]
+    reason = CHILD.call(worker.validate, target(options), op, constant, timeout=options.timeout)
+    return reason and f"Qualcomm's validator rejects {type}: {reason}"
+
+
+def compile_delegate(delegate: Delegate) -> ContextBinary:
+    options = delegate.options
+    return CHILD.call(
+        worker.compile_graph, target(options), delegate.graph(), timeout=options.timeout
+    )
+
+
+def to_compiled(binary: ContextBinary, soc: str) -> Compiled:
+    ports = [(port.id, port.name) for port in (*binary.inputs, *binary.outputs)]
+    info = {"soc": soc, "sdk_version": binary.sdk_version, "ports": json.dumps(ports)}
+    return Compiled(data=binary.data, info=info)
+
+
+def stored_binary(delegate: Delegate) -> ContextBinary | None:
+    """The context binary that was saved with the delegate, if there is one."""
+    if delegate.compiled is None:
+        return None
+    info, values = delegate.compiled.info, (*delegate.inputs, *delegate.outputs)
+    try:
+        soc, sdk_version = info["soc"], info["sdk_version"]
+        ports = tuple(
+            Port(int(id), str(name), *declared_type(value))
+            for (id, name), value in zip(json.loads(info["ports"]), values, strict=True)
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"the description of a QNN context binary is damaged: {error}") from error
+    # The emulator would load a binary for any chip.
+    if soc != delegate.options.soc:
+        raise FormatError(
+            f"the QNN context binary was compiled for {soc}, but the program is for "
+            f"{delegate.options.soc}; lower the model again"
+        )
+    count = len(delegate.inputs)
+    return ContextBinary(delegate.compiled.data, sdk_version, ports[:count], ports[count:])

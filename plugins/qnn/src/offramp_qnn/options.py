@@ -1,0 +1,34 @@
+"""The backend's options, and the chips that it compiles for."""
+
+from dataclasses import dataclass
+
+# QNN's number for each chip whose NPU computes in fp16.
+SOCS = {
+    "SA8295": 39,
+    "SM8450": 36,
+    "SM8475": 42,
+    "SM8550": 43,
+    "SM8650": 57,
+    "SM8750": 69,
+    "SM8850": 87,
+}
+# The largest fp16 number.
+LARGEST = 65504.0
+_LONGEST_TIMEOUT = 86_400
+
+
+@dataclass(frozen=True)
+class QnnOptions:
+    """`soc` is the chip to compile for. `timeout` is the seconds that one call to QNN may take."""
+
+    soc: str = "SM8650"
+    timeout: float = 600.0
+
+    def __post_init__(self) -> None:
+        if self.soc not in SOCS:
+            raise ValueError(f"unknown soc {self.soc!r}; the known ones are {', '.join(SOCS)}")
+        if not 0 < self.timeout <= _LONGEST_TIMEOUT:
+            raise ValueError(
+                f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, "
+                f"not {self.timeout}"
+            )

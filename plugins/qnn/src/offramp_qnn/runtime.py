@@ -1,0 +1,86 @@
+"""Runs a context binary in the child process: on the NPU, or on Qualcomm's x86 emulator."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+
+from offramp.sdk import (
+    Array,
+    Delegate,
+    EngineError,
+    InputError,
+    OfframpError,
+    RunSettings,
+    RuntimeAdapter,
+)
+from offramp_qnn import installation, worker
+from offramp_qnn.compiler import CHILD, compile_delegate, stored_binary, target
+from offramp_qnn.options import SOCS
+
+_keys = itertools.count()
+# The garbage collector may close an adapter in the middle of another's call to the child, so
+# closed contexts are only noted here, and freed before the next run.
+_closed: collections.deque[int] = collections.deque()
+
+
+class QnnRuntime(RuntimeAdapter):
+    def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
+        super().__init__(delegate, settings)
+        soc, here = delegate.options.soc, installation.host_soc()
+        if here in SOCS and here != soc:
+            raise OfframpError(
+                f"this program was compiled for {soc}, but this machine is a {here}; lower the "
+                f"model again with offramp.backend('qnn', soc={here!r})"
+            )
+        self._key = next(_keys)
+        self._timeout = delegate.options.timeout
+        self._binary = stored_binary(delegate)
+        graph = delegate.graph()
+        self._index_ranges = [
+            (graph.inputs.index(op.inputs[0]), *op.attributes["_index_range"])
+            for op in graph.ops
+            if "_index_range" in op.attributes and op.inputs[0] in graph.inputs
+        ]
+
+    def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
+        self._check_indices(inputs)
+        self._release_closed()
+        # The context is missing at first, and after a crash has replaced the child.
+        while (results := self._execute(inputs)) is None:
+            self._load()
+        return [
+            result.astype(value.dtype, copy=False).reshape([int(size) for size in value.shape])
+            for result, value in zip(results, self.delegate.outputs, strict=True)
+        ]
+
+    def close(self) -> None:
+        _closed.append(self._key)
+
+    def _check_indices(self, inputs: Sequence[Array]) -> None:
+        """The NPU narrows indices to 32 bits, so a large one could land inside the table."""
+        for position, start, stop in self._index_ranges:
+            for index in (int(inputs[position].min()), int(inputs[position].max())):
+                if not start <= index < stop:
+                    raise InputError(f"index {index} is out of range for an axis of size {stop}")
+
+    def _release_closed(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                CHILD.call(worker.release, _closed.popleft(), timeout=self._timeout)
+
+    def _execute(self, inputs: Sequence[Array]) -> list[Array] | None:
+        return CHILD.call(worker.execute, self._key, inputs, timeout=self._timeout)
+
+    def _load(self) -> None:
+        """Load the binary, or compile the payload again if this SDK cannot."""
+        where = (target(self.delegate.options), self._key)
+        if self._binary is not None:
+            with contextlib.suppress(EngineError):
+                return CHILD.call(worker.load, *where, self._binary, timeout=self._timeout)
+        self._binary = compile_delegate(self.delegate)
+        try:
+            CHILD.call(worker.load, *where, self._binary, timeout=self._timeout)
+        except EngineError as error:
+            soc = self.delegate.options.soc
+            raise EngineError(f"cannot load a context binary for {soc} here: {error}") from error

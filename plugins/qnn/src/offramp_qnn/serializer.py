@@ -1,0 +1,29 @@
+"""Writes a partition as the core's FlatBuffers op list, in QNN's vocabulary."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from offramp.sdk import Serializer, Subgraph, Value, Weights
+from offramp_qnn.options import LARGEST
+
+
+class QnnSerializer(Serializer):
+    """Stores weight matrices in fp16, as the NPU holds them, which halves the payload.
+
+    Vectors stay as they are, since the compiler may keep a bias in higher precision.
+    """
+
+    def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
+        narrowed = functools.cache(_narrowed)
+        ops = [dataclasses.replace(op, inputs=tuple(map(narrowed, op.inputs))) for op in graph.ops]
+        return super().serialize(dataclasses.replace(graph, ops=tuple(ops)), weights)
+
+
+def _narrowed(value: Value) -> Value:
+    if not value.is_constant or value.dtype != "float32" or value.rank < 2:
+        return value
+    return Value(
+        "float16", value.shape, lambda: np.clip(value.data, -LARGEST, LARGEST).astype(np.float16)
+    )

@@ -1,0 +1,150 @@
+"""Arithmetic, activations, logic and casts."""
+
+import math
+
+from offramp.sdk import Builder, Value, ops, register_node_visitor
+from offramp_qnn.options import LARGEST
+from offramp_qnn.visitors import emit
+from offramp_qnn.visitors.emit import FLOATS, elementwise, require_float, require_in_range
+from offramp_qnn.visitors.functions import FUNCTIONS, divide, exp, log
+
+_ARITHMETIC = {
+    "add": "Add",
+    "sub": "Subtract",
+    "mul": "Multiply",
+    "maximum": "Maximum",
+    "minimum": "Minimum",
+}
+_LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
+_JUMPS = "rounding the operands to fp16 could move the result by a whole step"
+_POLES = "rounding the operand to fp16 changes the result too much where the slope is steep"
+_REFUSED = {
+    **dict.fromkeys(("floor", "ceil", "round", "trunc", "sign", "copysign", "atan2"), _JUMPS),
+    **dict.fromkeys(("floor_divide", "trunc_divide", "remainder", "fmod"), _JUMPS),
+    **dict.fromkeys(("tan", "asin", "acos", "acosh", "atanh"), _POLES),
+    **dict.fromkeys(("isnan", "isinf"), "the NPU holds neither NaN nor infinity"),
+}
+
+
+def _refuse(graph: Builder, function: str) -> None:
+    graph.refuse(f"{function}: {_REFUSED.get(function, 'QNN has no such op')}")
+
+
+@register_node_visitor
+def unary(node: ops.Unary, graph: Builder) -> None:
+    if node.function in ("logical_not", "bitwise_not") and node.input.dtype == "bool":
+        elementwise(graph, "Not", node.input, output=node.output)
+        return
+    require_float(graph, node.input)
+    if node.function not in FUNCTIONS:
+        _refuse(graph, node.function)
+    FUNCTIONS[node.function](graph, node.input, node.output)
+
+
+@register_node_visitor
+def binary(node: ops.Binary, graph: Builder) -> None:
+    function, left, right, output = node.function, node.left, node.right, node.output
+    if function in _LOGIC:
+        elementwise(graph, _LOGIC[function], left, right, output=output)
+        return
+    require_float(graph, output)
+    require_in_range(graph, left, right)
+    if function in _ARITHMETIC:
+        elementwise(graph, _ARITHMETIC[function], left, right, output=output)
+    elif function == "div" and right.is_constant:
+        elementwise(graph, "Divide", left, right, output=output)
+    elif function == "div":
+        divide(graph, left, right, output)
+    elif function == "pow":
+        _power(graph, left, right, output)
+    elif function == "prelu":
+        _prelu(graph, left, right, output)
+    else:
+        _refuse(graph, function)
+
+
+def _scalar(value: Value) -> float | None:
+    return float(value.data.item()) if value.is_constant and value.numel == 1 else None
+
+
+def _power(graph: Builder, base: Value, exponent: Value, output: Value) -> None:
+    """The native op gives 0 for `0 ** 0`, and garbage where the result underflows."""
+    number, power = _scalar(base), _scalar(exponent)
+    if number is not None and 0 < number < math.inf:
+        result = exp(graph, elementwise(graph, "Multiply", exponent, math.log(number)))
+    elif power is None or not 0 < abs(power) < LARGEST:
+        graph.refuse("pow: needs one positive constant as the base or one as a non-zero exponent")
+    elif power in (0.5, -0.5):
+        result = elementwise(graph, "SquareRoot" if power > 0 else "Rsqrt", base)
+    elif power.is_integer():
+        result = _whole_power(graph, base if power > 0 else divide(graph, 1, base), int(abs(power)))
+    else:
+        result = exp(graph, elementwise(graph, "Multiply", log(graph, base), power))
+        if power > 0:
+            result = elementwise(graph, "Multiply", result, elementwise(graph, "Sign", base))
+    emit.copy(graph, result, output)
+
+
+def _whole_power(graph: Builder, base: Value, power: int) -> Value:
+    if power == 1:
+        return base
+    result = _whole_power(graph, elementwise(graph, "Multiply", base, base), power // 2)
+    return elementwise(graph, "Multiply", result, base) if power % 2 else result
+
+
+def _prelu(graph: Builder, x: Value, slope: Value, output: Value) -> None:
+    if _scalar(slope) is not None and x.shape == output.shape:
+        graph.add("Prelu", [x, graph.reshape(slope, (1,))], [output])
+        return
+    below = elementwise(graph, "Multiply", elementwise(graph, "Minimum", x, 0), slope)
+    elementwise(graph, "Add", graph.emit("Relu", [x], x.shape), below, output=output)
+
+
+@register_node_visitor
+def leaky_relu(node: ops.LeakyRelu, graph: Builder) -> None:
+    require_float(graph, node.input)
+    _prelu(graph, node.input, graph.constant(node.slope), node.output)
+
+
+@register_node_visitor
+def elu(node: ops.Elu, graph: Builder) -> None:
+    require_float(graph, node.input)
+    graph.add("Elu", [node.input], [node.output], alpha=float(node.alpha))
+
+
+@register_node_visitor
+def clamp(node: ops.Clamp, graph: Builder) -> None:
+    require_float(graph, node.input)
+    low = -LARGEST if node.minimum is None else max(node.minimum, -LARGEST)
+    high = LARGEST if node.maximum is None else min(node.maximum, LARGEST)
+    graph.require(low <= LARGEST and high >= -LARGEST, "a limit is NaN or beyond fp16's range")
+    if (low, high) == (0, LARGEST):
+        graph.add("Relu", [node.input], [node.output])
+    elif low < high:
+        emit.clamp(graph, node.input, low, high, node.output)
+    else:
+        raised = elementwise(graph, "Maximum", node.input, low)
+        elementwise(graph, "Minimum", raised, high, output=node.output)
+
+
+@register_node_visitor
+def where(node: ops.Where, graph: Builder) -> None:
+    require_float(graph, node.output)
+    require_in_range(graph, node.if_true, node.if_false)
+    elementwise(graph, "Select", node.condition, node.if_true, node.if_false, output=node.output)
+
+
+@register_node_visitor
+def compare(node: ops.Compare, graph: Builder) -> None:
+    require_float(graph, node.left)
+    graph.refuse("rounding the operands to fp16 could change a comparison's answer")
+
+
+@register_node_visitor
+def cast(node: ops.Cast, graph: Builder) -> None:
+    require_float(graph, node.output)
+    if node.input.dtype in FLOATS:
+        emit.copy(graph, node.input, node.output)
+    else:
+        graph.require(node.input.dtype == "bool", "integers above 2048 are not exact in fp16")
+        graph.add("Cast", [node.input], [node.output])

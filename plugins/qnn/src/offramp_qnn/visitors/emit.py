@@ -1,0 +1,111 @@
+"""What the visitors share: checks on operands, and short ways to record common QNN ops.
+
+Each function writes `output` if it is given, and else a new value. It returns what it wrote.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import Builder, Value
+from offramp_qnn.options import LARGEST
+
+FLOATS = ("float32", "float16")
+Padding = Sequence[tuple[int, int]]
+
+# A constant this large is a stand-in for infinity, as in an attention mask, and may saturate.
+_MASK_MAGNITUDE = 1e9
+
+
+def dims(value: Value) -> tuple[int, ...]:
+    return tuple(map(int, value.shape))
+
+
+def require_float(graph: Builder, value: Value) -> None:
+    graph.require(
+        value.dtype in FLOATS, f"dtype={value.dtype}: the NPU computes in fp16, which is not exact"
+    )
+
+
+def require_in_range(graph: Builder, *operands: Value) -> None:
+    """Refuse constants that fp16 cannot hold, apart from masks."""
+    for operand in operands:
+        if operand.is_constant:
+            sizes = np.abs(operand.data, dtype=np.float32)
+            beyond = sizes[(sizes > LARGEST) & (sizes < _MASK_MAGNITUDE)]
+            if beyond.size:
+                graph.refuse(f"a constant of size {beyond.max():g}: fp16 ends at {LARGEST:g}")
+
+
+def record(
+    graph: Builder,
+    type: str,
+    inputs: Sequence[Value],
+    shape: Sequence[int],
+    output: Value | None = None,
+    **params: Any,
+) -> Value:
+    output = output or graph.value(shape, inputs[-1].dtype)
+    graph.add(type, inputs, [output], **params)
+    return output
+
+
+def elementwise(
+    graph: Builder, name: str, *operands: Value | float, output: Value | None = None
+) -> Value:
+    """QNN's op `"ElementWise" + name`. Numbers become float constants."""
+    inputs = [item if isinstance(item, Value) else graph.constant(item) for item in operands]
+    shape = np.broadcast_shapes(*map(dims, inputs))
+    if name == "Less":
+        output = output or graph.value(shape, "bool")
+    return record(graph, f"ElementWise{name}", inputs, shape, output)
+
+
+def clamp(graph: Builder, x: Value, low: float, high: float, output: Value | None = None) -> Value:
+    limits = {"min_value": float(low), "max_value": float(high)}
+    return record(graph, "ReluMinMax", [x], dims(x), output, **limits)
+
+
+def copy(graph: Builder, x: Value, output: Value) -> Value:
+    """Write `x` to `output`, which may have another shape. The compiler drops a plain copy."""
+    return record(graph, "Reshape", [x], dims(output), output)
+
+
+def pad(
+    graph: Builder, x: Value, padding: Padding, fill: float = 0, output: Value | None = None
+) -> Value:
+    """Pad every axis by `(before, after)`."""
+    if not any(map(any, padding)):
+        return copy(graph, x, output) if output else x
+    shape = [size + sum(ends) for size, ends in zip(dims(x), padding, strict=True)]
+    fill = float(np.clip(fill, -LARGEST, LARGEST))
+    return record(
+        graph, "Pad", [x], shape, output, scheme=0, pad_amount=padding, pad_constant_value=fill
+    )
+
+
+def pad_image(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
+    """Pad the spatial axes of a channels-last image."""
+    return pad(graph, x, [(0, 0), *padding, (0, 0)], fill)
+
+
+def strided_slice(
+    graph: Builder, x: Value, picks: Mapping[int, range], output: Value | None = None
+) -> Value:
+    """Keep the positions `picks[axis]` of some axes, and all of the others."""
+    kept = [picks.get(axis, range(size)) for axis, size in enumerate(dims(x))]
+    if kept == [range(size) for size in dims(x)]:
+        return copy(graph, x, output) if output else x
+    ranges = [
+        (run[0], run[-1] + (1 if run.step > 0 else -1), run.step)
+        if len(run) > 1
+        else (run[0], run[0] + 1, 1)
+        for run in kept
+    ]
+    return record(graph, "StridedSlice", [x], [len(run) for run in kept], output, ranges=ranges)
+
+
+def every(step: int, count: int, start: int = 0) -> range:
+    """`count` positions that are `step` apart."""
+    return range(start, start + step * count, step)

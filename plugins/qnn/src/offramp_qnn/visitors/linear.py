@@ -1,0 +1,33 @@
+"""Matrix products."""
+
+import math
+
+from offramp.sdk import Builder, ops, register_node_visitor
+from offramp_qnn.visitors import emit
+from offramp_qnn.visitors.emit import dims, require_float
+
+
+@register_node_visitor
+def linear(node: ops.Linear, graph: Builder) -> None:
+    require_float(graph, node.input)
+    *batch, features = dims(node.input)
+    rows = graph.reshape(node.input, (math.prod(batch), features))
+    operands = [rows, node.weight, *([node.bias] if node.bias else [])]
+    shape = (rows.shape[0], node.weight.shape[0])
+    if all(operand.is_constant for operand in operands[1:]):
+        product = graph.emit("FullyConnected", operands, shape)
+    else:
+        product = graph.emit("MatMul", operands[:2], shape, transpose_in1=True)
+        if node.bias:
+            product = emit.elementwise(graph, "Add", product, node.bias)
+    emit.copy(graph, product, node.output)
+
+
+@register_node_visitor
+def matmul(node: ops.MatMul, graph: Builder) -> None:
+    require_float(graph, node.left)
+    operands = [
+        graph.reshape(side, (1,) * (node.output.rank - side.rank) + side.shape)
+        for side in (node.left, node.right)
+    ]
+    graph.add("MatMul", operands, [node.output], transpose_in1=node.transpose_right)

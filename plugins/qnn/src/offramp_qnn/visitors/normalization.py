@@ -1,0 +1,65 @@
+"""Norms. The native ones accumulate in more than fp16, where a sum of squares would overflow."""
+
+import math
+
+import numpy as np
+
+from offramp.sdk import Builder, Value, ops, register_node_visitor
+from offramp_qnn.visitors import emit
+from offramp_qnn.visitors.emit import dims, elementwise, require_float
+
+
+@register_node_visitor
+def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
+    result = _normalize(
+        graph, "LayerNorm", node.input, node.axes[0], node.eps, node.weight, node.bias
+    )
+    emit.copy(graph, result, node.output)
+
+
+@register_node_visitor
+def rms_norm(node: ops.RmsNorm, graph: Builder) -> None:
+    result = _normalize(graph, "RmsNorm", node.input, node.axes[0], node.eps, node.weight)
+    emit.copy(graph, result, node.output)
+
+
+@register_node_visitor
+def group_norm(node: ops.GroupNorm, graph: Builder) -> None:
+    batch, channels, *spatial = dims(node.input)
+    groups = graph.reshape(
+        node.input, (batch, node.groups, node.input.numel // batch // node.groups)
+    )
+    result = graph.reshape(_normalize(graph, "LayerNorm", groups, 2, node.eps), node.input.shape)
+    per_channel = (channels,) + (1,) * len(spatial)
+    weight, bias = (v and graph.reshape(v, per_channel) for v in (node.weight, node.bias))
+    emit.copy(graph, _affine(graph, result, weight, bias), node.output)
+
+
+def _normalize(
+    graph: Builder,
+    type: str,
+    x: Value,
+    first_axis: int,
+    eps: float,
+    weight: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    """Normalize over the axes from `first_axis` on."""
+    require_float(graph, x)
+    size = math.prod(dims(x)[first_axis:])
+    rows = graph.reshape(x, (*x.shape[:first_axis], size))
+    if rows.rank > 4:
+        rows = graph.reshape(rows, (rows.numel // size, size))
+    # Without a weight the op passes the validator and then fails to compile.
+    operands = [rows, graph.constant(np.ones(size))]
+    if weight and weight.is_constant:
+        operands[1], weight = graph.reshape(weight, (size,)), None
+    if bias and bias.is_constant and not weight:
+        operands, bias = [*operands, graph.reshape(bias, (size,))], None
+    result = graph.emit(type, operands, rows.shape, epsilon=float(eps), axes=(rows.rank - 1,))
+    return _affine(graph, graph.reshape(result, x.shape), weight, bias)
+
+
+def _affine(graph: Builder, x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = elementwise(graph, "Multiply", x, weight) if weight else x
+    return elementwise(graph, "Add", x, bias) if bias else x

@@ -1,0 +1,27 @@
+"""Resampling. What is refused here comes back from the core as matrix products."""
+
+from offramp.sdk import Builder, ops, register_node_visitor
+from offramp_qnn.visitors.emit import dims, require_float
+
+
+@register_node_visitor(channels_last=True)
+def resize(node: ops.Resize, graph: Builder) -> None:
+    require_float(graph, node.input)
+    graph.require(node.input.rank == 4, "only 2-D resizing")
+    sizes = list(zip(dims(node.input)[1:3], dims(node.output)[1:3], strict=True))
+    if node.mode == "nearest":
+        graph.require(
+            all(after % before == 0 for before, after in sizes),
+            "nearest by a fractional factor: QNN rounds positions in another way",
+        )
+        type, centers = "ResizeNearestNeighbor", False
+    else:
+        graph.require(node.mode == "linear", f"mode={node.mode!r}: only nearest and linear")
+        type, centers = "ResizeBilinear", not node.align_corners
+    graph.add(
+        type,
+        [node.input],
+        [node.output],
+        align_corners=node.align_corners,
+        half_pixel_centers=centers,
+    )
