@@ -1,0 +1,89 @@
+"""Offramp's backend for the NPUs of Samsung Exynos chips."""
+
+from pathlib import Path
+
+from offramp.sdk import (
+    Availability,
+    Backend,
+    Compiled,
+    Delegate,
+    NodeVisitor,
+    Op,
+    RuntimeAdapter,
+    Serializer,
+    hookimpl,
+    visitors_in,
+)
+from offramp_enn import compiler, device, vocabulary
+from offramp_enn.options import EnnOptions
+
+__all__ = ["EnnOptions"]
+
+_LARGEST_HALF = 65504.0
+
+
+def _availability() -> Availability:
+    missing = [reason for reason in (device.missing(), compiler.missing()) if reason]
+    return Availability(
+        native=not device.missing(),
+        stand_in="simulator",
+        compiles=not compiler.missing(),
+        reason="; ".join(missing),
+    )
+
+
+def _tolerance(options: EnnOptions) -> float:
+    """The NPU computes in half precision. The simulator's float32 is held to float32's standard."""
+    return 1e-4 if device.missing() and not options.simulate_fp16 else 1e-2
+
+
+@hookimpl
+def offramp_backend() -> Backend:
+    return Backend(
+        "enn",
+        description="Samsung Exynos NPUs, through Exynos AI LiteCore",
+        options=EnnOptions,
+        tolerance=_tolerance,
+        largest=_LARGEST_HALF,
+        priority=20,
+        dtypes=vocabulary.DTYPES,
+        propagates_nan=bool(device.missing()),
+        availability=_availability,
+    )
+
+
+@hookimpl
+def offramp_node_visitors() -> list[NodeVisitor]:
+    return visitors_in("offramp_enn.visitors")
+
+
+@hookimpl
+def offramp_validate_op(op: Op) -> str | None:
+    return vocabulary.dtype_fault(op)
+
+
+@hookimpl
+def offramp_serializer() -> type[Serializer]:
+    from offramp_enn.serializer import EnnSerializer
+
+    return EnnSerializer
+
+
+@hookimpl
+def offramp_compile(delegate: Delegate) -> Compiled | str:
+    return compiler.compile_if_possible(delegate)
+
+
+@hookimpl
+def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path]:
+    compiled = delegate.compiled or compiler.compile_model(delegate)
+    path = stem.with_name(f"{stem.name}.nnc")
+    path.write_bytes(compiled.data)
+    return [path]
+
+
+@hookimpl
+def offramp_runtime_adapter() -> type[RuntimeAdapter]:
+    from offramp_enn.runtime import EnnRuntime
+
+    return EnnRuntime

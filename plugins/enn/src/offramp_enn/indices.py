@@ -1,0 +1,37 @@
+"""Keeps GATHER in range. PyTorch raises for a bad index; nothing says that the NPU would."""
+
+from collections.abc import Sequence
+
+from offramp.sdk import Array, EngineError, InputError, Subgraph
+from offramp_enn.shapes import dims
+
+
+class IndexGuard:
+    """Checks the indices of a checked graph before it runs.
+
+    Indices are constants, which the vocabulary checks; inputs, which `check` does; or results of
+    TopK, the only operator that writes integers. If those can be out of range nothing could notice
+    in time, so such a graph is an `EngineError`.
+    """
+
+    def __init__(self, graph: Subgraph) -> None:
+        ranked = {op.outputs[1]: dims(op.inputs[0])[-1] for op in graph.ops if op.type == "TopK"}
+        self._sizes: list[tuple[int, int]] = []
+        for op in graph.ops:
+            if op.type != "GATHER":
+                continue
+            table, indices = op.inputs
+            size = dims(table)[op.attributes["axis"]]
+            if indices in graph.inputs:
+                self._sizes.append((graph.inputs.index(indices), size))
+            elif ranked.get(indices, 0) > size:
+                raise EngineError(
+                    f"positions among {ranked[indices]} elements index an axis of size {size}, "
+                    "and ENN cannot report one that is out of range"
+                )
+
+    def check(self, inputs: Sequence[Array]) -> None:
+        for position, size in self._sizes:
+            for index in (inputs[position].min(), inputs[position].max()):
+                if not 0 <= index < size:
+                    raise InputError(f"index {index} is out of range for an axis of size {size}")

@@ -1,0 +1,1 @@
+"""The visitors, by op family. `vocabulary.dtype_fault` refuses integer work for all of them."""

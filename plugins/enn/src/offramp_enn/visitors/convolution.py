@@ -1,0 +1,109 @@
+"""Convolutions and matrix products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import Builder, Value, ops, register_node_visitor
+from offramp_enn.shapes import dims
+from offramp_enn.visitors.common import assign, concat, resized, weights, window
+
+
+def _geometry(graph: Builder, node: ops.Conv | ops.ConvTranspose) -> dict[str, Any]:
+    kernel = node.weight.shape[2:]
+    parameters = window(
+        graph, node.padding, kernel=kernel, stride=node.stride, dilation=node.dilation
+    )
+    return {**parameters, "padding_type": "CONSTANT"}
+
+
+def _channels(x: Value, output: Value, groups: int) -> dict[str, Any]:
+    return {"in_channels": x.shape[1], "out_channels": output.shape[1], "groups": groups}
+
+
+def _is_depthwise(node: ops.Conv | ops.ConvTranspose) -> bool:
+    return node.input.shape[1] == node.output.shape[1] == node.groups
+
+
+@register_node_visitor
+def conv(node: ops.Conv, graph: Builder) -> None:
+    graph.add(
+        "DWCONV2D" if _is_depthwise(node) else "CONV2D",
+        [node.input, *weights(graph, weight=node.weight, bias=node.bias)],
+        [node.output],
+        **_geometry(graph, node),
+        **_channels(node.input, node.output, node.groups),
+    )
+
+
+@register_node_visitor
+def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
+    graph.require(
+        not any(node.output_padding) and all(before == after for before, after in node.padding),
+        "output_padding, or uneven padding: DECONV2D has no parameter for it",
+    )
+    geometry = _geometry(graph, node)
+    operands = weights(graph, weight=node.weight, bias=node.bias)
+
+    def deconv(type: str, groups: int, x: Value, weight: Value, *bias: Value) -> Value:
+        result = graph.value(resized(node.output, 1, weight.shape[1] * groups), x.dtype)
+        inputs = [x, graph.permute(weight, (1, 0, 2, 3)), *bias]
+        graph.add(type, inputs, [result], **geometry, **_channels(x, result, groups))
+        return result
+
+    if _is_depthwise(node):
+        result = deconv("DWDECONV2D", node.groups, node.input, *operands)
+    elif node.groups == 1:
+        result = deconv("DECONV2D", 1, node.input, *operands)
+    else:
+        # The layout that ENN wants for grouped transposed weights is not known.
+        shape = resized(node.input, 1, node.input.shape[1] // node.groups)
+        pieces = tuple(graph.value(shape, node.input.dtype) for _ in range(node.groups))
+        graph.visit(ops.Split(input=node.input, axis=1, outputs=pieces))
+        results = [
+            deconv("DECONV2D", 1, piece, *(_group(graph, x, i, node.groups) for x in operands))
+            for i, piece in enumerate(pieces)
+        ]
+        result = concat(graph, results, 1)
+    assign(graph, result, node.output)
+
+
+def _group(graph: Builder, constant: Value, index: int, groups: int) -> Value:
+    size = dims(constant)[0] // groups
+    rows = slice(index * size, (index + 1) * size)
+    return graph.derive(lambda x: x[rows], [constant], resized(constant, 0, size), constant.dtype)
+
+
+@register_node_visitor
+def linear(node: ops.Linear, graph: Builder) -> None:
+    operands = weights(graph, weight=node.weight, bias=node.bias)
+    outputs, inputs = node.weight.shape
+    x = node.input if node.input.rank > 1 else graph.reshape(node.input, (1, inputs))
+    shape = (*x.shape[:-1], outputs)
+    result = graph.emit("FC", [x, *operands], shape, in_channels=inputs, out_channels=outputs)
+    assign(graph, result, node.output)
+
+
+@register_node_visitor
+def matmul(node: ops.MatMul, graph: Builder) -> None:
+    """BATCH_MATMUL is known to take rank 3, without broadcasting."""
+    batch = dims(node.output)[:-2]
+
+    def stacked(x: Value) -> Value:
+        if math.prod(x.shape[:-2]) != math.prod(batch):
+            shape = (*batch, *dims(x)[-2:])
+            if x.is_constant:
+                x = graph.derive(lambda data: np.broadcast_to(data, shape), [x], shape, x.dtype)
+            else:
+                x, narrow = graph.value(shape, x.dtype), x
+                graph.visit(ops.Expand(input=narrow, output=x))
+        return graph.reshape(x, (math.prod(batch), *x.shape[-2:]))
+
+    if math.prod(node.right.shape[:-2]) == 1:
+        left = graph.reshape(node.left, (1, math.prod(node.left.shape[:-1]), node.left.shape[-1]))
+        right = graph.reshape(node.right, (1, *node.right.shape[-2:]))
+    else:
+        left, right = stacked(node.left), stacked(node.right)
+    product = graph.emit("BATCH_MATMUL", [left, right], (*left.shape[:2], right.shape[2]))
+    assign(graph, product, node.output)

@@ -1,0 +1,182 @@
+"""Samsung's operators, and the check that a graph keeps to them.
+
+Samsung publishes no list. These names, operands and parameters are the ones that its ExecuTorch
+backend sends to the same compiler. No graph reaches the simulator or a vendor library unchecked.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+from offramp.sdk import FormatError, Op, Subgraph
+from offramp_enn import shapes
+from offramp_enn.shapes import Shape, dims, expect
+
+FLOATS = ("float32", "float16")
+INDICES = ("int32", "int64")
+# ENN's name for each is the same in upper case.
+DTYPES = (*FLOATS, *INDICES, "int8", "uint8", "int16", "uint16")
+
+# A parameter is of a type, is a list of one (`[int]`), or is one of a tuple of values.
+Kind: TypeAlias = type | list[type] | tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`operands` has the allowed counts. With `weighted`, all but the first are constants."""
+
+    shapes: Callable[..., list[Shape]]
+    required: Mapping[str, Kind] = field(default_factory=dict)
+    optional: Mapping[str, Kind] = field(default_factory=dict)
+    operands: Collection[int] = (1,)
+    weighted: bool = False
+
+
+def _ints(*names: str) -> dict[str, Kind]:
+    return dict.fromkeys(names, int)
+
+
+_PADDING: dict[str, Kind] = {"padding": ("EXPLICIT",), "explicit_padding": [int]}
+_ZERO_PADDING: dict[str, Kind] = {**_PADDING, "padding_type": ("CONSTANT",)}
+_WINDOW = _ints("kernel_h", "kernel_w", "stride_h", "stride_w")
+_DILATION = _ints("dilation_h", "dilation_w")
+_CHANNELS = _ints("in_channels", "out_channels")
+
+
+def _convolution(*, depthwise: bool, transposed: bool) -> Operator:
+    return Operator(
+        partial(shapes.convolution, depthwise=depthwise, transposed=transposed),
+        {**_WINDOW, **_DILATION, **_ZERO_PADDING, **_CHANNELS, "groups": int},
+        {"activation": ("RELU", "RELU6")},
+        operands=(2, 3),
+        weighted=True,
+    )
+
+
+def _norm(rule: Callable[..., list[Shape]], operands: int, **more: Kind) -> Operator:
+    return Operator(rule, {"epsilon": float, **more}, operands=(operands,), weighted=True)
+
+
+_UNARY = Operator(shapes.same)
+_BINARY = Operator(shapes.broadcast, operands=(2,))
+_SOFTMAX = Operator(shapes.softmax, {"axis": int})
+_REDUCE = Operator(shapes.reduce, {"axis": [int], "keep_dims": bool})
+_RESIZE = Operator(
+    shapes.resize, {"align_corners": bool, "half_pixel_centers": bool, "upsampling_factor": [float]}
+)
+
+OPERATORS: Mapping[str, Operator] = {
+    "CONV2D": _convolution(depthwise=False, transposed=False),
+    "DWCONV2D": _convolution(depthwise=True, transposed=False),
+    "DECONV2D": _convolution(depthwise=False, transposed=True),
+    "DWDECONV2D": _convolution(depthwise=True, transposed=True),
+    "AVGPOOL2D": Operator(shapes.pool, {**_WINDOW, **_PADDING, "count_include_pad": bool}),
+    "MAXPOOL2D": Operator(shapes.pool, {**_WINDOW, **_PADDING, **_DILATION}),
+    "FC": Operator(shapes.fully_connected, _CHANNELS, operands=(2, 3), weighted=True),
+    "BATCH_MATMUL": Operator(shapes.batch_matmul, operands=(2,)),
+    **dict.fromkeys(["ELTSUM", "SUB", "ELTMUL", "ELTDIV", "MAXIMUM", "MIN", "POW"], _BINARY),
+    **dict.fromkeys(["RELU", "GELU", "HARDSWISH", "HardSigmoid", "SIGMOID", "TANH"], _UNARY),
+    **dict.fromkeys(["SQRT", "RSQRT", "LOG", "Sin", "Cos"], _UNARY),
+    "CLIP": Operator(shapes.same, {"minimum": float, "maximum": float}),
+    "PRELU": Operator(shapes.prelu, operands=(2,), weighted=True),
+    "SOFTMAX": _SOFTMAX,
+    "LOGSOFTMAX": _SOFTMAX,
+    "BatchNormalization": _norm(shapes.batch_norm, 5),
+    "LAYERNORM": _norm(shapes.layer_norm, 3),
+    "GROUPNORM": _norm(shapes.group_norm, 3, num_groups=int),
+    "RMSNORM": _norm(shapes.rms_norm, 2, normalize_shape=[int], param_num=(2,)),
+    "REDUCEMEAN": _REDUCE,
+    "REDUCESUM": _REDUCE,
+    "RESHAPE": Operator(shapes.reshape, {"new_shape": [int]}),
+    "TRANSPOSE": Operator(shapes.transpose, {"perm": [int]}),
+    "CONCAT": Operator(shapes.concat, {"axis": int}, {"constant_index": int}, range(2, 2**31)),
+    "STRIDEDSLICE": Operator(
+        shapes.strided_slice,
+        {"begin": [int], "end": [int], "strides": [int]},
+        {"shrink_axis_mask": int},
+    ),
+    "SPLIT": Operator(shapes.split, {"axis": int, "point": [int]}),
+    "PAD": Operator(shapes.pad, _ZERO_PADDING),
+    "GATHER": Operator(shapes.gather, {"axis": int}, operands=(2,)),
+    "DEPTH_TO_SPACE": Operator(shapes.depth_to_space, {"block_size": int, "mode": ("CRD",)}),
+    "RESIZE_BILINEAR": _RESIZE,
+    "RESIZE_NEAREST_NEIGHBOR": _RESIZE,
+    "TopK": Operator(shapes.top_k, {"k_dims": int}),
+    "CAST": Operator(shapes.same, {"out_dtype": ("FLOAT32", "FLOAT16")}),
+}
+
+
+def dtype_fault(op: Op) -> str | None:
+    """Why ENN cannot be trusted with the dtypes of `op`, if it cannot."""
+    tensors = [*op.inputs, *op.outputs]
+    if op.type == "CAST":
+        del tensors[0]
+    elif op.type in ("GATHER", "TopK"):
+        indices = tensors.pop(1 if op.type == "GATHER" else -1)
+        if indices.dtype not in INDICES:
+            return f"{indices.dtype} indices: ENN takes int32 and int64"
+    dtypes = sorted({tensor.dtype for tensor in tensors})
+    if len(dtypes) > 1 or dtypes[0] not in FLOATS:
+        return f"{' and '.join(dtypes)}: ENN computes in one float dtype, and not in exact integers"
+    if op.type == "POW" and dtypes != ["float32"]:
+        return f"{dtypes[0]}: POW takes only float32"
+    return None
+
+
+def checked(graph: Subgraph) -> Subgraph:
+    """`graph`, unless something in it is outside the vocabulary: that is a `FormatError`."""
+    for position, op in enumerate(graph.ops):
+        try:
+            _check(op)
+        except ValueError as fault:
+            raise FormatError(
+                f"the ENN payload is invalid at operation {position}, {op.type!r} on "
+                f"{list(op.inputs)}: {fault}. Lower the model again."
+            ) from None
+    return graph
+
+
+def _check(op: Op) -> None:
+    expect(op.type in OPERATORS, "ENN has no such operator")
+    operator = OPERATORS[op.type]
+    expect(len(op.inputs) in operator.operands, f"it does not take {len(op.inputs)} operands")
+    for tensor in (*op.inputs, *op.outputs):
+        expect(tensor.dtype in DTYPES, f"ENN has no {tensor.dtype}")
+        expect(
+            all(_is(size, int) and size > 0 for size in tensor.shape), f"{tensor} has a bad size"
+        )
+    _check_parameters(op.attributes, operator)
+    results = [shape or (1,) for shape in operator.shapes(op.attributes, *map(dims, op.inputs))]
+    expect(results == list(map(dims, op.outputs)), f"it gives {results}, not {list(op.outputs)}")
+    fault = dtype_fault(op)
+    expect(not fault, str(fault))
+
+    constants = [position for position, tensor in enumerate(op.inputs) if tensor.is_constant]
+    if operator.weighted:
+        expect({*range(1, len(op.inputs))} <= {*constants}, "its weights are not constants")
+    if op.type == "CONCAT":
+        expect(len(constants) <= 1, "it has several constant inputs")
+        expect(op.attributes.get("constant_index") in (constants or [None]), "wrong constant_index")
+    if op.type == "CAST":
+        expect(op.attributes["out_dtype"] == op.outputs[0].dtype.upper(), "wrong out_dtype")
+    if op.type == "GATHER" and 1 in constants:
+        size, indices = dims(op.inputs[0])[op.attributes["axis"]], op.inputs[1].data
+        expect(indices.min() >= 0 and indices.max() < size, "a constant index is out of range")
+
+
+def _check_parameters(parameters: Mapping[str, Any], operator: Operator) -> None:
+    kinds = {**operator.required, **operator.optional}
+    for name in operator.required:
+        expect(name in parameters, f"the parameter {name} is missing")
+    for name, item in parameters.items():
+        expect(name in kinds, f"it has no parameter {name!r}")
+        expect(_is(item, kinds[name]), f"{name} cannot be {item!r}")
+
+
+def _is(item: Any, kind: Kind) -> bool:
+    if isinstance(kind, list):
+        return isinstance(item, tuple) and all(_is(entry, kind[0]) for entry in item)
+    if isinstance(kind, tuple):
+        return type(item) is type(kind[0]) and item in kind
+    return type(item) is kind and (kind is not int or -(2**31) <= item < 2**31)
