@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import stat
+import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, TypeAlias
@@ -23,6 +24,8 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 IDENTIFIER = b"OFRP"
 MAX_METADATA = 1 << 27
 _CHUNK = 1 << 18
+# The root table's offset, the identifier, the metadata's size and its checksum.
+_HEADER = struct.Struct("<I4sII")
 
 
 def write(executable: Executable, path: PathLike) -> None:
@@ -33,15 +36,14 @@ def write(executable: Executable, path: PathLike) -> None:
     pieces = [*(block.data for block in weights._blocks), *map(memoryview, blobs)]
     extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
     count = len(weights._blocks)
-    metadata = codec.encode(
-        table._replace(weights=extents[:count], blobs=extents[count:]), IDENTIFIER
-    )
+    table = table._replace(weights=extents[:count], blobs=extents[count:])
+    metadata = frame(codec.encode(table, IDENTIFIER))
     try:
         # Better to fail now than to leave a file that does not load.
         _check_metadata_size(len(metadata))
         validate(program.unpack(codec.decode(schema.Program, metadata, IDENTIFIER), weights, blobs))
-        with _replacing(name) as file:
-            file.write(frame(metadata))
+        with replacing(name) as file:
+            file.write(metadata)
             for piece in pieces:
                 file.write(piece)
                 file.write(bytes(-piece.nbytes % ALIGNMENT))
@@ -67,11 +69,19 @@ def read(path: PathLike, check_weights: bool = True) -> Executable:
         raise OfframpError(f"cannot read {name}: {error.strerror or error}") from error
 
 
-def frame(metadata: bytes) -> bytes:
-    """All that comes before the data section."""
-    checksum = zlib.crc32(metadata).to_bytes(4, "little")
-    framed = len(metadata).to_bytes(8, "little") + metadata + checksum
-    return framed + bytes(-len(framed) % ALIGNMENT)
+def frame(buffer: bytes) -> bytes:
+    """The metadata: the FlatBuffer, padded, with its size and checksum after the identifier.
+
+    Offsets are relative, so once the root's is moved the result is still a valid FlatBuffer.
+    """
+    root, size = int.from_bytes(buffer[:4], "little") + 8, _aligned(len(buffer) + 8)
+    metadata = (_HEADER.pack(root, IDENTIFIER, size, 0) + buffer[8:]).ljust(size, b"\0")
+    return _HEADER.pack(root, IDENTIFIER, size, metadata_checksum(metadata)) + metadata[16:]
+
+
+def metadata_checksum(metadata: bytes) -> int:
+    """Covers all but the four bytes that hold it."""
+    return zlib.crc32(memoryview(metadata)[16:], zlib.crc32(metadata[:12]))
 
 
 def _name(path: PathLike) -> str:
@@ -93,7 +103,7 @@ def _aligned(size: int) -> int:
 
 
 @contextlib.contextmanager
-def _replacing(name: str) -> Iterator[BinaryIO]:
+def replacing(name: str) -> Iterator[BinaryIO]:
     """Write beside the file and rename: overwriting a mapped file would kill its readers."""
     target = os.path.realpath(name)
     old = os.stat(target) if os.path.exists(target) else None
@@ -132,20 +142,19 @@ def _check_metadata_size(size: int) -> None:
 
 def _read_metadata(file: BinaryIO, name: str) -> bytes:
     """Leaves `file` at the start of the data section."""
-    start = file.read(16)
-    if start[12:] != IDENTIFIER:
+    start = file.read(_HEADER.size)
+    if start[4:8] != IDENTIFIER:
         archive = start.startswith(b"PK")
         advice = "; if it is a .pt2, convert it with `offramp lower`" if archive else ""
         raise FormatError(f"{name} is not an Offramp program{advice}")
     with _damaged(name):
-        size = int.from_bytes(start[:8], "little")
+        _, _, size, checksum = _HEADER.unpack(start.ljust(_HEADER.size, b"\0"))
         _check_metadata_size(size)
-        file.seek(8)
+        file.seek(0)
         metadata = file.read(size)
-        if len(metadata) < size:
+        if len(metadata) < size or len(start) < _HEADER.size:
             raise FormatError("it is cut short")
-        framed = frame(metadata)
-        if file.read(len(framed) - 8 - size) != framed[8 + size :]:
+        if size % ALIGNMENT or metadata_checksum(metadata) != checksum:
             raise FormatError("its metadata does not match its checksum")
         version = codec.decode(schema.Header, metadata, IDENTIFIER).version
         if version < 1:

@@ -9,7 +9,7 @@ from offramp._ir.values import SCALAR_DTYPES, Value
 
 
 def validate(executable: Executable) -> None:
-    """Raises `FormatError` unless the program is consistent. Payloads are their plugins' to check."""
+    """Raises `FormatError` unless the program is consistent. Plugins check their own payloads."""
     _check_signature(executable)
     _check_block(executable.main, len(executable.summary.partitions))
 
@@ -41,7 +41,7 @@ def _count_leaves(tree: Tree) -> int:
         "list": not tree.keys,
         "dict": keyed,
         "namedtuple": keyed and all(isinstance(key, str) for key in tree.keys),
-        "object": (keyed or not tree.keys) and isinstance(tree.literal, str | None),
+        "object": keyed and isinstance(tree.literal, str | None),
     }
     _require(shapes.get(tree.kind), f"a {tree.kind[:40]!r} in the signature is malformed")
     _require(len(set(tree.keys)) == len(tree.keys), "a key in the signature is repeated")
@@ -59,7 +59,9 @@ def _check_signature(executable: Executable) -> None:
     taken, returned = _count_leaves(arguments), _count_leaves(signature.results)
     _require(all(value.is_constant for value in state), "a buffer has no initial value")
     _require(
-        len(main.inputs) == taken + len(state) and _agree(main.inputs[taken:], state),
+        len(main.inputs) == taken + len(state)
+        and _agree(main.inputs[taken:], state)
+        and not any(value.is_dynamic for value in main.inputs[taken:]),
         "the program's inputs do not fit its signature",
     )
     mutated = signature.mutated

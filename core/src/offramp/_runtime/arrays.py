@@ -1,0 +1,122 @@
+"""What the runtime guarantees of arrays: their types and layout, and who owns their memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp._errors import InputError, OfframpError
+from offramp._ir import dims
+from offramp._ir.values import SCALAR_DTYPES, Array, Value, storage_dtype
+
+
+def dense(array: Array, dtype: np.dtype[Any]) -> Array:
+    """`array` as adapters take it: C-contiguous, aligned and in native byte order."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype == dtype:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def constant(value: Value) -> Any:
+    """A constant's data as blocks hold it. It is read-only, so it is copied if it is returned."""
+    if value.dtype in SCALAR_DTYPES:
+        return SCALAR_DTYPES[value.dtype](value.data)
+    array = dense(np.asarray(value.data), storage_dtype(value.dtype)).view()
+    array.flags.writeable = False
+    return array
+
+
+def shape_of(value: Value, sizes: Mapping[str, int]) -> tuple[int | None, ...]:
+    """The value's shape in one call, with None for each size that depends on data."""
+    try:
+        return tuple(
+            dims.evaluate(size, sizes) if dims.symbols([size]) <= sizes.keys() else None
+            for size in value.shape
+        )
+    except ZeroDivisionError:
+        raise InputError(f"with inputs of these sizes, a {value} divides by zero") from None
+
+
+class Boundary:
+    """Holds arrays to the types of `values`, since the next engine trusts what it is given."""
+
+    def __init__(self, values: Sequence[Value], error: Callable[[str], OfframpError]) -> None:
+        self._values = values
+        self._error = error
+        self._dtypes = [
+            None if v.dtype in SCALAR_DTYPES else storage_dtype(v.dtype) for v in values
+        ]
+        self._sizes: Mapping[str, int] | None = None
+        self._shapes: list[tuple[int | None, ...]] = []
+
+    def shapes(self, sizes: Mapping[str, int]) -> list[tuple[int | None, ...]]:
+        """The shapes in one call. Calls with the same input shapes share one `sizes`."""
+        if sizes is not self._sizes:
+            self._shapes = [shape_of(value, sizes) for value in self._values]
+            self._sizes = sizes
+        return self._shapes
+
+    def check(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+        """`arrays`, each made dense."""
+        shapes = self._shapes if sizes is self._sizes else self.shapes(sizes)
+        if not isinstance(arrays, list | tuple):
+            raise self._error(f"a {type(arrays).__name__} in place of a list of arrays")
+        if len(arrays) != len(shapes):
+            raise self._error(f"{len(arrays)} arrays in place of {len(shapes)}")
+        checked = list(arrays)
+        for position, array in enumerate(arrays):
+            if not (
+                type(array) is np.ndarray
+                and array.dtype is self._dtypes[position]
+                and array.shape == shapes[position]
+                and array.flags.carray
+            ):
+                checked[position] = self._conform(position, array)
+        return checked
+
+    def _conform(self, position: int, item: Any) -> Any:
+        value, dtype, shape = self._values[position], self._dtypes[position], self._shapes[position]
+        found = type(item).__name__
+        if isinstance(item, np.ndarray | np.generic):
+            array = np.asarray(item)
+            found = f"{array.dtype.name}{list(array.shape)}"
+            if array.ndim == len(shape) and all(
+                wanted in (size, None) for size, wanted in zip(array.shape, shape, strict=True)
+            ):
+                if dtype is None:
+                    item = array.item()
+                elif array.dtype.newbyteorder("=") == dtype:
+                    return dense(array, dtype)
+        if dtype is None and isinstance(item, int | float):
+            return SCALAR_DTYPES[value.dtype](item)
+        wanted = ", ".join("?" if size is None else str(size) for size in shape)
+        raise self._error(f"a {found} in place of a {value.dtype}[{wanted}]")
+
+
+def _owner(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def owners(arrays: Sequence[Any]) -> set[int]:
+    """Identifies the memory of `arrays`, for as long as they live."""
+    return {id(_owner(array)) for array in arrays if type(array) is np.ndarray}
+
+
+def private(array: Any, taken: set[int]) -> Any:
+    """`array`, or a copy unless its memory is surely nobody else's. Adds that memory to `taken`.
+
+    A step may return a view of an input, of the state or of a weight. Memory that NumPy did not
+    allocate, such as a torch tensor's, could be any of those.
+    """
+    if type(array) is not np.ndarray:
+        return array
+    owner = _owner(array)
+    if id(owner) in taken or owner.base is not None or not array.flags.writeable:
+        return array.copy()
+    taken.add(id(owner))
+    return array

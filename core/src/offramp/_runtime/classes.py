@@ -1,0 +1,100 @@
+"""Arguments and results that are instances of the model's own classes.
+
+A file names a class, but nothing is imported on its word: a class is used only if the process has
+it already, and otherwise a stand-in with the same fields is.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import json
+import keyword
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from offramp._ir.executable import Tree
+from offramp._ir.graph import Named
+
+
+class Record(dict[Any, Any]):
+    """Stands in for a class such as `ModelOutput`. Read a field by attribute, key or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the result has no field {name!r}; it has {list(self)}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) or (isinstance(key, int) and key not in self):
+            return self.to_tuple()[key]
+        return super().__getitem__(key)
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+
+def literal(item: Any) -> Any:
+    """A literal result. One of PyTorch's named objects is its name, unless torch is imported."""
+    if not isinstance(item, Named):
+        return item
+    torch = sys.modules.get("torch")
+    found = vars(torch).get(item.name) if torch else None
+    return found if type(found).__name__ == item.kind else item.name
+
+
+def named_tuple(tree: Tree, children: Sequence[Any]) -> Any:
+    return _named_tuple_maker(tree.name, tree.keys)(children)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple_maker(name: str, keys: tuple[str, ...]) -> Callable[[Sequence[Any]], Any]:
+    known: list[Any] = [
+        found
+        for found in tuple.__subclasses__()
+        if found.__name__ == name and getattr(found, "__match_args__", None) == keys
+    ]
+    if len(known) == 1 and known[0].__module__ == "torch.return_types":
+        return functools.partial(known[0])
+    if len(known) == 1 and hasattr(known[0], "_fields"):
+        return functools.partial(tuple.__new__, known[0])
+    usable = all(word.isidentifier() and word.isascii() for word in (name, *keys))
+    if not usable or keyword.iskeyword(name):
+        return tuple
+    return functools.partial(tuple.__new__, collections.namedtuple(name, keys, rename=True))
+
+
+def _registered(name: str) -> Any:
+    """How PyTorch's pytree takes apart and builds the class of that name, if it knows one."""
+    pytree = sys.modules.get("torch.utils._pytree")
+    if pytree is None:
+        return None
+    if name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+        return pytree.SUPPORTED_NODES.get(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name])
+    for kind, node in list(pytree.SUPPORTED_NODES.items()):
+        if f"{kind.__module__}.{kind.__qualname__}" == name:
+            return node
+    return None
+
+
+def instance(tree: Tree, children: list[Any]) -> Any:
+    node = _registered(tree.name)
+    if node and tree.literal is not None:
+        # The class may have changed since the export, or may not take NumPy arrays. PyTorch's own
+        # way to read a context imports the modules that it names, so only plain JSON is used.
+        with contextlib.suppress(Exception):
+            return node.unflatten_fn(children, json.loads(tree.literal))
+    return Record(zip(tree.keys, children, strict=True))
+
+
+def fields(tree: Tree, given: Any) -> Sequence[Any] | None:
+    """What an argument holds, if it is of the registered class and has the exported context."""
+    node = _registered(tree.name)
+    if not node or node.type is not type(given):
+        return None
+    children, context = node.flatten_fn(given)
+    if tree.literal is not None and json.dumps(context, default=repr) != tree.literal:
+        return None
+    return list(children)

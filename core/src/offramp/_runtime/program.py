@@ -1,0 +1,156 @@
+"""A lowered model that can be called and saved."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from offramp._errors import OfframpError
+from offramp._format import container
+from offramp._format.container import PathLike
+from offramp._ir.executable import Executable
+from offramp._plugin import discovery
+from offramp._runtime.arrays import Boundary, constant, owners, private
+from offramp._runtime.blocks import inconsistent, steps_in
+from offramp._runtime.calling import Convention
+from offramp._runtime.session import Session
+from offramp._runtime.steps import check_threads, delegate_for, require_installed
+
+if TYPE_CHECKING:
+    import torch
+
+    from offramp._report.plan import Plan
+
+
+def load(
+    path: PathLike,
+    *,
+    threads: int | None = None,
+    simulate: bool = False,
+    check_weights: bool = True,
+) -> Program:
+    """Open a saved program. Its plugins must be installed; only calling it needs their engines.
+
+    Args:
+        path: A file that `Program.save` wrote. Its weights are mapped into memory, so while the
+            program lives, replace the file only by renaming, as `save` does.
+        threads: How many threads an engine may use. None means one per usable CPU, up to 8.
+        simulate: Let a backend whose engine is not here run on its simulator or emulator.
+        check_weights: Compare the weights with their checksums. All else is always checked.
+    """
+    return Program(container.read(path, check_weights), threads=threads, simulate=simulate)
+
+
+class Program:
+    """A lowered model, which `lower` and `load` make. Call it as you would the model.
+
+    Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays. Results are the
+    caller's own. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self, executable: Executable, *, threads: int | None = None, simulate: bool = False
+    ) -> None:
+        check_threads(threads)
+        for step in {step.backend: step for step in steps_in(executable.main)}.values():
+            require_installed(step)
+        self._executable = executable
+        self._threads = threads
+        self._simulate = simulate
+        self._convention = Convention(executable)
+        self._state = self._initial_state = [*map(constant, executable.state.values())]
+        inputs = executable.main.inputs
+        updated = [inputs[position] for position in executable.signature.mutated]
+        updated += inputs[len(inputs) - len(self._state) :]
+        self._updated = Boundary(updated, inconsistent) if updated else None
+        self._session = Session(executable, threads, simulate)
+        weakref.finalize(self, self._session.close)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        convention, session = self._convention, self._session
+        leaves = convention.leaves(args, kwargs)
+        arrays, sizes, as_torch = convention.arrays(leaves)
+        with session.lock:
+            if self._updated:
+                results = self._run_and_update(leaves, arrays, sizes, self._updated)
+            else:
+                outputs = (session.run or session.open())(arrays, sizes)
+                taken = owners(arrays)
+                results = [private(output, taken) for output in outputs]
+        return convention.results(results, as_torch)
+
+    def _run_and_update(
+        self, leaves: Sequence[Any], arrays: list[Any], sizes: Mapping[str, int], updated: Boundary
+    ) -> list[Any]:
+        """Nothing changes until every step has succeeded."""
+        convention, session = self._convention, self._session
+        targets = convention.targets(leaves) if self._executable.signature.mutated else []
+        outputs = (session.run or session.open())([*arrays, *self._state], sizes)
+        taken = owners(arrays)
+        new = [private(a, taken) for a in updated.check(outputs[convention.result_count :], sizes)]
+        results = [private(output, taken) for output in outputs[: convention.result_count]]
+        convention.write_back(leaves, targets, new[: len(targets)])
+        self._state = new[len(targets) :]
+        return results
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """What runs where, and why."""
+        from offramp._report.plan import Plan
+
+        return Plan(self._executable.summary)
+
+    def save(self, path: PathLike) -> None:
+        """Write the program, with its initial state, to one file. A failure keeps the old file."""
+        container.write(self._executable, path)
+
+    def reset(self) -> None:
+        """Put the buffers that the model mutates back to their values at export."""
+        with self._session.lock:
+            self._state = self._initial_state
+
+    def module(self) -> torch.nn.Module:
+        """An `nn.Module` that calls this program, for inference."""
+        from offramp._runtime.module import ProgramModule
+
+        return ProgramModule(self)
+
+    def export_native(self, directory: PathLike) -> list[Path]:
+        """Write each partition as its vendor's own files, where the plugin can, and list them."""
+        written: list[Path] = []
+        try:
+            Path(directory).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OfframpError(
+                f"cannot make the directory {directory}: {error.strerror}"
+            ) from error
+        for step in steps_in(self._executable.main):
+            plugin = discovery.plugin(step.backend)
+            delegate = delegate_for(step, self._executable.weights)
+            stem = Path(directory, f"partition{step.partition}-{plugin.name}")
+            with discovery.blame(plugin.package, f"exporting partition {step.partition}"):
+                try:
+                    written += plugin.hook.offramp_export_native(delegate=delegate, stem=stem) or ()
+                except OSError as error:
+                    raise OfframpError(f"cannot write to {directory}: {error}") from error
+        return written
+
+    def __copy__(self) -> Program:
+        """A program with the same weights, and adapters and state of its own."""
+        twin = Program(self._executable, threads=self._threads, simulate=self._simulate)
+        twin._state = [array.copy() for array in self._state]
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Program:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise OfframpError("a Program cannot be pickled: save it, and load the file")
+
+    def __repr__(self) -> str:
+        backends = [step.backend for step in steps_in(self._executable.main)]
+        takes = ", ".join(map(str, self._executable.signature.arguments.keys))
+        return f"<offramp.Program({takes}) on {', '.join(dict.fromkeys(backends)) or 'no backend'}>"

@@ -1,0 +1,95 @@
+"""The lifetime of a program's adapters: across threads, across `fork`, and at its end."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+import weakref
+from typing import Any
+
+from offramp._errors import OfframpError
+from offramp._ir.executable import Executable, Step
+from offramp._plugin import discovery
+from offramp._plugin.delegate import RunSettings, RuntimeAdapter
+from offramp._runtime.blocks import Runner, runner_for, steps_in
+from offramp._runtime.steps import StepRunner, open_step, settings_for
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+# What a forked child inherited. It is never released: a destructor would wait for threads, or end
+# processes, that belong to the parent.
+_inherited: list[Any] = []
+_forked_with_torch = False
+
+
+class Session:
+    """Opens adapters when they are first needed. Hold `lock` to open and to run."""
+
+    def __init__(self, executable: Executable, threads: int | None, simulate: bool) -> None:
+        self._executable = executable
+        self._threads = threads
+        self._simulate = simulate
+        self._start()
+        _sessions.add(self)
+
+    def _start(self) -> None:
+        self.lock = threading.RLock()
+        self.run: Runner | None = None
+        self._settings: dict[str, RunSettings] = {}
+        self._adapters: dict[Step, RuntimeAdapter] = {}
+
+    def open(self) -> Runner:
+        """Load every partition, after checking that each backend can run here."""
+        for step in steps_in(self._executable.main):
+            if step.backend not in self._settings:
+                self._settings[step.backend] = self._settings_for(step.backend)
+        self.run = runner_for(self._executable.main, self._open_step)
+        return self.run
+
+    def close(self) -> None:
+        # At exit, a daemon thread may still be inside an engine.
+        if not self.lock.acquire(blocking=False):
+            return
+        try:
+            self.run = None
+            while self._adapters:
+                step, adapter = self._adapters.popitem()
+                try:
+                    with discovery.blame(step.package, f"closing partition {step.partition}"):
+                        adapter.close()
+                except OfframpError as error:
+                    warnings.warn(str(error), stacklevel=1)
+            self._settings.clear()
+        finally:
+            self.lock.release()
+
+    def abandon(self) -> None:
+        """In a forked child: start again, without touching what the parent opened."""
+        _inherited.append((self._adapters, self._settings))
+        self._start()
+
+    def _settings_for(self, backend: str) -> RunSettings:
+        threads = self._threads
+        if backend == discovery.TORCH and _forked_with_torch:
+            # OpenMP's pool does not survive a fork: a parallel operator would wait for ever.
+            threads = 1
+            sys.modules["torch"].set_num_threads(1)
+        return settings_for(discovery.plugin(backend), threads, self._simulate, {})
+
+    def _open_step(self, step: Step) -> Runner:
+        if step not in self._adapters:
+            settings = self._settings[step.backend]
+            self._adapters[step] = open_step(step, self._executable.weights, settings)
+        return StepRunner(step, self._adapters[step]).run
+
+
+def _after_fork() -> None:
+    global _forked_with_torch
+    _forked_with_torch = "torch" in sys.modules
+    for session in _sessions:
+        session.abandon()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

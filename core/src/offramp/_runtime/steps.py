@@ -1,0 +1,126 @@
+"""From a step in a program to the plugin's adapter that runs it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp._errors import EngineError, OfframpError, PluginError
+from offramp._ir.executable import Step
+from offramp._ir.values import storage_dtype
+from offramp._ir.weights import Weights
+from offramp._plugin import discovery
+from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
+from offramp._plugin.discovery import Plugin, blame
+from offramp._runtime.arrays import Boundary
+
+MAX_THREADS = 1024
+# Beyond this, the small operators of most models lose more to synchronization than they gain.
+_MOST_DEFAULT_THREADS = 8
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+        raise OfframpError(f"threads must be None or an int from 1 to {MAX_THREADS}: {threads!r}")
+
+
+def _default_threads() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_DEFAULT_THREADS)
+
+
+def require_installed(step: Step) -> None:
+    """Raises `PluginError` unless a plugin provides the step's backend. Imports none."""
+    if step.backend not in discovery.names():
+        raise PluginError(
+            f"the program needs the backend {step.backend[:80]!r}, which is not installed. "
+            f"Install the package {step.package[:80]!r} from its source, with `pip install "
+            "DIRECTORY`; Offramp's own plugins are under plugins/ in its repository, not on PyPI. "
+            f"The installed backends are {', '.join(discovery.names())}"
+        )
+
+
+def settings_for(
+    plugin: Plugin, threads: int | None, simulate: bool, shared: dict[str, Any]
+) -> RunSettings:
+    """How a backend runs here: on its engine, else on its stand-in if `simulate` allows that."""
+    here = plugin.availability()
+    if not here.native and not (simulate and here.stand_in):
+        reason = f": {here.reason.rstrip('.')}" if here.reason else ""
+        offer = f". Pass simulate=True to run on its {here.stand_in}" if here.stand_in else ""
+        raise EngineError(f"backend {plugin.name!r} cannot run on this machine{reason}{offer}")
+    return RunSettings(
+        threads=threads or _default_threads(), simulate=not here.native, shared=shared
+    )
+
+
+def delegate_for(step: Step, weights: Weights) -> Delegate:
+    """The step as its plugin sees it."""
+    plugin = discovery.plugin(step.backend)
+    if step.payload_version > plugin.backend.payload_version:
+        raise PluginError(
+            f"the program's {step.backend} payload has version {step.payload_version}, which is "
+            f"newer than {plugin.package} {plugin.version} reads "
+            f"({plugin.backend.payload_version}); upgrade that package"
+        )
+    with blame(plugin.package, "reading its options"):
+        options = plugin.options(step.options)
+    return Delegate(
+        payload=step.payload,
+        payload_version=step.payload_version,
+        weights=weights,
+        options=options,
+        inputs=step.inputs,
+        outputs=step.outputs,
+        compiled=step.compiled,
+    )
+
+
+def open_step(step: Step, weights: Weights, settings: RunSettings) -> RuntimeAdapter:
+    """A new adapter for the step. The caller closes it."""
+    plugin = discovery.plugin(step.backend)
+    delegate = delegate_for(step, weights)
+    with blame(plugin.package, f"loading partition {step.partition}"):
+        return plugin.adapter()(delegate, settings)
+
+
+class StepRunner:
+    """Calls an adapter, and checks what it returns."""
+
+    def __init__(self, step: Step, adapter: RuntimeAdapter) -> None:
+        package = discovery.plugin(step.backend).package
+        self._step = step
+        self._package = package
+        self._adapter = adapter
+        self._outputs = Boundary(
+            step.outputs,
+            lambda problem: PluginError(
+                f"{package} returned {problem} from partition {step.partition}. Either that "
+                "plugin has a fault, or the program's file was edited"
+            ),
+        )
+        # An empty batch never reaches a vendor's engine, as no empty tensor of fixed size does.
+        self._may_be_empty = (
+            step.backend not in (discovery.HOST, discovery.TORCH)
+            and bool(step.outputs)
+            and all(value.is_dynamic for value in step.outputs)
+        )
+
+    def run(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+        try:
+            if self._may_be_empty and all(0 in shape for shape in self._outputs.shapes(sizes)):
+                return self._empty_outputs(sizes)
+            outputs = self._adapter.run(inputs, sizes)
+        except (Exception, SystemExit):
+            with blame(self._package, f"running partition {self._step.partition}"):
+                raise
+        return self._outputs.check(outputs, sizes)
+
+    def _empty_outputs(self, sizes: Mapping[str, int]) -> list[Any]:
+        return [
+            np.empty([size or 0 for size in shape], storage_dtype(value.dtype))
+            for value, shape in zip(self._step.outputs, self._outputs.shapes(sizes), strict=True)
+        ]
