@@ -1,0 +1,55 @@
+"""Offramp's backend for XNNPACK."""
+
+from offramp.sdk import (
+    Availability,
+    Backend,
+    EngineError,
+    NodeVisitor,
+    RuntimeAdapter,
+    Serializer,
+    hookimpl,
+    visitors_in,
+)
+from offramp_xnnpack.binding import MAX_RANK
+
+
+def _availability() -> Availability:
+    from offramp_xnnpack.selftest import tested_library
+
+    try:
+        tested_library()
+    except EngineError as error:
+        return Availability(native=False, reason=str(error))
+    return Availability()
+
+
+@hookimpl
+def offramp_backend() -> Backend:
+    return Backend(
+        "xnnpack",
+        description="Google's XNNPACK library, on the CPU",
+        priority=10,
+        dtypes=("float32", "bool"),
+        max_rank=MAX_RANK,
+        dynamic_shapes=True,
+        availability=_availability,
+    )
+
+
+@hookimpl
+def offramp_node_visitors() -> list[NodeVisitor]:
+    return visitors_in("offramp_xnnpack.visitors")
+
+
+@hookimpl
+def offramp_serializer() -> type[Serializer]:
+    from offramp_xnnpack.serializer import XnnpackSerializer
+
+    return XnnpackSerializer
+
+
+@hookimpl
+def offramp_runtime_adapter() -> type[RuntimeAdapter]:
+    from offramp_xnnpack.runtime.adapter import XnnpackAdapter
+
+    return XnnpackAdapter

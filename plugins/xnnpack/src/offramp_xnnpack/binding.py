@@ -1,0 +1,137 @@
+"""Finds the XNNPACK library, and declares the part of `xnnpack.h` that we call."""
+
+import ctypes
+import importlib.util
+import os
+from ctypes import c_float, c_int, c_int32, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+from offramp.sdk import EngineError
+
+# The path of another build. It is no backend option, as those are read from a program's file.
+LIBRARY_VARIABLE = "OFFRAMP_XNNPACK_LIBRARY"
+
+MAX_RANK = 6
+MAX_CONCATENATED = 5
+# Kernels may read this many bytes past the end of any buffer.
+EXTRA_BYTES = 16
+NO_VALUE = 0xFFFFFFFF
+
+FP32, QUINT8 = 1, 4
+EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
+TRANSPOSE_B, ALIGN_CORNERS, KEEP_DIMS = 0x1, 0x8, 0x40
+DONT_SPIN_WORKERS, NO_OPERATOR_FUSION = 0x10, 0x80000000
+
+
+def _enum(names: str) -> dict[str, int]:
+    return {name: number for number, name in enumerate(names.split()) if name != "-"}
+
+
+# A dash stands for a member that we do not use.
+UNARY = _enum(
+    "abs approxgelu bankers_rounding ceiling clamp convert cosine elu exp floor gelu hardswish "
+    "leaky_relu log negate reciprocal_square_root sigmoid sine square_root square tanh - - - - sign"
+)
+BINARY = _enum(
+    "add subtract multiply divide maximum minimum copysign squared_difference prelu modulus "
+    "atan2 pow"
+)
+REDUCE = _enum("sum sum_squared mean mean_squared max min")
+_STATUS = {
+    1: "uninitialized",
+    2: "invalid parameter",
+    3: "invalid state",
+    4: "unsupported parameter",
+    5: "unsupported hardware",
+    6: "out of memory",
+}
+
+# p: pointer, u: uint32_t, i: enum or int32_t, z: size_t, f: float. Each returns an xnn_status.
+_TYPES = {"p": c_void_p, "u": c_uint32, "i": c_int32, "z": c_size_t, "f": c_float}
+_SIGNATURES = {
+    "initialize": "p",
+    "create_subgraph": "uu p",
+    "delete_subgraph": "p",
+    "create_workspace": "p",
+    "release_workspace": "p",
+    "create_weights_cache_with_size": "z p",
+    "finalize_weights_cache": "p i",
+    "delete_weights_cache": "p",
+    "create_runtime_v4": "pppp u p",
+    "reshape_runtime": "p",
+    "setup_runtime_v2": "p zp",
+    "invoke_runtime": "p",
+    "delete_runtime": "p",
+    "define_tensor_value": "p i zp p uu p",
+    "define_quantized_tensor_value": "p i if zp p uu p",
+    "define_unary": "p ip uu u",
+    "define_binary": "p ip uuu u",
+    "define_static_reduce": "p i zp uu u",
+    "define_softmax": "p uu u",
+    "define_fully_connected": "p ff uuuu u",
+    "define_batch_matrix_multiply": "p uuu u",
+    "define_convolution_2d": "p uuuu uu uu uu uzz ff uuuu u",
+    "define_deconvolution_2d": "p uuuu uu uu uu uu uzz ff uuuu u",
+    "define_average_pooling_2d": "p uuuu uu uu ff uu u",
+    "define_max_pooling_2d": "p uuuu uu uu uu ff uu u",
+    "define_static_resize_bilinear_2d": "p zz uu u",
+    "define_static_reshape": "p zp uu u",
+    "define_static_transpose": "p zp uu u",
+    "define_static_slice": "p zpp uu u",
+    "define_static_constant_pad": "p pp f uu u",
+    "define_concatenate": "p i zp u u",
+}
+
+
+class ExternalValue(ctypes.Structure):
+    _fields_ = (("id", c_uint32), ("data", c_void_p))
+
+
+def locate() -> Path:
+    """The library's path. Nothing is imported to find it."""
+    if named := os.environ.get(LIBRARY_VARIABLE):
+        return Path(named)
+    spec = importlib.util.find_spec("executorch")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for path in Path(folder, "lib").glob("libexecutorch_backend_xnnpack.*"):
+            return path
+    raise EngineError(
+        "the XNNPACK library was not found: install executorch 1.5, whose Linux and macOS wheels "
+        f"hold it, or set {LIBRARY_VARIABLE} to the path of a shared build"
+    )
+
+
+def load(path: Path) -> ctypes.CDLL:
+    """The library, initialized. Its functions raise `EngineError` instead of giving a status."""
+    try:
+        library = ctypes.CDLL(str(path))
+        for name, signature in _SIGNATURES.items():
+            function = getattr(library, f"xnn_{name}")
+            function.argtypes = [_TYPES[code] for code in signature.replace(" ", "")]
+            function.restype = c_int
+            function.errcheck = _check
+    except (OSError, AttributeError) as error:
+        raise EngineError(
+            f"{path} does not load as XNNPACK ({error}): reinstall executorch 1.5, or set "
+            f"{LIBRARY_VARIABLE} to the path of a shared build"
+        ) from None
+    library.xnn_initialize(None)
+    return library
+
+
+def _check(status: Any, function: Any, _: Any) -> Any:
+    if status:
+        raise EngineError(f"XNNPACK's {function.__name__} failed: {_STATUS.get(status, status)}")
+    return status
+
+
+def create(function: Any, *arguments: Any) -> c_void_p:
+    """Call a function whose last parameter receives a new handle."""
+    handle = c_void_p()
+    function(*arguments, ctypes.byref(handle))
+    return handle
+
+
+def size_array(numbers: tuple[int, ...]) -> ctypes.Array[c_size_t]:
+    return (c_size_t * MAX_RANK)(*numbers)

@@ -1,0 +1,1 @@
+"""Runs payloads on the XNNPACK library."""

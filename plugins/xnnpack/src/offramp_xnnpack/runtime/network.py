@@ -1,0 +1,153 @@
+"""One XNNPACK runtime: a partition at fixed sizes."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Sequence
+from ctypes import c_uint32, c_void_p
+
+import numpy as np
+
+from offramp.sdk import Array, InputError, Subgraph, Value
+from offramp_xnnpack import binding
+from offramp_xnnpack.runtime.engine import Engine
+from offramp_xnnpack.runtime.nodes import BIASED, PACKING, Shape
+from offramp_xnnpack.runtime.packing import padded_bytes
+from offramp_xnnpack.runtime.sizing import SizedGraph
+
+# Up to this size, copying through a fixed buffer is cheaper than telling XNNPACK a new address.
+_STAGED_BYTES = 1 << 16
+# With no tensor larger than this, waking the other threads takes longer than the work.
+_SERIAL_ELEMENTS = 1 << 14
+
+
+class Network:
+    """Owns an `xnn_runtime_t`. `overhead` is roughly the bytes that it holds for itself."""
+
+    def __init__(self, engine: Engine, graph: Subgraph, sized: SizedGraph) -> None:
+        self._library = library = engine.library
+        self._invoke = library.xnn_invoke_runtime
+        # XNNPACK keeps pointers to the constants.
+        self._sized = sized
+        boundary = (*graph.inputs, *graph.outputs)
+        self._types = [(sized.shapes[value], np.dtype(value.dtype)) for value in boundary]
+        buffers = [
+            _allocate(shape, dtype) if math.prod(shape) * dtype.itemsize <= _STAGED_BYTES else None
+            for shape, dtype in self._types
+        ]
+        self._inputs, self._outputs = buffers[: len(graph.inputs)], buffers[len(graph.inputs) :]
+        self._staged = [buffer for buffer in buffers if buffer is not None]
+        self._all_staged = len(self._staged) == len(buffers)
+        self._staged_outputs = self._staged[len(graph.inputs) :]
+        self.overhead = sized.overhead + sum(buffer.nbytes for buffer in self._staged)
+
+        # Empty tensors never reach the library.
+        used = {value for op, _ in sized.nodes for value in (*op.inputs, *op.outputs)}
+        self._positions = [i for i, value in enumerate(boundary) if value in used]
+        self._externals = (binding.ExternalValue * len(self._positions))()
+        externals = [boundary[position] for position in self._positions]
+
+        subgraph = binding.create(library.xnn_create_subgraph, len(externals), 0)
+        try:
+            _define(engine, subgraph, sized, externals, set(graph.inputs))
+            parallel = sized.largest > _SERIAL_ELEMENTS
+            self._runtime = engine.create_runtime(subgraph, parallel=parallel)
+        finally:
+            library.xnn_delete_subgraph(subgraph)
+        try:
+            library.xnn_reshape_runtime(self._runtime)
+            if self._all_staged:
+                self._bind(self._staged)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if not self._all_staged:
+            return self._run_in_place(inputs)
+        staged = self._staged
+        for position, array in enumerate(inputs):
+            staged[position][...] = array
+        self._invoke(self._runtime)
+        return [buffer.copy() for buffer in self._staged_outputs]
+
+    def close(self) -> None:
+        self._library.xnn_delete_runtime(self._runtime)
+
+    def _run_in_place(self, inputs: Sequence[Array]) -> list[Array]:
+        """Have XNNPACK read the large inputs, and write the large outputs, where they are."""
+        arrays = []
+        for array, buffer, (shape, dtype) in zip(inputs, self._inputs, self._types, strict=False):
+            if array.shape != shape or array.dtype != dtype:
+                raise InputError(f"XNNPACK needs a {dtype}{list(shape)}, not {list(array.shape)}")
+            if buffer is None and not _ends_near_page_end(array):
+                arrays.append(array)
+            else:
+                arrays.append(_allocate(shape, dtype) if buffer is None else buffer)
+                arrays[-1][...] = array
+        outputs = [_allocate(shape, dtype) for shape, dtype in self._types[len(inputs) :]]
+        self._bind(arrays + outputs)
+        self._invoke(self._runtime)
+        return outputs
+
+    def _bind(self, arrays: list[Array]) -> None:
+        for number, position in enumerate(self._positions):
+            self._externals[number] = number, arrays[position].ctypes.data
+        self._library.xnn_setup_runtime_v2(self._runtime, len(self._externals), self._externals)
+
+
+def _allocate(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
+    return padded_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def _ends_near_page_end(array: Array) -> bool:
+    """Whether reading a little too far could touch the next page, which may not be mapped."""
+    return bool(-(array.ctypes.data + array.nbytes) % mmap.PAGESIZE < binding.EXTRA_BYTES)
+
+
+def _define(
+    engine: Engine,
+    subgraph: c_void_p,
+    sized: SizedGraph,
+    externals: list[Value],
+    inputs: set[Value],
+) -> None:
+    """Put the values and the nodes into an empty subgraph."""
+    library = engine.library
+    new_id = c_uint32()
+
+    def tensor(
+        value: Value, data: Array | None = None, external: int = binding.NO_VALUE, flags: int = 0
+    ) -> int:
+        shape = sized.shapes[value]
+        address = None if data is None else data.ctypes.data
+        rest = len(shape), binding.size_array(shape), address, external, flags, ctypes.byref(new_id)
+        if value.dtype == "bool":
+            library.xnn_define_quantized_tensor_value(subgraph, binding.QUINT8, 0, 1.0, *rest)
+        else:
+            library.xnn_define_tensor_value(subgraph, binding.FP32, *rest)
+        return new_id.value
+
+    ids: dict[Value, int] = {}
+    for number, value in enumerate(externals):
+        role = binding.EXTERNAL_INPUT if value in inputs else binding.EXTERNAL_OUTPUT
+        ids[value] = tensor(value, None, number, role)
+
+    def id_of(value: Value) -> int:
+        if value not in ids:
+            ids[value] = tensor(value, value.data if value.is_constant else None)
+        return ids[value]
+
+    for op, node in sized.nodes:
+        operands: list[object] = [
+            tensor(value, engine.weights.weight_of(op))
+            if position == 1 and op.type in PACKING and value.is_constant
+            else id_of(value)
+            for position, value in enumerate(op.inputs)
+        ]
+        if op.type == "concatenate":
+            operands = [len(operands), (c_uint32 * len(operands))(*operands)]
+        elif op.type in BIASED and len(operands) == 2:
+            operands.append(binding.NO_VALUE)
+        define = getattr(library, f"xnn_define_{node.function}")
+        define(subgraph, *node.parameters, *operands, id_of(op.outputs[0]), node.flags)

@@ -1,0 +1,134 @@
+"""A weights cache, so that each weight is packed once for all the runtimes of a program.
+
+XNNPACK's own cache never finds anything by key: it packs again and then compares the bytes. This
+one replaces its three functions that run while a runtime is created. The two that run on each call
+stay native, and still see the original, which is empty and finalized.
+"""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Hashable
+from ctypes import CFUNCTYPE, POINTER, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import Array, Op
+from offramp_xnnpack import binding
+
+_ALIGNMENT = 128
+_NOT_FOUND = c_size_t(-1).value
+_SOFT_FINALIZATION = 1
+
+
+class _Key(ctypes.Structure):
+    _fields_ = (
+        ("seed", c_uint32),
+        ("kernel", c_void_p),
+        ("bias", c_void_p),
+        ("fingerprint", c_uint32),
+    )
+
+
+_LookUp = CFUNCTYPE(c_size_t, c_void_p, POINTER(_Key))
+_Reserve = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+_Insert = CFUNCTYPE(c_size_t, c_void_p, POINTER(_Key), c_void_p, c_size_t)
+
+
+class _Provider(ctypes.Structure):
+    _fields_ = (
+        ("context", c_void_p),
+        ("look_up", _LookUp),
+        ("reserve_space", _Reserve),
+        ("look_up_or_insert", _Insert),
+        ("is_finalized", c_void_p),
+        ("offset_to_addr", CFUNCTYPE(c_void_p, c_void_p, c_size_t)),
+        ("delete_cache", c_void_p),
+        ("alias_data", c_void_p),
+    )
+
+
+def padded_bytes(count: int) -> Array:
+    """`count` new bytes that are aligned for any kernel, which may also read past their end."""
+    room = np.empty(count + _ALIGNMENT + binding.EXTRA_BYTES, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + count]
+
+
+class WeightsCache:
+    """`handle` is an `xnn_weights_cache_t`."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self.handle = binding.create(library.xnn_create_weights_cache_with_size, 1)
+        library.xnn_finalize_weights_cache(self.handle, _SOFT_FINALIZATION)
+        provider = ctypes.cast(self.handle, POINTER(_Provider)).contents
+        self._base: int = provider.offset_to_addr(provider.context, 0)
+        self._callbacks = _LookUp(self._look_up), _Reserve(self._reserve), _Insert(self._insert)
+        provider.look_up, provider.reserve_space, provider.look_up_or_insert = self._callbacks
+        self._reserved = padded_bytes(0)
+        self._packed: dict[Hashable, Array] = {}
+        # For each address of a weight, the array that each way of using it gets.
+        self._uses: dict[int, dict[Hashable, Array]] = {}
+        self.packings = 0
+
+    def weight_of(self, op: Op) -> Array:
+        """The data to give XNNPACK for the constant weight of `op`.
+
+        XNNPACK's key is the weight's address and an exclusive-or of a few sizes. Equal bytes are
+        stored once, so a 2x3 and a 3x2 matrix could share a key: each further use gets a copy.
+        """
+        data = op.inputs[1].data
+        settings = [item for item in op.attributes.items() if not item[0].startswith("output_")]
+        use = op.type, data.shape, repr(settings)
+        uses = self._uses.setdefault(data.ctypes.data, {})
+        if use not in uses:
+            if uses:
+                copy = padded_bytes(data.nbytes).view(data.dtype).reshape(data.shape)
+                copy[...] = data
+                data = copy
+            uses[use] = data
+        return uses[use]
+
+    def close(self) -> None:
+        self._library.xnn_delete_weights_cache(self.handle)
+        # The callbacks hold this object in a cycle, which would keep the memory until a collection.
+        del self._callbacks, self._packed, self._uses, self._reserved
+
+    def _look_up(self, _: int, key: Any) -> int:
+        packed = self._packed.get(_identity(key.contents))
+        return _NOT_FOUND if packed is None else c_size_t(packed.ctypes.data - self._base).value
+
+    def _reserve(self, _: int, count: int) -> int | None:
+        try:
+            self._reserved = padded_bytes(count)
+        except MemoryError:
+            return None
+        return self._reserved.ctypes.data
+
+    def _insert(self, context: int, key: Any, *_: int) -> int:
+        self.packings += 1
+        self._packed.setdefault(_identity(key.contents), self._reserved)
+        for source in self._uses.get(key.contents.kernel, {}).values():
+            _release_pages(source)
+        return self._look_up(context, key)
+
+
+def _identity(key: _Key) -> Hashable:
+    return key.seed, key.kernel, key.bias, key.fingerprint
+
+
+def _release_pages(array: Array) -> None:
+    """If the array lies in a read-only mapping, drop its pages. A later read brings them back."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if (
+        isinstance(owner, mmap.mmap)
+        and not (whole := np.frombuffer(owner, np.uint8)).flags.writeable
+    ):
+        start = array.ctypes.data - whole.ctypes.data
+        slack = start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):  # The process may have locked its memory.
+            owner.madvise(mmap.MADV_DONTNEED, start - slack, array.nbytes + slack)

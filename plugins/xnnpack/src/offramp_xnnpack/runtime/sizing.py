@@ -1,0 +1,125 @@
+"""A payload at the sizes of one call: checked in full, and ready to hand to the library."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import EngineError, FormatError, InputError, Op, Subgraph, Sym, Value, evaluate
+from offramp_xnnpack.binding import MAX_RANK
+from offramp_xnnpack.runtime.nodes import BIASED, NODES, Node, Shape
+
+_POINTER_BYTES = 8
+_OPERATOR_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class SizedGraph:
+    """The shape of each value, and the library's node for each operation that has work to do."""
+
+    shapes: dict[Value, Shape]
+    nodes: list[tuple[Op, Node]]
+
+    @property
+    def overhead(self) -> int:
+        """Roughly the bytes that a runtime holds, beside the shared weights and workspace."""
+        return sum(_OPERATOR_BYTES + _POINTER_BYTES * node.pointers for _, node in self.nodes)
+
+    @property
+    def largest(self) -> int:
+        """The most elements in one tensor."""
+        return max(map(math.prod, self.shapes.values()), default=0)
+
+
+def check_types(graph: Subgraph) -> None:
+    """Raise `FormatError` for whatever is wrong at every size."""
+    for op in graph.ops:
+        if problem := _type_problem(op):
+            raise FormatError(f"{_name(op)} {problem}; lower the model again")
+
+
+def _type_problem(op: Op) -> str | None:
+    values = (*op.inputs, *op.outputs)
+    dtypes = [value.dtype for value in values]
+    if op.type not in NODES:
+        return "is unknown"
+    if len(op.outputs) != 1 or not op.inputs:
+        return "needs operands, and one result"
+    if op.type == "convert":
+        typed = sorted(dtypes) == ["bool", "float32"]
+    else:
+        typed = set(dtypes) == {"float32"}
+    if not typed or any(value.quantization or value.rank > MAX_RANK for value in values):
+        return f"does not take {list(values)}"
+    unbiased_product = op.type == "fully_connected" and len(op.inputs) == 2
+    if op.type in BIASED and not (unbiased_product or all(v.is_constant for v in op.inputs[1:])):
+        return "needs constant weights"
+    return None
+
+
+def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
+    """Evaluate every dynamic size, and check that each operation writes what it declares."""
+    known: dict[Sym, int] = {}
+
+    def fixed(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(fixed, item))
+        if isinstance(item, Sym):
+            if item not in known:
+                known[item] = evaluate(item, sizes)
+            return known[item]
+        return item
+
+    shapes: dict[Value, Shape] = {}
+    nodes = []
+    for op in graph.ops:
+        try:
+            for value in (*op.inputs, *op.outputs):
+                if value not in shapes:
+                    shapes[value] = fixed(value.shape)
+                    if min(shapes[value], default=0) < 0:
+                        raise ValueError("a size is negative")
+            declared = shapes[op.outputs[0]]
+            if 0 in declared:
+                continue
+            if any(0 in shapes[value] for value in op.inputs):
+                op = _without_empty_inputs(op, shapes)
+            attributes = {name: fixed(item) for name, item in op.attributes.items()}
+            node = NODES[op.type](*(shapes[value] for value in op.inputs), **attributes)
+            if node.shape != declared:
+                raise ValueError(f"it writes {list(node.shape)}, not {list(declared)}")
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            if known:
+                raise InputError(f"{_name(op)} cannot run at {dict(sizes)}: {error}") from None
+            raise FormatError(f"{_name(op)} is invalid: {error}; lower the model again") from None
+        nodes.append((op, node))
+
+    sized = SizedGraph(shapes, nodes)
+    needed = 4 * sized.largest + sized.overhead
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise EngineError(f"XNNPACK would need over {needed >> 30} GiB, more than this machine has")
+    return sized
+
+
+def _without_empty_inputs(op: Op, shapes: dict[Value, Shape]) -> Op:
+    """An equal operation, for a dynamic size of 0. XNNPACK mishandles empty tensors."""
+    shape = shapes[op.outputs[0]]
+    if op.type == "concatenate":
+        inputs = tuple(value for value in op.inputs if 0 not in shapes[value])
+        if len(inputs) == 1:
+            return replace(op, type="static_reshape", inputs=inputs, attributes={"shape": shape})
+        return replace(op, inputs=inputs)
+    if op.type not in ("static_constant_pad", "reduce_sum", "reduce_sum_squared") or not shape:
+        raise ValueError("its input is empty")
+    fill = float(op.attributes.get("value", 0.0))
+    corner = Value.of(np.full(8, fill, np.float32)[:1].reshape((1,) * len(shape)))
+    shapes[corner] = (1,) * len(shape)
+    padding = {"before": (0,) * len(shape), "after": tuple(n - 1 for n in shape), "value": fill}
+    return replace(op, type="static_constant_pad", inputs=(corner,), attributes=padding)
+
+
+def _name(op: Op) -> str:
+    return f"the XNNPACK operation {op.type[:40]!r} of node {op.origin[:80]!r}"

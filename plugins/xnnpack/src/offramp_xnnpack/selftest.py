@@ -1,0 +1,71 @@
+"""Loads the library and tries it. XNNPACK has no stable ABI: its enums move between commits."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import EngineError, Op, Subgraph, Value
+from offramp_xnnpack import binding
+from offramp_xnnpack.runtime.engine import Engine
+from offramp_xnnpack.runtime.network import Network
+from offramp_xnnpack.runtime.sizing import with_sizes
+
+_A, _B = -1.75, 0.5
+# An operation, its operands (each of one row), its attributes, and what it must give.
+_PROBES: list[tuple[str, list[list[float]], dict[str, Any], list[float]]] = [
+    ("abs", [[_A, _B]], {}, [-_A, _B]),
+    ("clamp", [[_A, _B]], {"output_min": -1.0, "output_max": 0.25}, [-1, 0.25]),
+    ("exp", [[_A]], {}, [math.exp(_A)]),
+    ("gelu", [[_A]], {}, [_A / 2 * (1 + math.erf(_A / math.sqrt(2)))]),
+    ("sigmoid", [[_A]], {}, [1 / (1 + math.exp(-_A))]),
+    ("tanh", [[_A]], {}, [math.tanh(_A)]),
+    ("sign", [[_A, math.nan]], {}, [-1, 0]),
+    ("subtract", [[_A], [_B]], {}, [_A - _B]),
+    ("copysign", [[_B], [_A]], {}, [-_B]),
+    ("pow", [[-_A], [_B]], {}, [(-_A) ** _B]),
+    ("reduce_mean", [[_A, _B]], {"axes": (1,), "keep_dims": True}, [(_A + _B) / 2]),
+    ("reduce_min", [[_A, _B]], {"axes": (1,), "keep_dims": True}, [_A]),
+    ("fully_connected", [[_A, _B], [2, 3]], {}, [2 * _A + 3 * _B]),
+]
+
+
+@functools.cache
+def tested_library() -> ctypes.CDLL:
+    """The library. Raises `EngineError` if it is missing, or is not the one that we know."""
+    path = binding.locate()
+    library = binding.load(path)
+    try:
+        _probe(library)
+    except EngineError as error:
+        raise EngineError(
+            f"{path} is not a compatible build of XNNPACK ({error}): use the one in executorch "
+            f"1.5, or set {binding.LIBRARY_VARIABLE} to a build of the same commit"
+        ) from None
+    return library
+
+
+def _probe(library: ctypes.CDLL) -> None:
+    def row(numbers: list[float]) -> Value:
+        with_tail = np.array([numbers + [0] * binding.EXTRA_BYTES], np.float32)
+        return Value.of(with_tail[:, : len(numbers)])
+
+    ops = tuple(
+        Op(name, tuple(map(row, operands)), (Value("float32", (1, len(expected))),), attributes)
+        for name, operands, attributes, expected in _PROBES
+    )
+    graph = Subgraph((), tuple(op.outputs[0] for op in ops), ops)
+    engine = Engine(library, threads=1)
+    try:
+        network = Network(engine, graph, with_sizes(graph, {}))
+        try:
+            results = network.run(())
+        finally:
+            network.close()
+    finally:
+        engine.close()
+    for (name, _, _, expected), result in zip(_PROBES, results, strict=True):
+        if not all(abs(a - b) < 1e-5 for a, b in zip(result.flat, expected, strict=True)):
+            raise EngineError(f"its {name} gives {result[0].tolist()}, not {expected}")

@@ -1,0 +1,120 @@
+"""Pooling and resizing."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offramp.sdk import Builder, Dim, ops, register_node_visitor
+from offramp_xnnpack.visitors.convolution import sides
+from offramp_xnnpack.visitors.reduction import total
+from offramp_xnnpack.visitors.tensor import INF, Tensor
+
+
+class _Axis(NamedTuple):
+    """How windows move along one spatial axis. Padded cells do not count."""
+
+    size: Dim
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: tuple[int, int] = (0, 0)
+
+
+def _axes(node: ops.AvgPool | ops.MaxPool, graph: Builder, dilation: Sequence[int]) -> list[_Axis]:
+    graph.require(len(node.kernel) > 1, "XNNPACK has no 1-D pooling")
+    if node.ceil_mode and any(not isinstance(n, int) for n in node.input.shape[1:-1]):
+        # This much rounds up at every size, provided that no window starts in the padding.
+        beyond = tuple(stride - 1 for stride in node.stride)
+        for kernel, step, pad, extra in zip(
+            node.kernel, dilation, node.padding, beyond, strict=True
+        ):
+            graph.require(
+                pad + extra <= (kernel - 1) * step,
+                "ceil_mode=True on a dynamic size: stride plus padding must not exceed the window",
+            )
+    else:
+        beyond = ops.overhang(node, channels_last=True)
+    padding = [(pad, pad + extra) for pad, extra in zip(node.padding, beyond, strict=True)]
+    return list(map(_Axis, node.output.shape[1:-1], node.kernel, node.stride, dilation, padding))
+
+
+def _pool(x: Tensor, name: str, axes: Sequence[_Axis]) -> Tensor:
+    if len(axes) == 3:  # Windows are boxes: pool each plane, then across the planes.
+        batch, depth, height, width, channels = x.shape
+        planes = _pool(x.reshape((batch * depth, height, width, channels)), name, axes[1:])
+        area = axes[1].size * axes[2].size
+        x = _pool(planes.reshape((batch, depth, area, channels)), name, [axes[0], _Axis(area)])
+        return x.reshape((batch, *(axis.size for axis in axes), channels))
+    size, kernel, stride, dilation, padding = zip(*axes, strict=True)
+    if kernel == (1, 1):
+        return x.slice(1, 0, size[0], stride[0]).slice(2, 0, size[1], stride[1])
+    attributes = {"kernel": kernel, "stride": stride, "padding": sides(padding)}
+    if name == "max_pooling_2d":
+        attributes["dilation"] = dilation
+        if dilation != (1, 1):
+            # XNNPACK pads with the nearest cell, which a dilated window may not contain.
+            x = x.pad(dict(enumerate(padding, 1)), -INF)
+            attributes["padding"] = 0, 0, 0, 0
+    return x.op(name, [], (x.shape[0], *size, x.shape[3]), **attributes)
+
+
+def _pool_keeping_nan(x: Tensor, name: str, axes: Sequence[_Axis]) -> Tensor:
+    """XNNPACK's pooling turns NaN into a number, so find the windows that hold one."""
+    marks = x.clamp(-1, -1).apply("sign")
+    return _pool(x, name, axes) + 0 / _pool(marks, "max_pooling_2d", axes)
+
+
+@register_node_visitor(channels_last=True)
+def max_pool(node: ops.MaxPool, graph: Builder) -> None:
+    axes = _axes(node, graph, node.dilation)
+    _pool_keeping_nan(Tensor.of(graph, node.input), "max_pooling_2d", axes).store(node.output)
+
+
+@register_node_visitor(channels_last=True)
+def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
+    x = Tensor.of(graph, node.input)
+    axes = _axes(node, graph, (1,) * len(node.kernel))
+    if node.count_include_pad or node.divisor is not None:
+        # XNNPACK never counts its own padding, so turn what must count into zeros.
+        for position, axis in enumerate(axes):
+            before, after = axis.padding
+            counted = before if node.divisor is None else after
+            axes[position] = axis._replace(padding=(0, after - counted))
+            x = x.pad({position + 1: (before, counted)})
+    if x.shape[1:-1] == node.kernel and all(axis.padding == (0, 0) for axis in axes):
+        x = total(x, "mean", range(1, x.rank - 1))
+    else:
+        x = _pool_keeping_nan(x, "average_pooling_2d", axes)
+    if node.divisor not in (None, math.prod(node.kernel)):
+        x = x * (math.prod(node.kernel) / node.divisor)
+    x.store(node.output)
+
+
+# PyTorch finds the source of each cell with a float32 reciprocal, which must not fall short.
+_WHOLE_FACTORS = [n for n in range(1, 65) if float(np.float32(1 / n)) * n >= 1]
+
+
+@register_node_visitor(channels_last=True)
+def resize(node: ops.Resize, graph: Builder) -> None:
+    x, size = Tensor.of(graph, node.input), node.output.shape[1:-1]
+    if node.mode == "linear":
+        graph.require(len(size) == 2, "XNNPACK interpolates only in 2-D")
+        x.op(
+            "static_resize_bilinear_2d",
+            [],
+            node.output.shape,
+            size=size,
+            align_corners=node.align_corners,
+        ).store(node.output)
+        return
+    graph.require(node.mode == "nearest", f"XNNPACK has no {node.mode} resizing")
+    for axis, new in reversed(list(enumerate(size, 1))):
+        old = x.shape[axis]
+        factor = next((n for n in _WHOLE_FACTORS if old * n == new), None)
+        if factor is None:
+            graph.refuse("XNNPACK resizes by nearest neighbour only to a whole multiple")
+        cells = x.around(axis, old, 1)
+        x = cells.expand(cells.resized(2, factor)).reshape(x.resized(axis, new))
+    x.store(node.output)
