@@ -1,0 +1,54 @@
+"""`offramp lower`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import offramp
+from offramp._cli import options
+from offramp._cli.exported import read_exported
+from offramp._cli.progress import working
+
+
+@click.command()
+@click.argument("model", type=options.EXISTING_FILE)
+@click.option(
+    "-o",
+    "--output",
+    type=options.NEW_FILE,
+    help="The program to write. The default is MODEL with the suffix .offramp.",
+)
+@options.partitioning
+@click.option(
+    "--verify/--no-verify",
+    default=None,
+    help="Compare each partition with PyTorch on the example inputs, and move wrong nodes to the "
+    "next backend. Each backend has its own default.",
+)
+@options.simulate_option
+@options.import_option
+@options.json_option
+def lower(
+    model: Path, output: Path | None, modules: tuple[str, ...], as_json: bool, **settings: Any
+) -> None:
+    """Lower a .pt2 to an .offramp file, and print the plan.
+
+    MODEL is what torch.export.save wrote. Reading it can run code, so lower only what you trust.
+
+    \b
+      offramp lower model.pt2
+      offramp lower model.pt2 -o phone.offramp -b qnn:soc=SM8650 -b xnnpack
+    """
+    output = output or model.with_suffix(".offramp")
+    options.check_output(output, [model])
+    exported = read_exported(model, modules)
+    with working(f"Lowering {model}"):
+        program = offramp.lower(exported, **settings)
+    with working(f"Writing {output}"):
+        program.save(output)
+    size = output.stat().st_size
+    if as_json:
+        options.echo_json({"output": str(output), "bytes": size, "plan": program.plan.to_dict()})
+    else:
+        click.echo(f"{program.plan}\n\nWrote {click.format_filename(output)} ({size:,} bytes)")

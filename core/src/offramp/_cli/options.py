@@ -1,0 +1,121 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import typing
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from offramp._errors import OfframpError
+
+if TYPE_CHECKING:
+    from offramp._plugin.discovery import ConfiguredBackend
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_backend(text: str) -> ConfiguredBackend:
+    """A backend with checked options, from "NAME" or "NAME:OPTION=VALUE,OPTION=VALUE"."""
+    from offramp._plugin.discovery import backend, plugin
+
+    name, _, settings = text.partition(":")
+    hints = typing.get_type_hints(plugin(name).backend.options)
+    options = {}
+    for setting in filter(None, settings.split(",")):
+        option, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise OfframpError(f"{setting!r} has no value; write {name}:{option}=VALUE")
+        options[option] = _typed(value, hints.get(option))
+    return backend(name, **options)
+
+
+def _typed(text: str, hint: Any) -> Any:
+    """What `text` spells. It stays text where the option takes it as such, as in "chip=9955"."""
+    choices = (hint, *typing.get_args(hint))
+    if text.lower() == "none" and type(None) in choices:
+        return None
+    if str in choices or text in choices:
+        return text
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _parse_backends(
+    _context: click.Context, _option: click.Parameter, texts: tuple[str, ...]
+) -> list[ConfiguredBackend] | None:
+    return [parse_backend(text) for text in texts] or None
+
+
+def partitioning(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options of `offramp.partition`, which reach the command under its names."""
+    options = [
+        click.option(
+            "-b",
+            "--backend",
+            "backends",
+            metavar="NAME[:OPTION=VALUE,...]",
+            multiple=True,
+            callback=_parse_backends,
+            help="A backend to try; repeat it for several, in order. The default is those that "
+            "run on this machine.",
+        ),
+        click.option(
+            "--exclude-op",
+            "exclude_ops",
+            metavar="OP",
+            multiple=True,
+            help="Leave an operator, such as aten.gelu, to PyTorch. Repeatable.",
+        ),
+        click.option(
+            "--exclude-module",
+            "exclude_modules",
+            metavar="PATH",
+            multiple=True,
+            help="Leave a submodule, such as encoder.layer.0, to PyTorch. Repeatable.",
+        ),
+        click.option(
+            "--fallback/--no-fallback",
+            default=True,
+            help="Whether PyTorch may run what no backend takes. If not, that is an error.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+import_option = click.option(
+    "--import",
+    "modules",
+    metavar="MODULE",
+    multiple=True,
+    help="Import a module that registers the .pt2's custom operators or result classes, such as "
+    "transformers.modeling_outputs. Repeatable.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+simulate_option = click.option(
+    "--simulate", is_flag=True, help="Allow a simulator or emulator where the engine is absent."
+)
+
+
+def echo_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2))
+
+
+def check_output(output: Path, sources: Iterable[Path]) -> None:
+    """Refuse, before any work is done, an output that has no folder or would replace a source."""
+    if not output.parent.is_dir():
+        raise OfframpError(f"cannot write {output}: there is no folder {output.parent}")
+    for source in sources:
+        if output.exists() and output.samefile(source):
+            raise OfframpError(f"writing {output} would replace {source}; choose another with -o")

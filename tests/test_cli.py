@@ -1,0 +1,304 @@
+"""The `offramp` command, on real files."""
+
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from torch import nn
+
+import offramp
+from offramp._cli import COMMANDS, main
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.act, self.second = nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.second(self.act(self.first(x)))
+
+
+class Nested(nn.Module):
+    def forward(self, pair, scale, *, extra):
+        total = (pair[0] - pair[1]) * scale
+        return {"file": total, "parts": (total + extra["bias"], None)}
+
+
+def cli(*args, code=0):
+    result = CliRunner().invoke(main, list(map(str, args)), "", catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def error_of(*args, code=1):
+    result = cli(*args, code=code)
+    assert result.stdout == ""
+    assert 1 <= len(result.stderr.splitlines()) <= 2, result.stderr
+    return result.stderr
+
+
+def owners(plan):
+    return [partition["backend"] for partition in plan["partitions"]]
+
+
+def save(module, name, *args, **options):
+    """Write NAME.pt2 and NAME.offramp."""
+    exported = torch.export.export(module.eval(), args, **options)
+    torch.export.save(exported, f"{name}.pt2")
+    offramp.lower(exported, backends=["xnnpack"]).save(f"{name}.offramp")
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    torch.manual_seed(0)
+    net, x = Net(), torch.randn(3, 4)
+    save(net, folder / "model", x)
+    pair, extra = (torch.ones(2), torch.ones(2)), {"bias": torch.ones(2)}
+    save(Nested(), folder / "nested", pair, 2.0, kwargs={"extra": extra})
+    np.save(folder / "input.npy", x.numpy())
+    return {path.name: path.read_bytes() for path in folder.iterdir()}, net(x).detach().numpy()
+
+
+@pytest.fixture(autouse=True)
+def expected(prepared, tmp_path, monkeypatch):
+    """Eager's result for input.npy. Each test starts in a folder with the prepared files."""
+    files, result = prepared
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents)
+    monkeypatch.chdir(tmp_path)
+    return result
+
+
+def assert_holds(path, expected):
+    np.testing.assert_allclose(np.load(path), expected, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_and_json(command):
+    assert "--json" in cli(command, "--help").stdout
+    assert command in cli("--help").stdout
+
+
+def test_the_manual_names_every_option():
+    manual = (Path(__file__).parent.parent / "docs/cli.md").read_text()
+    for command in ("backends", "lower", "run", "explain"):
+        for parameter in main.get_command(None, command).params:
+            flags = [flag for flag in parameter.opts + parameter.secondary_opts if "--" in flag]
+            assert not flags or any(flag in manual for flag in flags), flags
+
+
+def test_the_manuals_examples_run():
+    manual = (Path(__file__).parent.parent / "docs/cli.md").read_text()
+    for kind, block in re.findall(r"```(python|sh)\n(.*?)```", manual, re.DOTALL):
+        if kind == "python":
+            exec(block, {})
+        else:
+            for line in block.splitlines():
+                program, *args = shlex.split(line, comments=True)
+                assert program == "offramp"
+                cli(*args)
+    assert np.load("output.npy").shape == (1, 10)
+
+
+def test_lower_then_run_then_explain(expected):
+    Path("model.offramp").unlink()
+    printed = cli("lower", "model.pt2").stdout
+    assert "Wrote model.offramp" in printed
+    assert "float32[3, 2]" in cli("run", "model.offramp", "input.npy", "-o", "y.npy").stdout
+    assert_holds("y.npy", expected)
+    plan = cli("explain", "model.offramp").stdout
+    assert "xnnpack" in plan
+    assert plan in printed
+
+
+def test_json_results():
+    lowered = json.loads(cli("lower", "model.pt2", "-o", "m", "--verify", "--json").stdout)
+    assert lowered["bytes"] == Path("m").stat().st_size
+    assert owners(lowered["plan"]) == ["xnnpack"]
+    assert json.loads(cli("explain", "m", "--json").stdout) == lowered["plan"]
+    ran = json.loads(cli("run", "m", "input.npy", "--threads", 2, "--json").stdout)
+    assert ran["results"] == {"output": {"dtype": "float32", "shape": [3, 2]}}
+
+
+@pytest.mark.parametrize("exclusion", [("--exclude-op", "aten.gelu"), ("--exclude-module", "act")])
+def test_exclusions(exclusion, expected):
+    plan = json.loads(cli("explain", "model.pt2", *exclusion, "--json").stdout)
+    assert owners(plan) == ["xnnpack", "torch", "xnnpack"]
+    cli("lower", "model.pt2", *exclusion)
+    cli("run", "model.offramp", "input.npy", "-o", "y.npy")
+    assert_holds("y.npy", expected)
+    assert "gelu" in error_of("lower", "model.pt2", *exclusion, "--no-fallback", "-o", "none")
+    assert not Path("none").exists()
+
+
+def test_a_simulator_runs_only_when_asked(expected):
+    cli("lower", "model.pt2", "-b", "enn", "-b", "xnnpack")
+    assert "--simulate" in error_of("run", "model.offramp", "input.npy")
+    assert (
+        "simulator" in cli("run", "model.offramp", "input.npy", "--simulate", "-o", "y.npy").stdout
+    )
+    np.testing.assert_allclose(np.load("y.npy"), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file, x: np.save(file, np.asfortranarray(x)),
+        lambda file, x: np.save(file, x.astype(">f4")),
+        lambda file, x: np.lib.format.write_array(file, x, version=(3, 0)),
+        lambda file, x: np.savez(file, x),
+        lambda file, x: np.savez_compressed(file, x=np.asfortranarray(x.astype(">f4"))),
+    ],
+    ids=["fortran", "big-endian", "version-3", "unnamed-npz", "named-compressed-npz"],
+)
+def test_inputs_as_users_save_them(write, expected):
+    with open("données lr=0.1.NPY", "wb") as file:
+        write(file, np.load("input.npy"))
+    cli("lower", "model.pt2", "-o", "mon modèle [bold].offramp")
+    result = cli("run", "mon modèle [bold].offramp", file.name, "-o", "résultat [red].npy")
+    assert "résultat [red].npy" in result.stdout
+    assert_holds("résultat [red].npy", expected)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ["a.npy", "b.npy", "c.npy"],
+        ["extra.bias=c.npy", "pair.1=b.npy", "pair.0=a.npy"],
+        ["pair.0=a.npy", "b.npy", "c.npy"],
+        ["some.npz", "b.npy"],
+    ],
+)
+def test_nested_and_keyword_inputs_and_outputs(inputs):
+    a, b, c = np.float32([[10, 20], [1, 2], [0.5, 0.25]])
+    for name, array in {"a": a, "b": b, "c": c}.items():
+        np.save(name, array)
+    np.savez("some", **{"extra.bias": c, "pair.0": a})
+    cli("run", "nested.offramp", *inputs, "-o", "y.npz")
+    results = {name: array.tolist() for name, array in np.load("y.npz").items()}
+    assert results == {"file": [18, 36], "parts.0": [18.5, 36.25]}
+
+
+def test_a_model_output_keeps_its_field_names_in_a_new_process():
+    from transformers.modeling_outputs import BaseModelOutput
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return BaseModelOutput(last_hidden_state=x.relu())
+
+    save(Model(), "fields", torch.ones(3, 4))
+    command = [sys.executable, "-m", "offramp", "run", "fields.offramp", "input.npy", "-o", "y.npz"]
+    subprocess.run(command, check=True)
+    np.testing.assert_equal(np.load("y.npz")["last_hidden_state"], np.load("input.npy").clip(0))
+
+
+def test_a_dynamic_integer_comes_from_an_array_of_rank_0():
+    class Head(nn.Module):
+        def forward(self, x, count):
+            return x * count
+
+    shapes = {"x": None, "count": torch.export.Dim.DYNAMIC}
+    save(Head(), "head", torch.ones(3, 4), 2, dynamic_shapes=shapes)
+    np.save("count", 5)
+    cli("run", "head.offramp", "input.npy", "count.npy", "-o", "y.npy")
+    assert_holds("y.npy", np.load("input.npy") * 5)
+
+
+def test_bfloat16_is_not_passed_off_as_integers():
+    class Half(nn.Module):
+        def forward(self, x):
+            return x.bfloat16()
+
+    save(Half(), "half", torch.ones(3, 4))
+    assert "bfloat16" in error_of("run", "half.offramp", "input.npy", "-o", "y.npy")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("run model.offramp", ["missing", "x", "float32[3, 4]"]),
+        ("run model.offramp input.npy input.npy", ["2 arrays", "x"]),
+        ("run model.offramp y=input.npy", ["'y'", "x"]),
+        ("run model.offramp x=input.npy x=input.npy", ["'x'", "twice"]),
+        ("run model.offramp x=misnamed.npz", ["misnamed.npz", ".npy"]),
+        ("run model.offramp misnamed.npz", ["'picture'", "x"]),
+        ("run model.offramp absent.npy", ["absent.npy"]),
+        ("run model.offramp double.npy", ["x", "float64", "float32"]),
+        ("run model.offramp short.npy", ["x", "2", "3"]),
+        ("run model.offramp cut.npy", ["cut.npy"]),
+        ("run model.offramp text.csv", ["text.csv", "numpy.save"]),
+        ("run model.offramp pickled.npy", ["pickled.npy", "pickle"]),
+        ("run model.offramp model.pt2", ["model.pt2", "numbers"]),
+        ("run model.pt2 input.npy", ["model.pt2", "offramp lower"]),
+        ("run model.offramp input.npy -o input.npy", ["would replace input.npy"]),
+        ("run model.offramp x=input.npy -o link.npy", ["would replace input.npy"]),
+        ("run model.offramp input.npy -o model.offramp", ["would replace model.offramp"]),
+        ("run model.offramp input.npy -o model.pt2", [".npy or .npz"]),
+        ("run model.offramp input.npy -o absent/y.npy", ["no folder absent"]),
+        ("run nested.offramp two.npy two.npy two.npy -o y.npy", ["2 results", ".npz"]),
+        ("lower model.pt2 -o model.pt2", ["would replace model.pt2"]),
+        ("lower model.pt2 --import absent_module", ["absent_module"]),
+        ("lower text.csv", ["text.csv", "torch.export.save"]),
+        ("lower weights.pt", ["weights.pt", "torch.export.save"]),
+        ("lower cut.pt2", ["cut.pt2", "cut short"]),
+        ("explain text.csv", ["text.csv", "not an Offramp program"]),
+        ("explain model.offramp -b xnnpack", ["lowered already"]),
+    ],
+)
+def test_bad_input_is_a_short_error_that_changes_no_file(command, words):
+    x = np.load("input.npy")
+    for name, array in {"double": np.float64(x), "short": x[:2], "two": x[0, :2]}.items():
+        np.save(name, array)
+    np.save("pickled", np.array([{}]))
+    np.savez("misnamed", picture=x)
+    torch.save({"weight": torch.ones(1)}, "weights.pt")
+    Path("cut.npy").write_bytes(Path("input.npy").read_bytes()[:-4])
+    Path("cut.pt2").write_bytes(Path("model.pt2").read_bytes()[:-100])
+    Path("text.csv").write_text("1,2,3,4\n")
+    Path("link.npy").symlink_to("input.npy")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+
+    message = error_of(*command.split())
+    assert all(word in message for word in words), message
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "command", ["lower", "lower absent.pt2", "run model.offramp --threads 0", "lwoer", "--jsno"]
+)
+def test_a_usage_error_points_to_the_help(command):
+    assert "--help" in error_of(*command.split(), code=2)
+
+
+def test_listing_running_and_explaining_import_neither_torch_nor_rich():
+    script = """
+import sys
+from offramp._cli import main
+for command in "--help", "backends", "run model.offramp input.npy", "explain model.offramp":
+    main(command.split(), standalone_mode=False)
+    assert not {"torch", "rich"} & sys.modules.keys(), command
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_terminal_gets_progress_with_the_users_text_as_it_is():
+    Path("model.offramp").rename("[bold]model")
+    reader, terminal = pty.openpty()
+    command = [sys.executable, "-m", "offramp", "run", "[bold]model", "input.npy", "--json"]
+    environment = os.environ | {"TERM": "xterm", "TTY_COMPATIBLE": "1"}
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=environment)
+    assert "Running [bold]model" in os.read(reader, 1 << 16).decode(errors="replace")
+    assert "results" in json.loads(done.stdout)
+    os.close(reader)
+    os.close(terminal)
