@@ -1,0 +1,188 @@
+"""Sections that run saved files: latency and error, the cost of a call, and a cold start."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+
+from benchmarks import ROOT
+from benchmarks.engines import ENGINES, US
+from benchmarks.measure import one_round, worker
+from benchmarks.report import Run, Table, at_least, at_most
+from offramp._compare import relative_error
+
+ROUND_SECONDS = 0.15
+
+# In a worker: the call that it times.
+_loaded: list[Any] = []
+
+
+def read_example(path: Path) -> tuple[list[np.ndarray], np.ndarray]:
+    with np.load(path) as arrays:
+        return [arrays[name] for name in arrays if name != "out"], arrays["out"]
+
+
+def _load(engine: str, path: Path, threads: int, example: Path) -> float:
+    _loaded.clear()
+    inputs, expected = read_example(example)
+    call = ENGINES[engine].open(path, threads)(inputs)
+    _loaded.append(call)
+    return relative_error(np.asarray(call()), expected)
+
+
+def _time() -> float:
+    return one_round(_loaded[0], ROUND_SECONDS)
+
+
+class Contender:
+    """An engine in its own process, which is stopped between jobs: idle thread pools spin."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._process = stack.enter_context(worker())
+        self._pid = self._process.submit(os.getpid).result()
+        stack.callback(os.kill, self._pid, signal.SIGCONT)
+
+    def do(self, job: Any, *args: Any) -> Any:
+        os.kill(self._pid, signal.SIGCONT)
+        result = self._process.submit(job, *args).result()
+        os.kill(self._pid, signal.SIGSTOP)
+        return result
+
+
+@contextmanager
+def contenders(run: Run) -> Iterator[dict[str, Contender]]:
+    with ExitStack() as stack:
+        yield {engine: Contender(stack) for engine in run.engines}
+
+
+def race(
+    run: Run, field: dict[str, Contender], model: str, threads: int
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each engine's seconds for a call in its best round, and its error."""
+    print(f"timing {model} on {threads} thread(s)", file=sys.stderr)
+    example = run.cache.example(model)
+    errors = {
+        engine: contender.do(_load, engine, run.cache.file(model, engine), threads, example)
+        for engine, contender in field.items()
+    }
+    best = dict.fromkeys(field, math.inf)
+    for _ in range(run.rounds):
+        for engine, contender in field.items():
+            best[engine] = min(best[engine], contender.do(_time))
+    return best, errors
+
+
+def titled(values: dict[str, float], scale: float = 1) -> dict[str, float]:
+    return {ENGINES[engine].title: value * scale for engine, value in values.items()}
+
+
+def latency(run: Run) -> Iterator[Table]:
+    errors = {model: dict.fromkeys(run.engines, 0.0) for model in run.models}
+    with contenders(run) as field:
+        for threads in run.threads:
+            times = {}
+            for model in run.models:
+                times[model], found = race(run, field, model, threads)
+                errors[model] = {name: max(errors[model][name], found[name]) for name in found}
+            yield _latency_table(run, threads, times)
+    targets = []
+    if US in run.engines:
+        targets.append(at_most("Offramp's error", max(row[US] for row in errors.values()), 1e-4))
+    yield Table(
+        "Error",
+        "The largest difference from eager over eager's largest output, after save and load.",
+        [{"model": model} | titled(row) for model, row in errors.items()],
+        targets,
+    )
+
+
+def _latency_table(run: Run, threads: int, times: dict[str, dict[str, float]]) -> Table:
+    peers = [engine for engine in run.engines if engine != US and US in run.engines]
+    gains = {peer: {model: row[peer] / row[US] for model, row in times.items()} for peer in peers}
+    means = {peer: geometric_mean(gain.values()) for peer, gain in gains.items()}
+    column = {peer: f"over {ENGINES[peer].title}" for peer in peers}
+    rows = [
+        {"model": model} | titled(row, 1e3) | {column[peer]: gains[peer][model] for peer in peers}
+        for model, row in times.items()
+    ]
+    targets = []
+    if peers:
+        rows.append({"model": "geometric mean"} | {column[peer]: means[peer] for peer in peers})
+    if "executorch" in peers:
+        targets = [
+            at_least("mean speed-up over ExecuTorch", means["executorch"], 1.5),
+            at_most("worst time over ExecuTorch's", 1 / min(gains["executorch"].values()), 1.05),
+        ]
+    return Table(
+        f"Latency on {threads} thread{'s' * (threads > 1)}",
+        f"Milliseconds in fp32, then Offramp's speed-ups. The median call of the best of "
+        f"{run.rounds} interleaved rounds, with each engine in its own process.",
+        rows,
+        targets,
+    )
+
+
+def call(run: Run) -> Iterator[Table]:
+    with contenders(run) as field:
+        times, _ = race(run, field, "one_node", 1)
+    targets = []
+    if {US, "onnxruntime"} <= times.keys():
+        targets.append(at_most("time over ONNX Runtime's", times[US] / times["onnxruntime"], 3))
+    method = "Microseconds for a ReLU of 16 numbers on one thread."
+    yield Table("A call of a one-node model", method, [titled(times, 1e6)], targets)
+
+
+COLD_START = """
+import sys
+from pathlib import Path
+import numpy
+from benchmarks.engines import ENGINES
+ENGINES[sys.argv[1]].open(Path(sys.argv[2]), 1)([numpy.load(sys.argv[3])["in0"]])()
+peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+print([int(peak), int("torch" in sys.modules)])
+"""
+
+
+def _start(engine: str, path: Path, example: Path) -> dict[str, Any]:
+    command = [sys.executable, "-c", COLD_START, engine, path, example]
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    seconds = time.perf_counter() - start
+    peak, torch = json.loads(done.stdout.splitlines()[-1])
+    return {"seconds": seconds, "peak MB": peak / 1024, "imports torch": bool(torch)}
+
+
+def cold_start(run: Run) -> Iterator[Table]:
+    model = "mobilenet_v2"
+    files = {engine: run.cache.file(model, engine) for engine in run.engines if engine != "eager"}
+    starts: dict[str, list[dict[str, Any]]] = {engine: [] for engine in files}
+    for _ in range(run.rounds):
+        for engine, path in files.items():
+            if sum(start["seconds"] for start in starts[engine]) < 8:
+                starts[engine].append(_start(engine, path, run.cache.example(model)))
+    best = {engine: min(all_, key=lambda row: row["seconds"]) for engine, all_ in starts.items()}
+    targets = []
+    if {US, "onnxruntime"} <= best.keys():
+        ours, theirs = best[US], best["onnxruntime"]
+        targets = [
+            at_most("time over ONNX Runtime's", ours["seconds"] / theirs["seconds"], 1.5),
+            at_most("memory over ONNX Runtime's", ours["peak MB"] / theirs["peak MB"], 1.5),
+            at_most("imports of torch", int(ours["imports torch"]), 0),
+        ]
+    yield Table(
+        "Cold start",
+        "A new process loads MobileNetV2, runs it once from NumPy on one thread, and exits. "
+        f"The best of {run.rounds} interleaved starts, or of as many as begin within 8 seconds.",
+        [{"engine": ENGINES[engine].title} | row for engine, row in best.items()],
+        targets,
+    )
