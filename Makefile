@@ -1,0 +1,53 @@
+# Each target first makes the virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+# Passed on to pytest or to the benchmarks: make test ARGS="-k pool"
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
+
+.PHONY: demo demo-text test test-all lint benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/classify_photo.py
+
+demo-text: $(VENV)/.demo
+	$(BIN)/python examples/continue_text.py
+
+test: $(VENV)/.test
+	$(PYTEST) $(ARGS)
+
+test-all: $(VENV)/.test
+	$(PYTEST) -m "slow or not slow" $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.torch: requirements/torch.txt | $(BIN)/python
+	$(INSTALL) -r $<
+	@touch $@
+
+$(VENV)/.demo: requirements/demo.txt $(PROJECTS) $(VENV)/.torch
+	$(INSTALL) -r $<
+	@touch $@
+
+$(VENV)/.test: requirements/test.txt requirements/demo.txt $(PROJECTS) $(VENV)/.torch
+	$(INSTALL) -r $<
+	@touch $@
+
+# OpenVINO works without its telemetry, and a benchmark sends nothing anywhere.
+$(VENV)/.benchmark: requirements/benchmark.txt $(VENV)/.test
+	$(INSTALL) -r $<
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	@touch $@
