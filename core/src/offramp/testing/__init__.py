@@ -1,0 +1,9 @@
+"""The conformance kit: tests any installed backend against eager PyTorch.
+
+`docs/conformance.md` is the guide.
+"""
+
+from offramp.testing._results import Report, Result
+from offramp.testing._run import assert_conforms, conform, operators
+
+__all__ = ["Report", "Result", "assert_conforms", "conform", "operators"]

@@ -1,0 +1,72 @@
+"""The operators and their samples: PyTorch's OpInfo database, and a grid for each op view."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from offramp._errors import OfframpError
+from offramp.testing._grids import GRIDS
+from offramp.testing._results import AFTER_CONV, GRID
+from offramp.testing._sample import Sample, seeded
+
+# A model holds these operators' further tensors as weights, so their samples do too.
+_LAYERS = re.compile(
+    r"nn\.functional\.(conv.*|linear|bilinear|prelu)|.*(batch|group|instance|layer|rms)_norm.*"
+)
+
+
+@functools.cache
+def opinfos() -> dict[str, Any]:
+    """The entries that support float32 on the CPU. Importing them changes torch's global state."""
+    try:
+        from torch.testing._internal.common_methods_invocations import op_db
+    except ModuleNotFoundError as error:
+        raise OfframpError(
+            f"PyTorch's OpInfo database needs the package {error.name}: pip install {error.name}"
+        ) from error
+    return {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
+
+
+def operator_names(with_opinfo: bool) -> list[str]:
+    return [*(GRID + name for name in GRIDS), *(sorted(opinfos()) if with_opinfo else ())]
+
+
+def samples_of(operator: str) -> dict[str, Sample]:
+    """The operator's samples by name, the same in every process."""
+    is_grid = operator.startswith(GRID)
+    source = GRIDS[operator.removeprefix(GRID)]() if is_grid else _opinfo_samples(operator)
+    samples = {}
+    for number, sample in enumerate(seeded(list, source)):
+        samples[str(number)] = sample
+        if _can_follow_conv(sample, ranks=(3, 4, 5) if is_grid else (4,)):
+            samples[f"{number}{AFTER_CONV}"] = dataclasses.replace(sample, after_conv=True)
+    return samples
+
+
+def _opinfo_samples(operator: str) -> Any:
+    op = opinfos()[operator]
+    for sample in op.sample_inputs("cpu", torch.float32):
+        rest = (tuple(sample.args), dict(sample.kwargs))
+        if _LAYERS.fullmatch(operator):
+            rest = pytree.tree_map_only(Tensor, lambda x: nn.Parameter(x, False), rest)
+        yield Sample(
+            op, (sample.input, *rest[0]), rest[1], undefined=op.has_nondeterministic_output
+        )
+
+
+def _can_follow_conv(sample: Sample, ranks: tuple[int, ...]) -> bool:
+    x = next(iter(sample.inputs(lambda x: x)), None)
+    return (
+        x is not None
+        and (x.dtype, x.layout) == (torch.float32, torch.strided)
+        and x.ndim in ranks
+        and x.numel() > 0
+        and bool(x.isfinite().all())
+    )

@@ -1,0 +1,101 @@
+"""Runs one operator's samples in batches, and narrows each fault down to its sample."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from offramp._plugin.discovery import ConfiguredBackend
+from offramp.testing._results import AFTER_CONV, Result
+from offramp.testing._worker import Died, Worker
+
+Names: TypeAlias = tuple[str, ...]
+
+_BATCH = 24
+
+
+class OperatorRun:
+    """At most `limit` samples, chosen by `seed`, each with its copy after a convolution."""
+
+    def __init__(
+        self, worker: Worker, operator: str, limit: int | None, seed: int, timeout: float
+    ) -> None:
+        self._worker, self._operator, self._timeout = worker, operator, timeout
+        self._samples: dict[str, tuple[str, int]] = worker.call("samples", operator)
+        chosen = [name for name in self._samples if AFTER_CONV not in name]
+        if limit is not None and limit < len(chosen):
+            chosen = random.Random(f"{seed} {operator}").sample(chosen, limit)
+        kept = set(chosen)
+        self._names = tuple(n for n in self._samples if n.removesuffix(AFTER_CONV) in kept)
+        # For a fault that no sample shows alone: the batch that does.
+        self._company: dict[Result, Names] = {}
+
+    def results(self, backends: Sequence[ConfiguredBackend]) -> dict[str, list[Result]]:
+        found: dict[str, list[Result]] = {backend.name: [] for backend in backends}
+        for start in range(0, len(self._names), _BATCH):
+            batch = self._names[start : start + _BATCH]
+            for names, reason in self._exports(batch):
+                for backend in backends:
+                    found[backend.name] += (
+                        [self._result(backend, names[0], "unexportable", reason)]
+                        if reason
+                        else self._run(backend, names)
+                    )
+        return {b.name: self._with_reproducer(b, found[b.name]) for b in backends}
+
+    def _call(self, request: str, names: Names, backend: ConfiguredBackend | None = None) -> Any:
+        spec = [(backend.name, dataclasses.asdict(backend.options))] if backend else []
+        return self._worker.call(request, self._operator, names, *spec, timeout=self._timeout)
+
+    def _result(self, backend: ConfiguredBackend, name: str, *finding: Any) -> Result:
+        return Result(
+            backend=backend.name,
+            operator=self._operator,
+            sample=name,
+            call=self._samples[name][0],
+            **dict(zip(("outcome", "detail", "leniency"), finding, strict=False)),
+        )
+
+    def _exports(self, names: Names) -> list[tuple[Names, str]]:
+        """Groups that export together, and single samples with the reason that they do not."""
+        try:
+            reason = self._call("export", names)
+        except Died as error:
+            reason = f"in PyTorch, {error}"
+        if not reason or len(names) == 1:
+            return [(names, reason)]
+        return [group for name in names for group in self._exports((name,))]
+
+    def _run(self, backend: ConfiguredBackend, names: Names) -> list[Result]:
+        try:
+            findings = self._call("run", names, backend)
+        except Died as error:
+            findings = [("crashed", str(error))] * len(names)
+        together = [self._result(backend, n, *f) for n, f in zip(names, findings, strict=True)]
+        if len(names) == 1:
+            return together
+        results = [self._run(backend, (r.sample,))[0] if r.is_fault else r for r in together]
+        suspects = [position for position, result in enumerate(together) if result.is_fault]
+        explained = any(r.is_fault or r.outcome == "unexportable" for r in results)
+        if suspects and not explained:
+            fault = together[suspects[0]]
+            detail = f"only in one model with samples {', '.join(names)}: {fault.detail}"
+            results[suspects[0]] = fault = dataclasses.replace(fault, detail=detail)
+            self._company[fault] = names
+        return results
+
+    def _with_reproducer(self, backend: ConfiguredBackend, results: list[Result]) -> list[Result]:
+        def size(fault: Result) -> tuple[bool, bool, int]:
+            return (
+                fault in self._company,
+                AFTER_CONV in fault.sample,
+                self._samples[fault.sample][1],
+            )
+
+        smallest = min((result for result in results if result.is_fault), key=size, default=None)
+        if smallest is None:
+            return results
+        script = self._call("reproduce", self._company.get(smallest, (smallest.sample,)), backend)
+        return [dataclasses.replace(r, reproducer=script) if r is smallest else r for r in results]

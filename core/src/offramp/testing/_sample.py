@@ -1,0 +1,118 @@
+"""One call of an operator, and the module that makes several such calls."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from offramp._runtime.tensors import dtype_name
+
+# The seed that OpInfo's wrappers of random operators set for themselves.
+SEED = 42
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """`function(*args, **kwargs)`. An `nn.Parameter` is a constant; other tensors are inputs.
+
+    `after_conv` passes the first input through a convolution that changes no value, so that a
+    backend meets it in the layout of its convolutions. `undefined` says that only the types of the
+    results are defined.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    after_conv: bool = False
+    undefined: bool = False
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, Tensor)]
+
+    def inputs(self, change: Callable[[Tensor], Tensor] = torch.clone) -> list[Tensor]:
+        """Copies of the tensors that are not constants."""
+        return [change(x.detach()) for x in self.tensors() if not isinstance(x, nn.Parameter)]
+
+    def eager(self, change: Callable[[Tensor], Tensor] = torch.clone) -> list[Any]:
+        """PyTorch's results on changed copies of the tensors, then what the inputs hold."""
+        module, inputs = Call(self, change), self.inputs(change)
+        return [*seeded(module, inputs), *inputs]
+
+    def __str__(self) -> str:
+        def show(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return _Text(x.__name__) if callable(x) and hasattr(x, "__name__") else x
+            constant = "const " * isinstance(x, nn.Parameter)
+            return _Text(f"{constant}{dtype_name(x.dtype)}{list(x.shape)}")
+
+        args, kwargs = pytree.tree_map(show, (self.args, self.kwargs))
+        shown = [*map(repr, args), *(f"{key}={item!r}" for key, item in kwargs.items())]
+        name = getattr(self.function, "name", getattr(self.function, "__name__", "model"))
+        return f"{name}({', '.join(shown)})"
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def seeded(function: Callable[..., Any], *args: Any) -> Any:
+    """Call with the generator in a fixed state, which makes random operators comparable."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(SEED)
+        return function(*args)
+
+
+class _IdentityConv(nn.Module):
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        identity = torch.eye(x.shape[1], dtype=x.dtype)
+        self.weight = nn.Buffer(identity.reshape(*identity.shape, *[1] * (x.ndim - 2)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3](x, self.weight)
+
+
+class Call(nn.Module):
+    """A sample as a module, from the list of its inputs to the flat list of its results."""
+
+    def __init__(self, sample: Sample, change: Callable[[Tensor], Tensor] = torch.clone) -> None:
+        super().__init__()
+        self.sample = sample
+        function = sample.function
+        self.function = copy.deepcopy(function) if isinstance(function, nn.Module) else function
+        self.conv = _IdentityConv(sample.inputs(change)[0]) if sample.after_conv else None
+        constants = (x for x in sample.tensors() if isinstance(x, nn.Parameter))
+        for position, constant in enumerate(constants):
+            self.register_buffer(f"constant{position}", change(constant.detach()))
+        self.eval()
+
+    def forward(self, inputs: list[Tensor]) -> list[Any]:
+        given = iter([self.conv(inputs[0]), *inputs[1:]] if self.conv else inputs)
+        constants = iter(self._buffers.values())
+        args, kwargs = pytree.tree_map_only(
+            Tensor,
+            lambda x: next(constants if isinstance(x, nn.Parameter) else given),
+            (self.sample.args, self.sample.kwargs),
+        )
+        return pytree.tree_leaves(self.function(*args, **kwargs))
+
+
+class Batch(nn.Module):
+    """Independent calls in one module, which costs far less to export and lower than one each.
+
+    The nodes of call `i` have the module path `calls.i`.
+    """
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        super().__init__()
+        self.calls = nn.ModuleList(map(Call, samples))
+        self.eval()
+
+    def forward(self, inputs: list[list[Tensor]]) -> list[list[Any]]:
+        return [call(given) for call, given in zip(self.calls, inputs, strict=True)]

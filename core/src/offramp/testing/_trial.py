@@ -1,0 +1,172 @@
+"""Exports some samples as one module, and lowers, runs and judges it on each backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import traceback
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from offramp._api import make_plan
+from offramp._errors import OfframpError
+from offramp._frontend.export import export
+from offramp._plugin.discovery import HOST, ConfiguredBackend, plugin
+from offramp._report.plan import Plan
+from offramp.testing._judge import Precision, Verdict, is_identity, judge
+from offramp.testing._results import Outcome
+from offramp.testing._sample import Batch, Sample, seeded
+
+_PATH = re.compile(r"calls\.(\d+)(\.conv$)?")
+
+
+class Finding(NamedTuple):
+    outcome: Outcome
+    detail: str = ""
+    leniency: str = ""
+
+
+class Unexportable(OfframpError):
+    """PyTorch cannot run or export the samples, or they cannot share a module."""
+
+
+class Trial:
+    """The export and PyTorch's results, which all backends share."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self.samples = samples
+        try:
+            _require_dense([x for sample in samples for x in sample.tensors()])
+            self.expected = [sample.eager() for sample in samples]
+            _require_dense([x for results in self.expected for x in results])
+            self.exported = export(Batch(samples), (self._inputs(),))
+        except Exception as error:
+            raise Unexportable(_first_line(error.__cause__ or error)) from error
+        tags = (
+            tag for node in self.exported.graph.nodes for tag in getattr(node.target, "tags", ())
+        )
+        if len(samples) > 1 and torch.Tag.nondeterministic_seeded in tags:
+            raise Unexportable("random calls would share one generator")
+        self._identities = [is_identity(dataclasses.replace(s, after_conv=False)) for s in samples]
+        self._without_vendor: list[Verdict] | None = None
+
+    def run(self, backend: ConfiguredBackend) -> list[Finding]:
+        """A finding for each sample. An exception is put down to all of them."""
+        try:
+            return self._run(backend)
+        except Exception as error:
+            frame = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1:]
+            place = "".join(f" (in {f.filename}:{f.lineno})" for f in frame)
+            finding = Finding("crashed", _first_line(error) + place)
+            return [self._unless_export_differs(finding, i) for i in range(len(self.samples))]
+
+    def _run(self, backend: ConfiguredBackend) -> list[Finding]:
+        plan = make_plan(self.exported, backends=[backend], keep_all=True)
+        used = any(partition.backend == backend.name for partition in plan.partitions)
+        verdicts = None if used else self._without_vendor
+        if verdicts is None:
+            program = plan.lower(simulate=True, verify=False, threads=1)
+            # A vendor's compiler may have vetoed nodes.
+            plan = program.plan
+            actual = self._call(program)
+            theirs = {
+                self._place(node.module)[0]
+                for partition in plan.partitions
+                for node in partition.nodes
+                if partition.backend == backend.name
+            }
+            declared, exact = _precision(backend), _precision(ConfiguredBackend(HOST, None))
+            verdicts = [
+                judge(sample, actual[i], self.expected[i], declared if i in theirs else exact)
+                for i, sample in enumerate(self.samples)
+            ]
+            if not used:
+                self._without_vendor = verdicts
+        placements = self._placements(plan, backend.name)
+        return [
+            self._unless_export_differs(Finding("wrong", f"{verdict.fault} (on {where})"), i)
+            if verdict.fault
+            else finding._replace(leniency=verdict.leniency)
+            for i, (verdict, (finding, where)) in enumerate(zip(verdicts, placements, strict=True))
+        ]
+
+    def _inputs(self) -> list[list[Tensor]]:
+        return [sample.inputs() for sample in self.samples]
+
+    def _call(self, program: Any) -> list[list[Any]]:
+        inputs = self._inputs()
+        results = seeded(program, inputs)
+        return [[*result, *given] for result, given in zip(results, inputs, strict=True)]
+
+    def _place(self, module: str) -> tuple[int, bool]:
+        """The sample that a node belongs to, and whether it is the convolution before it."""
+        found = _PATH.match(module)
+        if found:
+            return int(found[1]), bool(found[2])
+        if len(self.samples) > 1:
+            raise LookupError(f"a node has the module path {module!r}, which names no sample")
+        return 0, False
+
+    def _placements(self, plan: Plan, backend: str) -> list[tuple[Finding, str]]:
+        """Each sample's outcome if it is right, and the backends that ran it."""
+        owners: dict[int, set[str]] = defaultdict(set)
+        for partition in plan.partitions:
+            for node in partition.nodes:
+                index, is_conv = self._place(node.module)
+                if not is_conv:
+                    owners[index].add(partition.backend)
+        reasons: dict[int, str] = {}
+        for refusal in plan.refusals:
+            index, is_conv = self._place(refusal.node.module)
+            if refusal.backend == backend and not is_conv:
+                reasons.setdefault(index, f"{refusal.node.op}: {refusal.reason}")
+
+        placements = []
+        for index, identity in enumerate(self._identities):
+            where = " and ".join(sorted(owners[index])) or "no backend"
+            if identity or not owners[index]:
+                finding = Finding("no-op")
+            elif owners[index] == {backend}:
+                finding = Finding("delegated")
+            else:
+                finding = Finding("refused", reasons.get(index, f"runs on {where}"))
+            placements.append((finding, where))
+        return placements
+
+    def _unless_export_differs(self, fault: Finding, index: int) -> Finding:
+        """`fault`, unless PyTorch's own run of the exported program is already wrong."""
+        if len(self.samples) > 1:
+            return fault
+        sample, exact = self.samples[index], _precision(ConfiguredBackend(HOST, None))
+        try:
+            # A new export, since a run may change the state of this one.
+            (actual,) = self._call(export(Batch([sample]), (self._inputs(),)).module())
+            difference = judge(sample, actual, self.expected[index], exact).fault
+        except Exception as error:
+            difference = _first_line(error)
+        if difference:
+            return Finding("unexportable", f"PyTorch's export differs from eager: {difference}")
+        return fault
+
+
+def _precision(backend: ConfiguredBackend) -> Precision:
+    declared = plugin(backend.name).backend
+    tolerance, largest = declared.tolerance, declared.largest
+    return Precision(
+        tolerance(backend.options) if callable(tolerance) else tolerance,
+        largest(backend.options) if callable(largest) else largest,
+        declared.propagates_nan,
+    )
+
+
+def _require_dense(items: list[Any]) -> None:
+    if any(isinstance(item, Tensor) and item.layout != torch.strided for item in items):
+        raise TypeError("a program's inputs and results are dense tensors")
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
