@@ -1,0 +1,248 @@
+"""Builds and compiles an MPSGraph from a graph that `specialize` has checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import EngineError, Op, Subgraph, Value
+from offramp_mps import descriptors, vocabulary
+from offramp_mps.frameworks import Frameworks
+
+
+@dataclass(frozen=True)
+class Executable:
+    """An `MPSGraphExecutable`, with the values that it takes and gives, in its own order.
+
+    `faults` are results that are not zero when the inputs are at fault, each with its message.
+    """
+
+    handle: Any
+    feeds: list[Value]
+    targets: list[Value]
+    faults: dict[Value, str]
+
+
+def shape_of(value: Value) -> list[int]:
+    return [int(size) for size in value.shape]
+
+
+def compile_graph(
+    apple: Frameworks, device: Any, graph: Subgraph, constants: dict[Value, Any]
+) -> Executable:
+    """Compile for a Metal device. `constants` keeps weights as `NSData`, for the next graph."""
+    builder = _Builder(apple, constants)
+    feeds = {builder.placeholder(value): value for value in graph.inputs if value.numel}
+    for op in graph.ops:
+        builder.add(op)
+    results = [value for value in (*graph.outputs, *builder.faults) if value.numel]
+    targets = {builder.tensor(value): value for value in results}
+    types = {
+        tensor: apple.graph.MPSGraphShapedType.alloc().initWithShape_dataType_(
+            shape_of(value), apple.data_type(value.dtype)
+        )
+        for tensor, value in feeds.items()
+    }
+    options = apple.graph.MPSGraphCompilationDescriptor.alloc().init()
+    # Level 1 may move work to the Neural Engine, which aborts on sizes that the GPU takes.
+    options.setOptimizationLevel_(apple.graph.MPSGraphOptimizationLevel0)
+    handle = builder.call(
+        "compileWithDevice_feeds_targetTensors_targetOperations_compilationDescriptor_",
+        apple.graph.MPSGraphDevice.deviceWithMTLDevice_(device),
+        types,
+        list(targets),
+        None,
+        options,
+    )
+    return Executable(
+        handle,
+        [feeds[tensor] for tensor in handle.feedTensors() or ()],
+        [targets[tensor] for tensor in handle.targetTensors()],
+        builder.faults,
+    )
+
+
+class _Builder:
+    def __init__(self, apple: Frameworks, constants: dict[Value, Any]) -> None:
+        self.apple = apple
+        self.constants = constants
+        self.graph = apple.graph.MPSGraph.alloc().init()
+        self.tensors: dict[Value, Any] = {}
+        self.faults: dict[Value, str] = {}
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        result = getattr(self.graph, method)(*arguments)
+        if result is None:
+            raise EngineError(f"MPSGraph gave nothing for {method.replace('_', ':')}")
+        return result
+
+    def op(self, method: str, *arguments: Any) -> Any:
+        """Call one of the many methods whose last argument is an optional name."""
+        return self.call(f"{method}_name_", *arguments, None)
+
+    def placeholder(self, value: Value) -> Any:
+        data_type = self.apple.data_type(value.dtype)
+        self.tensors[value] = self.op("placeholderWithShape_dataType", shape_of(value), data_type)
+        return self.tensors[value]
+
+    def tensor(self, value: Value) -> Any:
+        if value not in self.tensors:
+            if value not in self.constants:
+                self.constants[value] = self.data(value)
+            self.tensors[value] = self.constant(value, self.constants[value])
+        return self.tensors[value]
+
+    def data(self, value: Value) -> Any:
+        raw = value.data.tobytes()
+        return self.apple.foundation.NSData.dataWithBytes_length_(raw, len(raw))
+
+    def constant(self, value: Value, data: Any) -> Any:
+        # How MPSGraph packs a bool constant is not documented; a byte for each int8 is.
+        stored = self.apple.data_type("int8" if value.dtype == "bool" else value.dtype)
+        tensor = self.call("constantWithData_shape_dataType_", data, shape_of(value), stored)
+        if value.dtype == "bool":
+            return self.op("castTensor_toType", tensor, self.apple.data_type("bool"))
+        return tensor
+
+    def integers(self, numbers: Sequence[int], dtype: str) -> Any:
+        value = Value.of(np.array(numbers, dtype))
+        return self.constant(value, self.data(value))
+
+    def add(self, op: Op) -> None:
+        made = self.make(op, [self.tensor(value) for value in op.inputs])
+        for value, tensor in zip(op.outputs, made if len(op.outputs) > 1 else [made], strict=True):
+            # A shape that MPSGraph has not worked out yet is nil, or has negative sizes.
+            shape = [int(size) for size in tensor.shape() or [-1]]
+            if tensor.dataType() != self.apple.data_type(value.dtype) or (
+                min(shape) >= 0 and shape != shape_of(value)
+            ):
+                raise EngineError(
+                    f"MPSGraph's {op.type} for node {op.origin} gives shape {shape} and data type "
+                    f"{tensor.dataType():#x}, not {value}; keep it off MPS with exclude_ops"
+                )
+            self.tensors[value] = tensor
+
+    def make(self, op: Op, inputs: list[Any]) -> Any:
+        """The operation's tensor, or its tensors. Only names in the vocabulary form a selector."""
+        given, shape = op.attributes, shape_of(op.outputs[0])
+        match op.type:
+            case name if name in vocabulary.UNARY:
+                return self.op(f"{name}WithTensor", *inputs)
+            case name if name in vocabulary.BINARY:
+                return self.op(f"{name}WithPrimaryTensor_secondaryTensor", *inputs)
+            case name if name in vocabulary.REDUCTIONS:
+                return self.op(f"{name}WithTensor_axes", *inputs, list(given["axes"]))
+            case name if name in vocabulary.SCANS:
+                return self.op(f"{name}WithTensor_axis", *inputs, given["axis"])
+            case "select":
+                method = "selectWithPredicateTensor_truePredicateTensor_falsePredicateTensor"
+                return self.op(method, *inputs)
+            case "cast":
+                data_type = self.apple.data_type(op.outputs[0].dtype)
+                return self.op("castTensor_toType", *inputs, data_type)
+            case "guard":
+                self.faults[op.inputs[1]] = f"{given['fault']} in node {op.origin}"
+                return self.op("identityWithTensor", inputs[0])
+            case "size":
+                return self.integers([given["value"]], "int64")
+            case "coordinate":
+                return self.op("coordinateAlongAxis_withShape", 0, shape)
+            case "mean":
+                return self.op("meanOfTensor_axes", *inputs, list(given["axes"]))
+            case "variance":
+                return self.op("varianceOfTensor_meanTensor_axes", *inputs, list(given["axes"]))
+            case "normalization":
+                method = "normalizationWithTensor_meanTensor_varianceTensor_gammaTensor_betaTensor"
+                return self.op(f"{method}_epsilon", *inputs, None, None, given["epsilon"])
+            case "topK" | "bottomK":
+                axis = given["axis"]
+                return self.op(f"{op.type}WithSourceTensor_axis_k", *inputs, axis, shape[axis])
+            case "matrixMultiplication":
+                left, right = inputs
+                if given["transposeSecondary"]:
+                    axes = len(shape) - 2, len(shape) - 1
+                    right = self.op("transposeTensor_dimension_withDimension", right, *axes)
+                return self.op("matrixMultiplicationWithPrimaryTensor_secondaryTensor", left, right)
+        return self.move(op, inputs, shape)
+
+    def move(self, op: Op, inputs: list[Any], shape: list[int]) -> Any:
+        given = op.attributes
+        match op.type:
+            case "reshape":
+                return self.op("reshapeTensor_withShape", *inputs, shape)
+            case "broadcast":
+                return self.op("broadcastTensor_toShape", *inputs, shape)
+            case "transpose":
+                return self.op("transposeTensor_permutation", *inputs, list(given["permutation"]))
+            case "slice":
+                starts, ends, steps = [0] * len(shape), list(shape), [1] * len(shape)
+                axis = given["axis"]
+                starts[axis], steps[axis] = given["start"], given["step"]
+                ends[axis] = starts[axis] + (shape[axis] - 1) * steps[axis] + 1
+                return self.op("sliceTensor_starts_ends_strides", *inputs, starts, ends, steps)
+            case "concat" if len(inputs) == 1:
+                return self.op("identityWithTensor", *inputs)
+            case "concat":
+                return self.op("concatTensors_dimension", inputs, given["axis"])
+            case "reverse":
+                return self.op("reverseTensor_axes", *inputs, list(given["axes"]))
+            case "depthToSpace":
+                method = "depthToSpace2DTensor_widthAxis_heightAxis_depthAxis_blockSize"
+                block = given["blockSize"]
+                return self.op(f"{method}_usePixelShuffleOrder", *inputs, 3, 2, 1, block, True)
+            case "gather":
+                method = "gatherWithUpdatesTensor_indicesTensor_axis_batchDimensions"
+                return self.op(method, *inputs, given["axis"], 0)
+            case "gatherAlongAxis":
+                method = "gatherAlongAxis_withUpdatesTensor_indicesTensor"
+                return self.op(method, given["axis"], *inputs)
+            case "scatter":
+                mode = getattr(self.apple.graph, f"MPSGraphScatterMode{given['mode']}")
+                method = "scatterWithDataTensor_updatesTensor_indicesTensor_axis_mode"
+                return self.op(method, *inputs, given["axis"], mode)
+        return self.image(op, inputs, shape)
+
+    def image(self, op: Op, inputs: list[Any], shape: list[int]) -> Any:
+        api, given = self.apple.graph, op.attributes
+        convolution = f"convolution{len(shape) - 2}D"
+        layout = api.MPSGraphTensorNamedDataLayoutNCHW
+        match op.type:
+            case "convolution":
+                method = f"{convolution}WithSourceTensor_weightsTensor_descriptor"
+                return self.op(method, *inputs, descriptors.convolution(api, given))
+            case "convolutionDataGradient":
+                method = (
+                    f"{convolution}DataGradientWithIncomingGradientTensor_weightsTensor_"
+                    "outputShape_forwardConvolutionDescriptor"
+                )
+                return self.op(method, *inputs, shape, descriptors.convolution(api, given))
+            case "depthwiseConvolution":
+                method = "depthwiseConvolution3DWithSourceTensor_weightsTensor_descriptor"
+                return self.op(method, *inputs, descriptors.depthwise(api, given))
+            case "avgPooling":
+                window = descriptors.pooling(api, given)
+                window.setIncludeZeroPadToAverage_(given["includeZeroPad"])
+                return self.op("avgPooling2DWithSourceTensor_descriptor", *inputs, window)
+            case "maxPooling":
+                window = descriptors.pooling(api, given)
+                return self.op("maxPooling2DWithSourceTensor_descriptor", *inputs, window)
+            case "maxPoolingReturnIndices":
+                window = descriptors.pooling(api, given)
+                window.setReturnIndicesMode_(api.MPSGraphPoolingReturnIndicesGlobalFlatten2D)
+                window.setReturnIndicesDataType_(self.apple.data_type("int32"))
+                method = "maxPooling2DReturnIndicesWithSourceTensor_descriptor"
+                return self.op(method, *inputs, window)
+            case "resizeNearest":
+                method = (
+                    "resizeNearestWithTensor_sizeTensor_nearestRoundingMode_"
+                    "centerResult_alignCorners_layout"
+                )
+                size = self.integers(shape[2:], "int32")
+                floor = api.MPSGraphResizeNearestRoundingModeFloor
+                return self.op(method, *inputs, size, floor, False, False, layout)
+            case "resizeBilinear":
+                method = "resizeTensor_size_mode_centerResult_alignCorners_layout"
+                mode, corners = api.MPSGraphResizeBilinear, given["alignCorners"]
+                return self.op(method, *inputs, shape[2:], mode, True, corners, layout)
+        raise AssertionError(f"{op.type} has a rule but no call")

@@ -1,0 +1,47 @@
+"""Turns a payload's graph into one with the sizes of a call, and checks all of it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from offramp.sdk import InputError, Op, Subgraph, Sym, Value, evaluate
+from offramp_mps import checks, limits
+
+
+def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
+    """A graph that MPSGraph can be given without aborting.
+
+    It has no dynamic size, and rank 0 is carried as shape [1]. MPSGraph has no empty tensors, so
+    no operation touches one, although inputs and outputs may be empty.
+    """
+
+    @functools.cache
+    def fixed(value: Value) -> Value:
+        shape = tuple(evaluate(size, sizes) for size in value.shape) or (1,)
+        if shape == value.shape:
+            return value
+        return Value(value.dtype, shape, value.data.reshape(shape) if value.is_constant else None)
+
+    def plain(attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple(map(plain, attribute))
+        return evaluate(attribute, sizes) if isinstance(attribute, Sym) else attribute
+
+    ops = []
+    for op in graph.ops:
+        inputs, outputs = tuple(map(fixed, op.inputs)), tuple(map(fixed, op.outputs))
+        if all(0 in value.shape for value in outputs):
+            continue
+        if op.type == "concat":
+            inputs = tuple(value for value in inputs if 0 not in value.shape)
+        if any(0 in value.shape for value in inputs):
+            raise InputError(
+                f"node {op.origin} gets an empty tensor at these sizes, and MPSGraph has none; "
+                "use larger inputs, or keep the node off this backend with exclude_ops"
+            )
+        attributes = {name: plain(attribute) for name, attribute in op.attributes.items()}
+        ops.append(Op(op.type, inputs, outputs, attributes, op.origin))
+        checks.check(ops[-1])
+        if reason := limits.exceeded(ops[-1]):
+            raise InputError(f"node {op.origin} is too large at these sizes: {reason}")
+    return Subgraph(tuple(map(fixed, graph.inputs)), tuple(map(fixed, graph.outputs)), tuple(ops))
