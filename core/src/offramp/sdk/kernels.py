@@ -1,8 +1,8 @@
 """NumPy kernels for simulators: plain, vendor-neutral, and quick enough for whole models.
 
 Images are (N, C, *spatial), with any number of spatial axes. `kernel`, `stride` and `dilation` have
-one number per spatial axis, and `padding` one `(before, after)` pair; None means no stride, dilation
-or padding. Windows that do not fit the padded input are dropped.
+one number per spatial axis, and `padding` one `(before, after)` pair; None means no stride,
+dilation or padding. Windows that do not fit the padded input are dropped.
 
 A float result has its input's dtype, and is computed in float32 or better. Arguments that do not
 fit together raise `ValueError`. No kernel writes to its inputs.
