@@ -21,6 +21,8 @@ GRAPH_NAME = "forward"
 _PRECISION_OPTION, _FLOAT16 = 2, 1
 _LOG_LINES = 3
 _LOG_PREFIX = re.compile(r"^\s*(QnnDsp\s*)?(<\w>|\[\w+\])?\s*")
+# Lines that only repeat that the call failed.
+_LOG_NOISE = re.compile(r"$|QnnBackend_validateOpConfig failed|Failed to validate op")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class Library:
         text = ctypes.create_string_buffer(400)
         self._format(text, len(text), template, arguments)
         line = " ".join(text.value.decode(errors="replace").split())
-        self._messages.append(_LOG_PREFIX.sub("", line))
+        if not _LOG_NOISE.match(line := _LOG_PREFIX.sub("", line)):
+            self._messages.append(line.replace("[4294967295]", "an operand or parameter"))
 
     def complaint(self, function: str, *arguments: Any) -> str | None:
         """Call a function. If it fails, return what it logged; successes log errors too."""
@@ -78,7 +81,7 @@ class Library:
         status = self._functions[function](*arguments) & 0xFFFF
         if not status:
             return None
-        lines = list(dict.fromkeys(filter(None, self._messages)))[:_LOG_LINES]
+        lines = list(dict.fromkeys(self._messages))[:_LOG_LINES]
         return f"{'; '.join(lines)} (error {status})".strip()
 
     def call(self, function: str, *arguments: Any) -> None:

@@ -87,7 +87,7 @@ class Structs:
         return param
 
     def configuration(self, *words: int) -> Any:
-        """A configuration list with one entry: an HTP struct that starts with these 32-bit words."""
+        """A list of one configuration: an HTP struct that starts with these 32-bit words."""
         custom = (c_uint32 * 16)(*words)
         entry = abi.Config(0, addressof(custom))
         self._kept += (custom, entry)

@@ -1,12 +1,15 @@
-"""Convolutions, steered round the shapes for which QNN's own compute wrongly."""
+"""Convolutions, steered round the arguments for which QNN's own compute wrongly or crash."""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from offramp.sdk import Array, Builder, Value, ops, register_node_visitor
+from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
 from offramp_qnn.visitors.emit import dims, require_float
 
-# Strided convolutions of at most this many channels are often wrong; of twice as many, never.
+# Strided convolutions of this many channels or fewer are often wrong, so they get twice as many.
 _FEW_CHANNELS = 4
 
 
@@ -14,32 +17,16 @@ _FEW_CHANNELS = 4
 def convolution(node: ops.Conv, graph: Builder) -> None:
     require_float(graph, node.input)
     graph.require(node.input.rank in (4, 5), "only 2-D and 3-D convolutions")
-    x, stride, kernel = node.input, node.stride, dims(node.weight)[2:]
+    x, padding, stride, dilation = node.input, node.padding, node.stride, node.dilation
     weight = graph.permute(node.weight, (*range(2, x.rank), 1, 0))
-    channels = dims(x)[-1]
-    type, params = f"Conv{len(kernel)}d", {"group": node.groups}
-    if len(kernel) == 2 and 1 < node.groups == channels == dims(node.output)[-1]:
-        type, params = "DepthWiseConv2d", {}
+    spans = _spans(dims(weight)[:-2], dilation)
+    if any(max(ends) > span // 2 for ends, span in zip(padding, spans, strict=True)):
+        x, padding = emit.pad_image(graph, x, padding), ((0, 0),) * len(spans)
     if not _strides_natively(node):
-        stride = (1,) * len(kernel)
-    elif node.groups == 1 and channels <= _FEW_CHANNELS and max(stride) > 1:
-        extra = (0, 2 * _FEW_CHANNELS - channels)
-        x, weight = _widen(graph, x, -1, extra), _widen(graph, weight, -2, extra)
-    sizes = [
-        (size + sum(ends) - dilation * (taps - 1) - 1) // step + 1
-        for size, ends, dilation, taps, step in zip(
-            dims(x)[1:-1], node.padding, node.dilation, kernel, stride, strict=True
-        )
-    ]
-    result = graph.emit(
-        type,
-        [x, weight, _constant_bias(graph, node)],
-        (x.shape[0], *sizes, node.output.shape[-1]),
-        stride=stride,
-        pad_amount=node.padding,
-        dilation=node.dilation,
-        **params,
-    )
+        stride = (1,) * len(spans)
+    elif node.groups == 1 and dims(x)[-1] <= _FEW_CHANNELS and max(stride) > 1:
+        x, weight = _widen(graph, x, -1), _widen(graph, weight, -2)
+    result = _convolve(graph, x, weight, _constant_bias(graph, node), stride, padding, dilation)
     if stride != node.stride:
         picks = map(emit.every, node.stride, dims(node.output)[1:-1])
         result = emit.strided_slice(graph, result, dict(enumerate(picks, start=1)))
@@ -56,48 +43,105 @@ def _strides_natively(node: ops.Conv) -> bool:
     )
 
 
-def _widen(graph: Builder, value: Value, axis: int, extra: tuple[int, int]) -> Value:
-    """Pad one axis with zeros."""
-    padding = [(0, 0)] * value.rank
-    padding[axis] = extra
-    if not value.is_constant:
-        return emit.pad(graph, value, padding)
-    shape = [size + sum(ends) for size, ends in zip(dims(value), padding, strict=True)]
-    return graph.derive(lambda data: np.pad(data, padding), [value], shape)
+def _widen(graph: Builder, value: Value, axis: int) -> Value:
+    """Add channels of zeros along `axis`."""
+    padding, shape = [(0, 0)] * value.rank, list(dims(value))
+    padding[axis], shape[axis] = (0, 2 * _FEW_CHANNELS - shape[axis]), 2 * _FEW_CHANNELS
+    if value.is_constant:
+        return graph.derive(lambda data: np.pad(data, padding), [value], shape)
+    return graph.emit("Pad", [value], shape, scheme=0, pad_amount=padding)
+
+
+def _convolve(
+    graph: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    stride: Sequence[int],
+    padding: emit.Padding,
+    dilation: Sequence[int],
+) -> Value:
+    """`weight` is (*kernel, in channels / groups, out channels)."""
+    (batch, *sizes, channels), (*kernel, inputs, outputs) = dims(x), dims(weight)
+    windows = zip(sizes, padding, _spans(kernel, dilation), stride, strict=True)
+    counts = [(size + sum(ends) - span) // step + 1 for size, ends, span, step in windows]
+    type, params = f"Conv{len(kernel)}d", {"group": channels // inputs}
+    if len(kernel) == 2 and inputs == 1 < channels == outputs:
+        type, params = "DepthWiseConv2d", {}
+    shape = (batch, *counts, outputs)
+    return graph.emit(
+        type,
+        [x, weight, bias],
+        shape,
+        stride=stride,
+        pad_amount=padding,
+        dilation=dilation,
+        **params,
+    )
 
 
 @register_node_visitor(channels_last=True)
 def transposed_convolution(node: ops.ConvTranspose, graph: Builder) -> None:
     require_float(graph, node.input)
     graph.require(node.input.rank in (4, 5), "only 2-D and 3-D transposed convolutions")
-    weight = graph.permute(node.weight, (*range(2, node.input.rank), 0, 1))
-    if node.groups > 1 or max(node.dilation) > 1:
-        weight = _dense_kernel(graph, weight, node.dilation, node.groups)
-    result = graph.emit(
-        f"TransposeConv{node.input.rank - 2}d",
-        [node.input, weight, _constant_bias(graph, node)],
-        node.output.shape,
-        stride=node.stride,
-        pad_amount=node.padding,
-        output_padding=node.output_padding,
-    )
+    bias, axes = _constant_bias(graph, node), len(node.stride)
+    if _transposes_natively(node):
+        result = graph.emit(
+            "TransposeConv2d",
+            [node.input, graph.permute(node.weight, (2, 3, 0, 1)), bias],
+            node.output.shape,
+            stride=node.stride,
+            pad_amount=node.padding,
+            output_padding=node.output_padding,
+        )
+    else:
+        x, weight = _spread(graph, node), _mirrored(graph, node)
+        result = _convolve(graph, x, weight, bias, (1,) * axes, ((0, 0),) * axes, node.dilation)
     _finish(graph, node, result)
 
 
-def _dense_kernel(graph: Builder, weight: Value, dilation: tuple[int, ...], groups: int) -> Value:
-    """Spell out dilation and groups as zeros in a (*kernel, in, out / groups) weight."""
-    *kernel, inputs, outputs = dims(weight)
-    spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilation, strict=True)]
-    shape = (*spans, inputs, outputs * groups)
+def _transposes_natively(node: ops.ConvTranspose) -> bool:
+    """If not, it becomes an ordinary convolution of the input with zeros between its cells."""
+    axes = zip(dims(node.weight)[2:], node.stride, node.padding, node.output_padding, strict=True)
+    return (
+        all(
+            step <= taps and extra <= min(ends) and max(ends) < taps
+            for taps, step, ends, extra in axes
+        )
+        and node.dilation == (1, 1)
+        and node.groups == 1
+    )
 
-    def spread(data: Array) -> Array:
-        dense = np.zeros(shape, np.float32)
-        taps = dense[tuple(slice(None, None, step) for step in dilation)]
-        for group, rows in enumerate(np.split(np.arange(inputs), groups)):
-            taps[..., rows, group * outputs : (group + 1) * outputs] = data[..., rows, :]
-        return dense
 
-    return graph.derive(spread, [weight], shape)
+def _spread(graph: Builder, node: ops.ConvTranspose) -> Value:
+    """The input's cells `stride` apart, among as many zeros as the output needs."""
+    x = emit.pad_image(graph, node.input, [(0, 1)] * len(node.stride))
+    spans = _spans(dims(node.weight)[2:], node.dilation)
+    for axis, (span, step, ends) in enumerate(
+        zip(spans, node.stride, node.padding, strict=True), 1
+    ):
+        size = dims(node.input)[axis]
+        cells, gaps = np.divmod(np.arange(1 - span, dims(node.output)[axis]) + ends[0], step)
+        picks = np.where((gaps == 0) & (cells >= 0) & (cells < size), cells, size)
+        x = emit.take(graph, x, picks, axis)
+    return x
+
+
+def _mirrored(graph: Builder, node: ops.ConvTranspose) -> Value:
+    """The weight of the ordinary convolution: reversed, with each group's two sides swapped."""
+    inputs, outputs, *kernel = dims(node.weight)
+    groups, taps = node.groups, math.prod(kernel)
+    weight = graph.reshape(node.weight, (groups, inputs // groups, outputs, taps))
+    weight = graph.permute(weight, (3, 1, 0, 2))
+    if weight.is_constant:
+        weight = graph.derive(lambda data: data[::-1], [weight], weight.shape)
+    else:
+        weight = emit.strided_slice(graph, weight, {0: range(taps)[::-1]})
+    return graph.reshape(weight, (*kernel, inputs // groups, groups * outputs))
+
+
+def _spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    return [(taps - 1) * step + 1 for taps, step in zip(kernel, dilation, strict=True)]
 
 
 def _constant_bias(graph: Builder, node: ops.Conv | ops.ConvTranspose) -> Value:

@@ -94,10 +94,10 @@ def _whole_power(graph: Builder, base: Value, power: int) -> Value:
 
 def _prelu(graph: Builder, x: Value, slope: Value, output: Value) -> None:
     if _scalar(slope) is not None and x.shape == output.shape:
-        graph.add("Prelu", [x, graph.reshape(slope, (1,))], [output])
+        emit.pointwise(graph, "Prelu", [x, graph.reshape(slope, (1,))], output)
         return
     below = elementwise(graph, "Multiply", elementwise(graph, "Minimum", x, 0), slope)
-    elementwise(graph, "Add", graph.emit("Relu", [x], x.shape), below, output=output)
+    elementwise(graph, "Add", emit.pointwise(graph, "Relu", [x]), below, output=output)
 
 
 @register_node_visitor
@@ -109,7 +109,7 @@ def leaky_relu(node: ops.LeakyRelu, graph: Builder) -> None:
 @register_node_visitor
 def elu(node: ops.Elu, graph: Builder) -> None:
     require_float(graph, node.input)
-    graph.add("Elu", [node.input], [node.output], alpha=float(node.alpha))
+    emit.pointwise(graph, "Elu", [node.input], node.output, alpha=float(node.alpha))
 
 
 @register_node_visitor
@@ -119,7 +119,7 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
     high = LARGEST if node.maximum is None else min(node.maximum, LARGEST)
     graph.require(low <= LARGEST and high >= -LARGEST, "a limit is NaN or beyond fp16's range")
     if (low, high) == (0, LARGEST):
-        graph.add("Relu", [node.input], [node.output])
+        emit.pointwise(graph, "Relu", [node.input], node.output)
     elif low < high:
         emit.clamp(graph, node.input, low, high, node.output)
     else:

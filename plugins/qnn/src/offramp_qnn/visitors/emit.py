@@ -3,15 +3,18 @@
 Each function writes `output` if it is given, and else a new value. It returns what it wrote.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Builder, Value
+from offramp.sdk import Array, Builder, Value
 from offramp_qnn.options import LARGEST
 
 FLOATS = ("float32", "float16")
+# At rank 5 many ops are rejected, and those that broadcast are wrong or crash.
+SAFE_RANK = 4
 Padding = Sequence[tuple[int, int]]
 
 # A constant this large is a stand-in for infinity, as in an attention mask, and may saturate.
@@ -51,20 +54,65 @@ def record(
     return output
 
 
+def pointwise(
+    graph: Builder,
+    type: str,
+    inputs: Sequence[Value],
+    output: Value | None = None,
+    **params: Any,
+) -> Value:
+    """An op that broadcasts its inputs."""
+    shape = np.broadcast_shapes(*map(dims, inputs))
+    dtype = "bool" if type == "ElementWiseLess" else inputs[-1].dtype
+    output = output or graph.value(shape, dtype)
+    if len(shape) <= SAFE_RANK:
+        graph.add(type, inputs, [output], **params)
+        return output
+    inputs = [merge_leading(graph, x, shape) for x in inputs]
+    return copy(graph, pointwise(graph, type, inputs, **params), output)
+
+
+def merge_leading(graph: Builder, x: Value, shape: Sequence[int]) -> Value:
+    """`x`, which broadcasts to `shape`, with the first two axes of that made one."""
+    first, second, *rest = (1,) * (len(shape) - x.rank) + dims(x)
+    if (first, second) != (1, 1):
+        x = expand(graph, x, (*shape[:2], *rest))
+        first, second = shape[:2]
+    return graph.reshape(x, (first * second, *rest))
+
+
+def expand(graph: Builder, x: Value, shape: Sequence[int]) -> Value:
+    """Broadcast `x` to `shape`."""
+    x = graph.reshape(x, (1,) * (len(shape) - x.rank) + dims(x))
+    multiples = [wanted // size for wanted, size in zip(shape, dims(x), strict=True)]
+    if dims(x) == tuple(shape):
+        return x
+    if x.is_constant:
+        return graph.derive(lambda data: np.broadcast_to(data, shape), [x], shape, x.dtype)
+    if x.rank <= SAFE_RANK:
+        return graph.emit("Tile", [x], shape, multiples=multiples)
+    axis = next(axis for axis, times in enumerate(multiples) if times > 1)
+    outer, _, inner = dims(flat := around(graph, x, axis))
+    flat = expand(graph, flat, (outer, shape[axis], inner))
+    return expand(graph, graph.reshape(flat, (*shape[: axis + 1], *dims(x)[axis + 1 :])), shape)
+
+
+def around(graph: Builder, x: Value, axis: int) -> Value:
+    """`x` with three axes: all before `axis`, that one, and all after it."""
+    sizes = dims(x)
+    return graph.reshape(x, (math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])))
+
+
 def elementwise(
     graph: Builder, name: str, *operands: Value | float, output: Value | None = None
 ) -> Value:
     """QNN's op `"ElementWise" + name`. Numbers become float constants."""
     inputs = [item if isinstance(item, Value) else graph.constant(item) for item in operands]
-    shape = np.broadcast_shapes(*map(dims, inputs))
-    if name == "Less":
-        output = output or graph.value(shape, "bool")
-    return record(graph, f"ElementWise{name}", inputs, shape, output)
+    return pointwise(graph, f"ElementWise{name}", inputs, output)
 
 
 def clamp(graph: Builder, x: Value, low: float, high: float, output: Value | None = None) -> Value:
-    limits = {"min_value": float(low), "max_value": float(high)}
-    return record(graph, "ReluMinMax", [x], dims(x), output, **limits)
+    return pointwise(graph, "ReluMinMax", [x], output, min_value=float(low), max_value=float(high))
 
 
 def copy(graph: Builder, x: Value, output: Value) -> Value:
@@ -72,17 +120,16 @@ def copy(graph: Builder, x: Value, output: Value) -> Value:
     return record(graph, "Reshape", [x], dims(output), output)
 
 
-def pad(
-    graph: Builder, x: Value, padding: Padding, fill: float = 0, output: Value | None = None
-) -> Value:
+def pad(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
     """Pad every axis by `(before, after)`."""
     if not any(map(any, padding)):
-        return copy(graph, x, output) if output else x
+        return x
     shape = [size + sum(ends) for size, ends in zip(dims(x), padding, strict=True)]
     fill = float(np.clip(fill, -LARGEST, LARGEST))
-    return record(
-        graph, "Pad", [x], shape, output, scheme=0, pad_amount=padding, pad_constant_value=fill
-    )
+    x = graph.emit("Pad", [x], shape, scheme=0, pad_amount=padding, pad_constant_value=fill)
+    # The compiler merges a Pad into the pool or convolution after it, whose own padding is often
+    # wrong. An op that changes nothing keeps the two apart.
+    return elementwise(graph, "Maximum", x, -LARGEST)
 
 
 def pad_image(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
@@ -109,3 +156,9 @@ def strided_slice(
 def every(step: int, count: int, start: int = 0) -> range:
     """`count` positions that are `step` apart."""
     return range(start, start + step * count, step)
+
+
+def take(graph: Builder, x: Value, positions: Array, axis: int) -> Value:
+    """The entries of `axis` at these fixed positions."""
+    shape = (*dims(x)[:axis], len(positions), *dims(x)[axis + 1 :])
+    return graph.emit("Gather", [x, graph.constant(positions, "int32")], shape, axis=axis)

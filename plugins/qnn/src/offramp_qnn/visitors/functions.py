@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from offramp.sdk import Builder, Value
-from offramp_qnn.visitors.emit import clamp, dims, elementwise, record
+from offramp_qnn.visitors.emit import SAFE_RANK, clamp, elementwise, pointwise
 
 _SMALLEST = 2.0**-24
 # 2 pi, as a part whose multiples fp16 holds exactly and the rest.
@@ -21,11 +21,19 @@ def _scaled(graph: Builder, x: Value, factor: float, output: Value | None = None
 
 
 def _neuron(type: str, graph: Builder, x: Value, output: Value | None = None) -> Value:
-    return record(graph, type, [x], dims(x), output)
+    return pointwise(graph, type, [x], output)
 
 
 def _tanh(graph: Builder, x: Value, output: Value | None = None) -> Value:
     return _neuron("Tanh", graph, x, output)
+
+
+def _sigmoid(graph: Builder, x: Value, output: Value | None = None) -> Value:
+    if x.rank <= SAFE_RANK:
+        return _neuron("Sigmoid", graph, x, output)
+    # The compiler moves the native op back out of any reshape, and then cannot build it.
+    half = _scaled(graph, _tanh(graph, _scaled(graph, x, 0.5)), 0.5)
+    return elementwise(graph, "Add", half, 0.5, output=output)
 
 
 def exp(graph: Builder, x: Value, output: Value | None = None) -> Value:
@@ -102,14 +110,12 @@ def _erf(graph: Builder, x: Value, output: Value) -> Value:
 
 def _gelu_tanh(graph: Builder, x: Value, output: Value) -> Value:
     slope = 2 * math.sqrt(2 / math.pi)
-    gate = _neuron("Sigmoid", graph, _odd_cubic(graph, x, slope, slope * 0.044715))
+    gate = _sigmoid(graph, _odd_cubic(graph, x, slope, slope * 0.044715))
     return elementwise(graph, "Multiply", x, gate, output=output)
 
 
 def _hardsigmoid(graph: Builder, x: Value, output: Value) -> Value:
-    return record(
-        graph, "ElementWiseNeuron", [x], dims(x), output, operation=2, alpha=1 / 6, beta=0.5
-    )
+    return pointwise(graph, "ElementWiseNeuron", [x], output, operation=2, alpha=1 / 6, beta=0.5)
 
 
 FUNCTIONS: dict[str, Callable[[Builder, Value, Value], Value]] = {
@@ -132,7 +138,7 @@ FUNCTIONS: dict[str, Callable[[Builder, Value, Value], Value]] = {
     "neg": partial(_neuron, "ElementWiseNeg"),
     "reciprocal": lambda graph, x, output: divide(graph, 1, x, output),
     "rsqrt": partial(_neuron, "ElementWiseRsqrt"),
-    "sigmoid": partial(_neuron, "Sigmoid"),
+    "sigmoid": _sigmoid,
     "sin": partial(_periodic, "Sin"),
     "sinh": _sinh,
     "sqrt": partial(_neuron, "ElementWiseSquareRoot"),

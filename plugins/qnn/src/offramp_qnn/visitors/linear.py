@@ -26,8 +26,13 @@ def linear(node: ops.Linear, graph: Builder) -> None:
 @register_node_visitor
 def matmul(node: ops.MatMul, graph: Builder) -> None:
     require_float(graph, node.left)
-    operands = [
+    sides = [
         graph.reshape(side, (1,) * (node.output.rank - side.rank) + side.shape)
         for side in (node.left, node.right)
     ]
-    graph.add("MatMul", operands, [node.output], transpose_in1=node.transpose_right)
+    shape = dims(node.output)
+    if len(shape) > emit.SAFE_RANK:
+        sides = [emit.merge_leading(graph, side, shape) for side in sides]
+        shape = (shape[0] * shape[1], *shape[2:])
+    product = graph.emit("MatMul", sides, shape, transpose_in1=node.transpose_right)
+    emit.copy(graph, product, node.output)

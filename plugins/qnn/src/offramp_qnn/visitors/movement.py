@@ -4,7 +4,7 @@ import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import dims, elementwise, record, require_float
+from offramp_qnn.visitors.emit import dims, elementwise, require_float
 
 _NUMPY_PAD_MODES = {"reflect": "reflect", "replicate": "edge"}
 _CHANNELS_SLOWEST = 1
@@ -30,14 +30,12 @@ def permute(node: ops.Permute, graph: Builder) -> None:
 @register_node_visitor
 def expand(node: ops.Expand, graph: Builder) -> None:
     _require_movable(graph, node.input)
-    shape = (1,) * (node.output.rank - node.input.rank) + dims(node.input)
-    multiples = [wanted // size for wanted, size in zip(dims(node.output), shape, strict=True)]
-    graph.add("Tile", [graph.reshape(node.input, shape)], [node.output], multiples=multiples or [1])
+    emit.copy(graph, emit.expand(graph, node.input, dims(node.output)), node.output)
 
 
 @register_node_visitor
 def slice_(node: ops.Slice, graph: Builder) -> None:
-    _require_movable(graph, node.input)
+    require_float(graph, node.input)
     kept = emit.every(node.step, dims(node.output)[node.axis], int(node.start))
     emit.strided_slice(graph, node.input, {node.axis: kept}, node.output)
 
@@ -63,7 +61,7 @@ def pad(node: ops.Pad, graph: Builder) -> None:
     padding = [(int(before), int(after)) for before, after in node.padding]
     if node.mode == "constant":
         emit.require_in_range(graph, graph.constant(node.value))
-        emit.pad(graph, node.input, padding, node.value, node.output)
+        emit.copy(graph, emit.pad(graph, node.input, padding, node.value), node.output)
         return
     # The native edge mode reads stray memory on the last axis, so both modes are look-ups.
     graph.require(node.mode in _NUMPY_PAD_MODES, f"mode={node.mode!r}: QNN has no such padding")
@@ -71,7 +69,7 @@ def pad(node: ops.Pad, graph: Builder) -> None:
     for axis, ends in enumerate(padding):
         if any(ends):
             picks = np.pad(np.arange(dims(x)[axis]), ends, _NUMPY_PAD_MODES[node.mode])
-            x = _take(graph, x, graph.constant(picks, "int32"), axis)
+            x = emit.take(graph, x, picks, axis)
     emit.copy(graph, x, node.output)
 
 
@@ -85,36 +83,47 @@ def pixel_shuffle(node: ops.PixelShuffle, graph: Builder) -> None:
 @register_node_visitor
 def gather(node: ops.Gather, graph: Builder) -> None:
     require_float(graph, node.input)
-    indices = _indices(graph, node.indices, dims(node.input)[node.axis], node.wraps)
-    emit.copy(graph, _take(graph, node.input, indices, node.axis), node.output)
+    # On any axis but the first of a matrix, the native op often picks the wrong entries.
+    outer, size, inner = dims(table := emit.around(graph, node.input, node.axis))
+    count = int(node.indices.numel)
+    indices = _indices(graph, node.indices, size, node.wraps, (count,))
+    table = graph.permute(table, (1, 0, 2)) if outer > 1 else table
+    operands = [graph.reshape(table, (size, outer * inner)), indices]
+    rows = graph.emit("Gather", operands, (count, outer * inner), axis=0)
+    if outer > 1:
+        rows = graph.permute(graph.reshape(rows, (count, outer, inner)), (1, 0, 2))
+    emit.copy(graph, rows, node.output)
 
 
 @register_node_visitor
 def gather_elements(node: ops.GatherElements, graph: Builder) -> None:
     require_float(graph, node.input)
-    graph.require(node.input.rank == node.indices.rank > 0, "operands of rank 0")
-    indices = _indices(graph, node.indices, dims(node.input)[node.axis], wraps=False)
+    graph.require(
+        0 < node.input.rank == node.indices.rank <= emit.SAFE_RANK, "only operands of rank 1 to 4"
+    )
+    indices = _indices(graph, node.indices, dims(node.input)[node.axis], False, dims(node.indices))
     used = {axis: range(size) for axis, size in enumerate(dims(indices)) if axis != node.axis}
     table = emit.strided_slice(graph, node.input, used)
     graph.add("GatherElements", [table, indices], [node.output], axis=node.axis)
 
 
-def _take(graph: Builder, table: Value, indices: Value, axis: int) -> Value:
-    shape = (*dims(table)[:axis], *(dims(indices) or (1,)), *dims(table)[axis + 1 :])
-    return graph.emit("Gather", [table, indices], shape, axis=axis)
-
-
-def _indices(graph: Builder, indices: Value, size: int, wraps: bool) -> Value:
+def _indices(
+    graph: Builder, indices: Value, size: int, wraps: bool, shape: tuple[int, ...]
+) -> Value:
     """`indices` as QNN takes them: int32, and not negative."""
     start = -size if wraps else 0
     if indices.is_constant:
         data = indices.data
         graph.require(start <= data.min() and data.max() < size, "an index is out of range")
-        return graph.constant(data % size, "int32")
+        return graph.constant(data.reshape(shape) % size, "int32")
     # No visitor writes integers, so these are a partition's input, which the runtime can check.
-    narrow = graph.value(indices.shape, "int32")
-    type = "Cast" if indices.dtype == "int64" else "Reshape"
-    record(graph, type, [indices], dims(indices), narrow, _index_range=(start, size))
+    narrow = graph.value(shape, "int32")
+    if indices.dtype == "int64":
+        cast = graph.value(indices.shape, "int32")
+        graph.add("Cast", [indices], [cast], _index_range=(start, size))
+        emit.copy(graph, cast, narrow)
+    else:
+        graph.add("Reshape", [indices], [narrow], _index_range=(start, size))
     if not wraps:
         return narrow
     negative = elementwise(graph, "Less", narrow, graph.constant(0, "int32"))

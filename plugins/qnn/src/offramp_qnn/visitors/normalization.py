@@ -47,8 +47,9 @@ def _normalize(
     """Normalize over the axes from `first_axis` on."""
     require_float(graph, x)
     size = math.prod(dims(x)[first_axis:])
+    graph.require(size > 1, "QNN's norms are wrong over a single element")
     rows = graph.reshape(x, (*x.shape[:first_axis], size))
-    if rows.rank > 4:
+    if rows.rank > emit.SAFE_RANK:
         rows = graph.reshape(rows, (rows.numel // size, size))
     # Without a weight the op passes the validator and then fails to compile.
     operands = [rows, graph.constant(np.ones(size))]

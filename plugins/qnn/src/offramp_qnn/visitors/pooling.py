@@ -85,7 +85,7 @@ def _pads_natively(x: Value, axes: list[Axis]) -> bool:
     return (
         len(axes) == 2
         and dims(x)[-1] >= 32
-        and all((axis.kernel, axis.ends) == (3, (1, 1)) for axis in axes)
+        and all((axis.kernel, axis.ends) == (3, (1, 1)) and axis.size >= 3 for axis in axes)
         and axes[0].stride == axes[1].stride <= 2
     )
 
@@ -95,7 +95,7 @@ def _window_mean(graph: Builder, x: Value, *axes: Axis) -> Value:
         return graph.emit("ReduceMean", [x], _pooled(x, axes), axes=(1, 2), keep_dims=True)
     x = emit.pad_image(graph, x, [axis.ends for axis in axes])
     if any(axis.stride > 1 for axis in axes):
-        return _native(graph, "PoolAvg2d", x, _unpadded(axes), count_pad_for_edges=False)
+        return _native(graph, "PoolAvg2d", x, _unpadded(axes), count_pad_for_edges=True)
     kernel, channels = [axis.kernel for axis in axes], dims(x)[-1]
     weight = graph.constant(np.full((*kernel, 1, channels), 1 / math.prod(kernel)))
     return graph.emit(
@@ -111,7 +111,7 @@ def _window_mean(graph: Builder, x: Value, *axes: Axis) -> Value:
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
     graph.require(
         node.indices_output is None,
-        "return_indices=True: values that round to the same fp16 number could give another position",
+        "return_indices=True: values that round alike in fp16 could give another position",
     )
     axes = [
         dataclasses.replace(axis, dilation=dilation)

@@ -1,7 +1,8 @@
 """Reductions, running sums and softmax."""
 
 from offramp.sdk import Builder, ops, register_node_visitor
-from offramp_qnn.visitors.emit import require_float
+from offramp_qnn.visitors import emit
+from offramp_qnn.visitors.emit import SAFE_RANK, dims, require_float
 
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
 
@@ -11,7 +12,15 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
     graph.require(node.function in _REDUCTIONS, f"{node.function}: QNN has no such reduction")
     require_float(graph, node.input)
     type = _REDUCTIONS[node.function]
-    graph.add(type, [node.input], [node.output], axes=node.axes, keep_dims=node.keepdim)
+    x, axes, keepdim = node.input, node.axes, node.keepdim
+    if x.rank <= SAFE_RANK:
+        graph.add(type, [x], [node.output], axes=axes, keep_dims=keepdim)
+        return
+    for axis in reversed(axes):
+        outer, _, inner = dims(flat := emit.around(graph, x, axis))
+        flat = graph.emit(type, [flat], (outer, 1, inner), axes=(1,), keep_dims=True)
+        x = graph.reshape(flat, (*dims(x)[:axis], inner))
+    emit.copy(graph, x, node.output)
 
 
 @register_node_visitor
@@ -22,19 +31,24 @@ def arg_reduce(node: ops.ArgReduce, graph: Builder) -> None:
 @register_node_visitor
 def cumsum(node: ops.Cumsum, graph: Builder) -> None:
     require_float(graph, node.input)
-    graph.add(
-        "CumulativeSum", [node.input], [node.output], axis=node.axis, exclusive=False, reverse=False
-    )
+    x = emit.around(graph, node.input, node.axis)
+    sums = graph.emit("CumulativeSum", [x], x.shape, axis=1, exclusive=False, reverse=False)
+    emit.copy(graph, sums, node.output)
 
 
 @register_node_visitor
 def softmax(node: ops.Softmax, graph: Builder) -> None:
     require_float(graph, node.input)
-    type, last = "LogSoftmax" if node.log else "Softmax", node.input.rank - 1
-    if node.axis == last:
-        graph.add(type, [node.input], [node.output], axis=last)
+    x, axis = node.input, node.axis
+    if node.log and x.shape[axis] == 1:
+        # The native op is wrong over a single element.
+        emit.elementwise(graph, "Multiply", x, 0, output=node.output)
         return
-    swap = [*range(last + 1)]
-    swap[node.axis], swap[last] = last, node.axis
-    x = graph.permute(node.input, swap)
-    graph.add("Transpose", [graph.emit(type, [x], x.shape, axis=last)], [node.output], perm=swap)
+    if x.rank > SAFE_RANK:
+        x, axis = emit.around(graph, x, axis), 1
+    # The native ops take only the last axis.
+    swap, last = list(range(x.rank)), x.rank - 1
+    swap[axis], swap[last] = last, axis
+    x = graph.permute(x, swap)
+    result = graph.emit("LogSoftmax" if node.log else "Softmax", [x], x.shape, axis=last)
+    emit.copy(graph, graph.permute(result, swap), node.output)
