@@ -23,6 +23,8 @@ from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
 from offramp._ir.weights import Weights
 
 VERSION = 1
+# A report spells a node out wherever the plan refers to it.
+MAX_PLAN_TEXT = 1 << 28
 _LARGEST = (1 << 63) - 1
 
 
@@ -216,4 +218,8 @@ def _unpack_summary(table: schema.Summary) -> Summary:
     refusals = tuple(
         Refusal(node, r.backend, r.reason) for node, r in zip(refused, table.refusals, strict=True)
     )
+    mentioned = [*refused, *(node for partition in partitions for node in partition.nodes)]
+    text = sum(len(s) for n in mentioned for s in (n.name, n.op, n.module, n.source, n.package))
+    if text > MAX_PLAN_TEXT:
+        raise FormatError(f"its plan is over the limit of {MAX_PLAN_TEXT:,} characters")
     return Summary(partitions, refusals)

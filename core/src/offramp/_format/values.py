@@ -28,8 +28,8 @@ T = TypeVar("T")
 
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 48
-# Over the distinct size expressions of one buffer, which are slow to parse.
-MAX_EXPRESSION_TEXT = 1 << 18
+# Over the distinct size expressions of one buffer. See `_parsing_work`.
+MAX_EXPRESSION_WORK = 1 << 22
 
 _LONG = range(-(1 << 63), 1 << 63)
 _STORED_AS = {"py_bool": "bool", "py_float": "float64", "py_int": "int64"}
@@ -124,15 +124,13 @@ class Unpacker:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._sizes: dict[str, Dim] = {}
-        self._text_left = MAX_EXPRESSION_TEXT
+        self._work_left = MAX_EXPRESSION_WORK
 
     def size(self, text: str) -> Dim:
         if text not in self._sizes:
-            self._text_left -= len(text)
-            if self._text_left < 0:
-                raise FormatError(
-                    f"its size expressions exceed the limit of {MAX_EXPRESSION_TEXT:,} characters"
-                )
+            self._work_left -= _parsing_work(text)
+            if self._work_left < 0:
+                raise FormatError("its size expressions exceed the limit on their complexity")
             self._sizes[text] = dims.from_text(text)
         return self._sizes[text]
 
@@ -210,6 +208,24 @@ class Unpacker:
         if not 1 <= table.bits <= 64:
             raise FormatError(f"a {of} cannot have {table.bits} bits")
         return Quantization(scale=scale.data, zero_point=zero_point.data, bits=table.bits)
+
+
+def _parsing_work(text: str) -> int:
+    """Bounds the cost of `dims.from_text`, which rebuilds a polynomial at every operator."""
+    stack: list[tuple[int, int]] = []
+    work = 0
+    for token in text.split(" ", dims.MAX_TOKENS):
+        if token in ("+", "*", "//", "%", "max", "min", "==", "<") and len(stack) > 1:
+            (terms_a, atoms_a), (terms_b, atoms_b) = stack.pop(), stack.pop()
+            if token == "*":
+                stack.append((terms_a * terms_b, atoms_a * terms_b + atoms_b * terms_a))
+            else:
+                terms = terms_a + terms_b if token == "+" else max(terms_a, terms_b)
+                stack.append((terms, atoms_a + atoms_b + 1))
+        else:
+            stack.append((1, 1))
+        work += 16 + sum(stack[-1])
+    return work
 
 
 def _divides(groups: int, size: Dim) -> bool:
