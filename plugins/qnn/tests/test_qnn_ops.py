@@ -1,0 +1,191 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import offramp
+from cases import CASES
+from support import assert_close, assert_lowers, assert_refused, run_case
+
+lowers = partial(assert_lowers, backend="qnn", verify=False)
+LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def each(*functions):
+    return lambda *args: [function(*args) for function in functions]
+
+
+def named(names, *modules):
+    return [next(getattr(m, name) for m in modules if hasattr(m, name)) for name in names.split()]
+
+
+@pytest.mark.parametrize("shape", [(200,), (2, 3, 2, 4, 5)])
+def test_functions_and_activations(shape):
+    functions = named(
+        "abs neg square exp exp2 expm1 sin cos atan sinh cosh tanh erf sigmoid relu relu6 "
+        "hardtanh leaky_relu elu gelu silu hardswish hardsigmoid",
+        torch,
+        F,
+    )
+    lowers(each(*functions, partial(F.gelu, approximate="tanh")), randn(shape) * 2)
+
+
+def test_functions_of_positive_numbers():
+    functions = named("sqrt rsqrt reciprocal log log2 log10 log1p", torch)
+    powers = [partial(torch.pow, exponent=p) for p in (3, -2, 5, 1.5, -0.3)]
+    lowers(each(*functions, *powers, lambda x: 2**x), torch.rand(99) * 5 + 0.1)
+
+
+def test_functions_hold_far_from_zero_and_close_to_it():
+    def functions(far, near, angle):
+        return (
+            *each(torch.atan, torch.erf, torch.sigmoid, partial(F.gelu, approximate="tanh"))(far),
+            far.clamp(max=1).exp(),
+            *each(torch.expm1, torch.log1p, torch.sinh)(near),
+            *each(torch.sin, torch.cos)(angle),
+            far / far.flip(0),
+            near / near.flip(0),
+        )
+
+    far = torch.tensor([-6e4, -1e3, -100, -20, 20, 100, 1e3, 3e4])
+    lowers(functions, far, torch.tensor([-3e-4, 1e-5, 2e-5, 4e-4]), torch.arange(-100.0, 100))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((), (3,)), ((2, 1, 4), (3, 1)), ((2, 1, 3, 1, 5), (1, 4, 1, 6, 5))]
+)
+def test_arithmetic_broadcasts(left, right):
+    def arithmetic(x, y, keep):
+        results = each(*named("add sub mul div maximum minimum", torch))(x, y)
+        return *results, torch.where(keep, x, y), x * keep, y.clamp(2, 1), x.expand_as(results[0])
+
+    lowers(arithmetic, randn(left), torch.rand(right) + 0.5, randn(right) > 0)
+
+
+def test_logic_is_exact():
+    def logic(x, a, b):
+        return [torch.where(mask, x, 0) for mask in (a & b, a | b, a ^ b, ~a.T)]
+
+    lowers(logic, torch.ones(4, 4), randn(4, 4) > 0, randn(4, 4) > 0)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 7), (2, 3, 1, 4, 5)])
+def test_reductions(shape):
+    def reductions(x):
+        axes = range(x.ndim)
+        return (
+            [f(x, (0, -1)) for f in named("sum mean amax amin", torch)],
+            [f(x, axis) for f in named("softmax log_softmax cumsum", torch) for axis in axes],
+            x.sum(),
+        )
+
+    lowers(reductions, randn(shape) + 1)
+
+
+def test_products():
+    linear = nn.Linear(6, 3).requires_grad_(False)
+
+    def products(x, y, weight, bias):
+        return linear(x), F.linear(x, weight, bias), x @ y, x @ x.mT, weight @ y
+
+    lowers(products, randn(2, 1, 3, 4, 6), randn(3, 1, 6, 5), randn(7, 6), randn(7))
+
+
+def test_norms_survive_squares_beyond_fp16():
+    gain, shift = randn(5), randn(5)
+
+    def norms(x, weight):
+        return (
+            F.layer_norm(x, (5,)),
+            F.layer_norm(x, (5,), gain, shift),
+            F.layer_norm(x, (3, 5), weight, weight),
+            F.rms_norm(x, (5,), gain),
+            F.group_norm(x, 2, gain[:4], shift[:4]),
+            F.instance_norm(x),
+            F.batch_norm(x, gain[:4], shift[:4].abs() + 1),
+        )
+
+    lowers(norms, randn(2, 4, 3, 5) * 1000, randn(3, 5))
+
+
+def test_movement():
+    def movement(x):
+        return (
+            x.permute(2, 0, 3, 1).flatten(1),
+            x[1, :, 1::2],
+            x.flip(1, 3),
+            torch.cat(x.split([1, 3], 1)[::-1], 1),
+            [F.pad(x, (1, 2, 2, 0), mode) for mode in ("constant", "reflect", "replicate")],
+            F.pixel_shuffle(x, 2),
+            F.prelu(x, torch.tensor([0.1, -2, 3, 0.5])),
+            [F.interpolate(x, size) for size in ((10, 18), (7, 4))],
+            [F.interpolate(x, (7, 11), mode="bilinear", align_corners=a) for a in (False, True)],
+        )
+
+    lowers(movement, randn(2, 4, 5, 6))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_look_ups_use_exact_indices_and_check_their_range(dtype):
+    table = randn(5000, 3)
+
+    def look_ups(x, rows, columns, picks):
+        return F.embedding(rows, table), x[:, columns], x.gather(2, picks)
+
+    rows, columns = torch.tensor([[4999, 2049]], dtype=dtype), torch.tensor([-1, 2], dtype=dtype)
+    x, picks = randn(7, 3, 5), torch.randint(5, (6, 2, 4))
+    program = lowers(look_ups, x, rows, columns, picks)
+    for index in (-1, 5000, *[2**32 + 1] * (dtype == torch.int64)):
+        with pytest.raises(offramp.OfframpError, match=f"index {index} is out of range"):
+            program(x, torch.full_like(rows, index), columns, picks)
+
+
+def test_masks_of_the_lowest_float_work():
+    causal = torch.full((4, 4), LOWEST).triu(1)
+
+    def masked(x, keep, given):
+        scores = x + causal, x + (1 - keep) * LOWEST, x + given, x + causal + given
+        attention = [F.scaled_dot_product_attention(x, x, x, mask) for mask in (causal, given)]
+        return [s.softmax(-1) for s in scores], attention
+
+    keep = torch.tensor([1.0, 1, 0, 1])
+    lowers(masked, randn(1, 2, 4, 4), keep, ((1 - keep) * LOWEST).expand(4, 4).contiguous())
+
+
+def test_a_float16_model():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GELU(), nn.AvgPool2d(2, 2, 1), nn.Linear(4, 2))
+    lowers(model.half(), randn(1, 3, 8, 8).half())
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x > 1, "comparison"),
+        (lambda x: x.argmax(0), "another position"),
+        (lambda x: x.floor(), "whole step"),
+        (lambda x: x.long() + 1, "int64"),
+        (lambda x: x * 1e5, "fp16 ends at 65504"),
+    ],
+)
+def test_what_fp16_could_get_wrong_is_refused(function, reason):
+    assert_refused(function, torch.tensor([0.9999, 1.0001, 1.0002]), backend="qnn", reason=reason)
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"nan_propagation"}))
+def test_case(name):
+    run_case(name, ["qnn"])
+
+
+def test_nan_becomes_a_finite_number_and_leaves_other_rows_alone():
+    case = CASES["nan_propagation"]()
+    program = offramp.lower(case.module, case.args, backends=["qnn"], simulate=True)
+    for actual, expected in zip(program(*case.args), case.module(*case.args), strict=True):
+        assert actual.isfinite().all()
+        assert_close(actual[1], expected[1], 1e-2)

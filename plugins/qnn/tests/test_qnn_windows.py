@@ -1,0 +1,150 @@
+"""Pooling and convolution, where Qualcomm's own ops are silently wrong for many shapes."""
+
+import itertools
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import assert_lowers, assert_refused
+
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))]
+CHANNELS = (1, 2, 3, 4, 5, 8, 31, 32, 40, 64)
+# With verify off, nothing can hide a visitor's wrong answer by moving the node elsewhere.
+lowers = partial(assert_lowers, backend="qnn", verify=False)
+
+
+class Branches(nn.Module):
+    """Each layer on its own input. Every other one gets it channels-last, with no transpose."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, *images):
+        pairs = enumerate(zip(self.layers, images, strict=True))
+        return [layer(x.movedim(-1, 1) if n % 2 else x) for n, (layer, x) in pairs]
+
+
+class Draw(random.Random):
+    def sizes(self, axes, low, high):
+        square = self.random() < 0.5
+        return (self.randint(low, high),) * axes if square else self.each([high] * axes, low)
+
+    def each(self, highs, low=0):
+        return tuple(self.randint(low, high) for high in highs)
+
+    def flag(self):
+        return self.random() < 0.5
+
+    def window(self, axes):
+        kernel = self.sizes(axes, 1, 7 if axes < 3 else 3)
+        return kernel, self.sizes(axes, 1, 4), self.each([side // 2 for side in kernel])
+
+
+def average_pool(draw, axes):
+    divisor = [draw.choice([None, None, 5])] * (axes > 1)
+    kind = getattr(nn, f"AvgPool{axes}d")
+    return kind(*draw.window(axes), draw.flag(), draw.flag(), *divisor), draw.choice(CHANNELS)
+
+
+def max_pool(draw, axes):
+    dilation = draw.sizes(axes, 1, draw.choice([1, 1, 2]))
+    kind = getattr(nn, f"MaxPool{axes}d")
+    return kind(*draw.window(axes), dilation, ceil_mode=draw.flag()), draw.choice(CHANNELS)
+
+
+def convolution(draw, axes, transposed=False):
+    wide = draw.choice(CHANNELS)
+    groups, inputs, outputs = draw.choice([(1, wide, 5), (1, 3, wide), (wide, 1, 1), (3, 2, 4)])
+    kernel, stride, _ = draw.window(axes)
+    layer = getattr(nn, f"Conv{'Transpose' * transposed}{axes}d")(
+        groups * inputs,
+        groups * outputs,
+        kernel,
+        stride,
+        padding=draw.sizes(axes, 0, draw.choice([0, 3])),
+        dilation=draw.sizes(axes, 1, draw.choice([1, 1, 2]) if axes < 3 else 1),
+        groups=groups,
+        **({"output_padding": draw.each([step - 1 for step in stride])} if transposed else {}),
+    )
+    return layer, groups * inputs
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "make",
+    [average_pool, max_pool, convolution, partial(convolution, transposed=True)],
+    ids=["average", "max", "conv", "transposed"],
+)
+def test_random_shapes(make, seed):
+    draw, layers, images = Draw(seed), [], []
+    torch.manual_seed(seed)
+    while len(layers) < 24:
+        axes = draw.choice([1, 2, 2, 2, 2, 3])
+        layer, channels = make(draw, axes)
+        # Below zero, so that a padded zero would win a maximum.
+        x = (
+            torch.randn(draw.randint(1, 2), channels, *draw.each([20 if axes < 3 else 6] * axes, 1))
+            - 1
+        )
+        try:
+            expected = layer(x)
+        except RuntimeError:  # The window does not fit.
+            continue
+        if expected.numel() and expected.isfinite().all():
+            images.append(x.movedim(1, -1).contiguous() if len(layers) % 2 else x)
+            layers.append(layer)
+    lowers(Branches(layers).eval(), *images)
+
+
+def test_every_way_to_spell_an_average_pool():
+    kernels, strides, flags = (3, [2], [3, 2]), ([], [1], [2, 3]), (False, True)
+    grid = list(itertools.product(kernels, strides, (0, 1), flags, flags, (None, 4)))
+    lowers(lambda x: [F.avg_pool2d(x, *arguments) for arguments in grid], torch.randn(1, 3, 8, 9))
+
+
+def test_adaptive_and_global_pools():
+    def pools(x):
+        adaptive = [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), (4, 7), (None, 2), 13)]
+        return *adaptive, F.avg_pool2d(x, (9, 10)), F.max_pool2d(x, (9, 10))
+
+    lowers(pools, torch.randn(2, 3, 9, 10))
+
+
+def test_pools_that_pad_natively():
+    def pools(x):
+        means = [F.avg_pool2d(x, 3, s, 1, False, count) for s in (1, 2) for count in (False, True)]
+        return *means, F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 3, 1, 1)
+
+    lowers(pools, torch.randn(1, 40, 7, 10) - 2)
+
+
+def test_the_models_own_padding_is_not_merged_into_a_pool():
+    def pools(x):
+        return F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2), F.max_pool2d(F.pad(x, (1, 0, 1, 0)), 2)
+
+    lowers(pools, torch.randn(1, 3, 8, 9) - 2)
+
+
+def test_strided_stems_and_weights_computed_at_run_time():
+    stem = nn.Conv2d(3, 8, 7, 2).requires_grad_(False)
+
+    def convolutions(x, weight, bias):
+        return (
+            stem(x.permute(0, 3, 1, 2)),
+            F.conv2d(x, weight, bias, stride=2),
+            F.conv_transpose2d(x, weight.transpose(0, 1), bias, stride=2, output_padding=1),
+        )
+
+    lowers(convolutions, torch.randn(1, 12, 13, 3), torch.randn(5, 12, 3, 2), torch.randn(5))
+
+
+def test_the_validators_reason_is_passed_on():
+    layer, x = nn.Conv3d(2, 2, 2, dilation=2), torch.randn(1, 2, 4, 4, 4)
+    assert_refused(
+        layer, x, backend="qnn", reason="validator rejects Conv3d: .*expected equal to 1"
+    )
