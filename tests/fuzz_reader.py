@@ -1,15 +1,18 @@
 """Fuzzes the readers of programs and op lists with atheris.
 
-    python tests/fuzz_reader.py CORPUS_DIRECTORY -max_total_time=1200 -timeout=10
+    python tests/fuzz_reader.py CORPUS_DIRECTORY -max_total_time=1200 -max_len=8192 -timeout=60
 
 Anything but an `OfframpError` is a finding. The tests replay those kept in tests/fuzz_findings/.
 """
 
 import contextlib
 import functools
+import random
 import sys
 import tempfile
 from pathlib import Path
+
+WORDS = ["", "class", "tuple", "bigint", "bfloat16", "py_float", "n 0 //", "n n *", "0 n -1 * +"]
 
 
 @functools.cache
@@ -49,11 +52,50 @@ def read(data, scratch):
         convention.arrays(convention.leaves(([np.ones((4, 3), "f")], 2), {"gain": 0.5}))
 
 
+def edited(data, generator):
+    """`data` with one field changed, so that it passes the codec and reaches the later checks."""
+    from offramp._format import codec, container, oplist, schema
+
+    def parts(item):
+        yield item
+        for part in item if isinstance(item, tuple) else ():
+            yield from parts(part)
+
+    def change(item):
+        if hasattr(item, "_fields"):
+            field = generator.choice(item._fields)
+            return item._replace(**{field: change(getattr(item, field))})
+        if isinstance(item, tuple) and item:
+            at = generator.randrange(len(item))
+            new = generator.choices([(), (item[at],) * 2, (change(item[at]),)], [1, 1, 8])[0]
+            return (*item[:at], *new, *item[at + 1 :])
+        if isinstance(item, int):
+            return generator.choice([item // 2, *range(-2, 12), 2**31, 2**63 - 1, -(2**63)])
+        if isinstance(item, str):
+            return generator.choice(
+                [part for part in parts(table) if isinstance(part, str)] + WORDS
+            )
+        return item
+
+    if data[4:8] == oplist.IDENTIFIER:
+        table = codec.decode(schema.OpList, data, oplist.IDENTIFIER)
+        return codec.encode(change(table), oplist.IDENTIFIER)
+    size = int.from_bytes(data[8:12], "little")
+    table = codec.decode(schema.Program, data[:size], container.IDENTIFIER)
+    return container.frame(codec.encode(change(table), container.IDENTIFIER)) + data[size:]
+
+
 def main():
     import atheris
 
     with atheris.instrument_imports(include=["offramp"]):
-        import offramp._runtime.program  # noqa: F401
+        import offramp._runtime.program
+
+    def mutate(data, max_size, seed):
+        if seed % 4 == 0:
+            with contextlib.suppress(offramp.OfframpError):
+                return edited(data, random.Random(seed))[:max_size]
+        return atheris.Mutate(data, max_size)
 
     corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
@@ -61,7 +103,8 @@ def main():
     (corpus / "program").write_bytes(file)
     (corpus / "oplist").write_bytes(step.payload)
     with tempfile.TemporaryDirectory() as directory:
-        atheris.Setup(sys.argv, functools.partial(read, scratch=Path(directory, "input")))
+        target = functools.partial(read, scratch=Path(directory, "input"))
+        atheris.Setup(sys.argv, target, custom_mutator=mutate)
         atheris.Fuzz()
 
 

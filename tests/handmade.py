@@ -157,16 +157,19 @@ def rich_executable():
         Compiled(data=b"\0binary\xff", info={"sdk": "2.1"}),
     )
     operand, never = f32(3), Value.of(np.array(False))
+    carry, row, last = f32(3), f32(3), f32(3)
     same = Block((operand,), (operand,), ())
     controls = (
         Control("cond", (Value("py_bool", (), np.array(True)), total), (picked,), (same, same)),
         Control("while_loop", (picked,), (looped,), (Block((operand,), (never,), ()), same)),
-        Control("map", (y,), (stacked,), (same,), 1),
+        Control(
+            "map", (looped, y), (last, stacked), (Block((carry, row), (row, carry), ()),), 1, 1
+        ),
     )
     pair = Tree("namedtuple", (LEAF, Tree("literal")), ("a", "b"), "Pair")
     return executable(
         [x, count, total],
-        [stacked, y, looped],
+        [stacked, y, last],
         [first, *controls],
         state=[np.float32([1, 2, 3])],
         weights=weights,

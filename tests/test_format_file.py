@@ -189,6 +189,7 @@ def changed(item, route, new):
         ("main.steps.1.control.bodies", (), "does not fit its bodies"),
         ("main.steps.2.control.bodies.1.outputs", (), "does not fit its bodies"),
         ("main.steps.3.control.mapped", 2, "does not fit its bodies"),
+        ("main.steps.3.control.carried", -1, "does not fit its bodies"),
         ("state.0.value", 0, "no initial value"),
         ("signature.mutated", (2,), "mutated input does not exist"),
         ("signature.symbols", (), "does not exist"),
@@ -218,10 +219,10 @@ def test_random_edits_and_past_findings_raise_only_our_errors(tmp_path):
     file, step, _ = fuzz_reader.seeds()
     samples = [finding.read_bytes() for finding in TESTS.glob("fuzz_findings/*")]
     generator = random.Random(0)
-    for seed in [file, step.payload] * 200:
+    for seed in [file, step.payload] * 100:
         data = bytearray(seed)
         data[generator.randrange(16, len(data))] = generator.choice([0, 1, 2, 4, 8, 127, 255])
-        samples.append(bytes(data))
+        samples += [bytes(data), fuzz_reader.edited(seed, generator)]
     for sample in samples:
         fuzz_reader.read(sample, tmp_path / "sample")
 

@@ -87,6 +87,14 @@ def test_map_stacks_its_rows(rows):
     np.testing.assert_array_equal(program(X[:rows], X)[0], np.outer(X[:rows], X), strict=True)
 
 
+def test_map_carries_values_from_row_to_row():
+    xs, total, before = f32(3), f32(), f32(3)
+    body = block(lambda total, x: [total + x, total], [f32(), f32()], [f32(), f32()])
+    scan = Control("map", (Value.of(np.array(10, "f4")), xs), (total, before), (body,), 1, 1)
+    results = Program(executable([xs], [total, before], [scan]))(X)
+    assert [result.tolist() for result in results] == [16, [10, 11, 13]]
+
+
 def test_a_body_never_gets_an_array_of_another_size_than_it_declares():
     x, y, body = f32(N), f32(N), block(None, [f32(2 * N)], [f32(N)])
     cond = Control("cond", (Value.of(np.array(True)), x), (y,), (body, body))

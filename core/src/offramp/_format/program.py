@@ -40,7 +40,8 @@ def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list
     def pack_step(step: Step | Control) -> schema.Step:
         inputs, outputs = packer.positions(step.inputs), packer.positions(step.outputs)
         if isinstance(step, Control):
-            control = schema.Control(step.kind, tuple(map(pack_block, step.bodies)), step.count)
+            bodies = tuple(map(pack_block, step.bodies))
+            control = schema.Control(step.kind, bodies, step.count, step.carried)
             return schema.Step(inputs, outputs, control=control)
         delegate = schema.Delegate(
             step.backend,
@@ -88,7 +89,7 @@ def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> E
         control, delegate = step.control, step.delegate
         if control and not delegate:
             bodies = tuple(map(unpack_block, control.bodies))
-            return Control(control.kind, inputs, outputs, bodies, control.mapped)
+            return Control(control.kind, inputs, outputs, bodies, control.mapped, control.carried)
         if control or not delegate:
             raise FormatError("a step must be either a delegate or control flow")
         compiled = None

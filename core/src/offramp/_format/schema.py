@@ -106,6 +106,7 @@ class Control(NamedTuple):
     kind: str
     bodies: "tuple[Block, ...]" = ()
     mapped: int = 0
+    carried: int = 0
 
 
 class Step(NamedTuple):

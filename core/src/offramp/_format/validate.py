@@ -130,12 +130,14 @@ def _control_fits(control: Control) -> bool:
                 and _agree(inputs[: len(outputs)], outputs)
             )
         case "map", (body,):
-            mapped, others = inputs[: control.count], inputs[control.count :]
+            start, end = control.carried, control.carried + control.count
+            carried, mapped, stacked = inputs[:start], inputs[start:end], outputs[start:]
             return (
-                0 < control.count <= len(inputs)
-                and all(value.rank for value in (*mapped, *outputs))
-                and _agree(body.inputs, [*map(_row, mapped), *others])
-                and _agree(body.outputs, [*map(_row, outputs)])
+                0 <= start < end <= len(inputs)
+                and all(value.rank for value in (*mapped, *stacked))
+                and _agree(outputs[:start], carried)
+                and _agree(body.inputs, [*carried, *map(_row, mapped), *inputs[end:]])
+                and _agree(body.outputs, [*carried, *map(_row, stacked)])
             )
     return False
 

@@ -40,6 +40,11 @@ def shape_of(value: Value, sizes: Mapping[str, int]) -> tuple[int | None, ...]:
         raise InputError(f"with inputs of these sizes, a {value} divides by zero") from None
 
 
+def empty(value: Value, sizes: Mapping[str, int]) -> Array:
+    """The array for a value that has no elements in this call."""
+    return np.zeros([size or 0 for size in shape_of(value, sizes)], storage_dtype(value.dtype))
+
+
 class Boundary:
     """Holds arrays to the types of `values`, since the next engine trusts what it is given."""
 
@@ -102,21 +107,20 @@ def _owner(array: Array) -> Array:
     return array
 
 
-def owners(arrays: Sequence[Any]) -> set[int]:
-    """Identifies the memory of `arrays`, for as long as they live."""
-    return {id(_owner(array)) for array in arrays if type(array) is np.ndarray}
+def make_private(outputs: list[Any], inputs: Sequence[Any]) -> None:
+    """Replace each output with a copy, unless it surely shares memory with no input or output.
 
-
-def private(array: Any, taken: set[int]) -> Any:
-    """`array`, or a copy unless its memory is surely nobody else's. Adds that memory to `taken`.
-
-    A step may return a view of an input, of the state or of a weight. Memory that NumPy did not
-    allocate, such as a torch tensor's, could be any of those.
+    A step may return a view of an input, of the state or of a weight, which is read-only. Memory
+    that NumPy did not allocate, such as a torch tensor's, could be any of those.
     """
-    if type(array) is not np.ndarray:
-        return array
-    owner = _owner(array)
-    if id(owner) in taken or owner.base is not None or not array.flags.writeable:
-        return array.copy()
-    taken.add(id(owner))
-    return array
+    taken = set()
+    for array in inputs:
+        if type(array) is np.ndarray:
+            taken.add(id(_owner(array)))
+    for position, array in enumerate(outputs):
+        if type(array) is np.ndarray:
+            owner = array if array.base is None else _owner(array)
+            if id(owner) in taken or owner.base is not None or not array.flags.writeable:
+                outputs[position] = array.copy()
+            else:
+                taken.add(id(owner))

@@ -9,8 +9,8 @@ import numpy as np
 
 from offramp._errors import FormatError, InputError
 from offramp._ir.executable import Block, Control, Step
-from offramp._ir.values import Value, storage_dtype
-from offramp._runtime.arrays import Boundary, constant, shape_of
+from offramp._ir.values import Value
+from offramp._runtime.arrays import Boundary, constant, empty
 
 # From dense inputs and the value of each symbol to a new list of dense outputs.
 Runner: TypeAlias = Callable[[Sequence[Any], Mapping[str, int]], list[Any]]
@@ -102,19 +102,18 @@ def _while_loop(
 def _map(
     control: Control, bodies: Sequence[Runner], inputs: Sequence[Any], sizes: Mapping[str, int]
 ) -> list[Any]:
-    mapped, others = inputs[: control.count], inputs[control.count :]
+    start, end = control.carried, control.carried + control.count
+    carried, mapped, others = inputs[:start], inputs[start:end], inputs[end:]
     if len({len(array) for array in mapped}) != 1:
         raise InputError("the tensors that the model maps over differ in length")
-    rows = [
-        bodies[0]([*(array[row, ...] for array in mapped), *others], sizes)
-        for row in range(len(mapped[0]))
-    ]
+    rows = []
+    for row in range(len(mapped[0])):
+        outputs = bodies[0]([*carried, *(array[row, ...] for array in mapped), *others], sizes)
+        carried = outputs[:start]
+        rows.append(outputs[start:])
     try:
         if rows:
-            return [np.stack(column) for column in zip(*rows, strict=True)]
-        return [
-            np.empty([0, *(size or 0 for size in shape_of(v, sizes)[1:])], storage_dtype(v.dtype))
-            for v in control.outputs
-        ]
+            return [*carried, *map(np.stack, zip(*rows, strict=True))]
+        return [*carried, *(empty(value, sizes) for value in control.outputs[start:])]
     except ValueError as error:
         raise InputError(f"the results of a map cannot be stacked: {error}") from None

@@ -13,7 +13,7 @@ from offramp._format import container
 from offramp._format.container import PathLike
 from offramp._ir.executable import Executable
 from offramp._plugin import discovery
-from offramp._runtime.arrays import Boundary, constant, owners, private
+from offramp._runtime.arrays import Boundary, constant, make_private
 from offramp._runtime.blocks import inconsistent, steps_in
 from offramp._runtime.calling import Convention
 from offramp._runtime.session import Session
@@ -77,9 +77,8 @@ class Program:
             if self._updated:
                 results = self._run_and_update(leaves, arrays, sizes, self._updated)
             else:
-                outputs = (session.run or session.open())(arrays, sizes)
-                taken = owners(arrays)
-                results = [private(output, taken) for output in outputs]
+                results = (session.run or session.open())(arrays, sizes)
+                make_private(results, arrays)
         return convention.results(results, as_torch)
 
     def _run_and_update(
@@ -89,9 +88,10 @@ class Program:
         convention, session = self._convention, self._session
         targets = convention.targets(leaves) if self._executable.signature.mutated else []
         outputs = (session.run or session.open())([*arrays, *self._state], sizes)
-        taken = owners(arrays)
-        new = [private(a, taken) for a in updated.check(outputs[convention.result_count :], sizes)]
-        results = [private(output, taken) for output in outputs[: convention.result_count]]
+        results = outputs[: convention.result_count]
+        new = updated.check(outputs[convention.result_count :], sizes)
+        make_private(new, arrays)
+        make_private(results, [*arrays, *new])
         convention.write_back(leaves, targets, new[: len(targets)])
         self._state = new[len(targets) :]
         return results

@@ -6,16 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from offramp._errors import EngineError, OfframpError, PluginError
 from offramp._ir.executable import Step
-from offramp._ir.values import storage_dtype
 from offramp._ir.weights import Weights
 from offramp._plugin import discovery
 from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
 from offramp._plugin.discovery import Plugin, blame
-from offramp._runtime.arrays import Boundary
+from offramp._runtime.arrays import Boundary, empty
 
 MAX_THREADS = 1024
 # Beyond this, the small operators of most models lose more to synchronization than they gain.
@@ -112,15 +109,9 @@ class StepRunner:
     def run(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
         try:
             if self._may_be_empty and all(0 in shape for shape in self._outputs.shapes(sizes)):
-                return self._empty_outputs(sizes)
+                return [empty(value, sizes) for value in self._step.outputs]
             outputs = self._adapter.run(inputs, sizes)
         except (Exception, SystemExit):
             with blame(self._package, f"running partition {self._step.partition}"):
                 raise
         return self._outputs.check(outputs, sizes)
-
-    def _empty_outputs(self, sizes: Mapping[str, int]) -> list[Any]:
-        return [
-            np.empty([size or 0 for size in shape], storage_dtype(value.dtype))
-            for value, shape in zip(self._step.outputs, self._outputs.shapes(sizes), strict=True)
-        ]
