@@ -36,6 +36,8 @@ class SizedGraph:
 
 def check_types(graph: Subgraph) -> None:
     """Raise `FormatError` for whatever is wrong at every size."""
+    if not set(graph.inputs) <= {value for op in graph.ops for value in op.inputs}:
+        raise FormatError("an XNNPACK partition ignores one of its inputs; lower the model again")
     for op in graph.ops:
         if problem := _type_problem(op):
             raise FormatError(f"{_name(op)} {problem}; lower the model again")

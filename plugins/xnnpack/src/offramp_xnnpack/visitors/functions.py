@@ -51,7 +51,8 @@ def _log1p(x: Tensor) -> Tensor:
 
 def _sqrt(x: Tensor) -> Tensor:
     # XNNPACK's is not exact at squares, is wrong above 8e37, and gives NaN for infinity.
-    return x**0.5
+    # The clamp is for -inf, whose powers are not NaN.
+    return x.clamp(-1) ** 0.5
 
 
 def _reduce_turns(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,7 +147,7 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "trunc": _trunc,
     "reciprocal": lambda x: 1 / x,
     "sqrt": _sqrt,
-    "rsqrt": lambda x: x**-0.5,
+    "rsqrt": lambda x: x.clamp(-1) ** -0.5,
     "exp": exp,
     "exp2": lambda x: x.like(2) ** x,
     "expm1": _expm1,
@@ -216,13 +217,18 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     return base**exponent
 
 
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
+    # XNNPACK's gives 0 for a divisor of 0.
+    return a.binary("modulus", b) + 0 / b
+
+
 def _wraps(rest: Tensor, divisor: Tensor) -> Tensor:
     """1 where the rest of a truncating division has the other sign than the divisor."""
     return (rest.apply("sign") * divisor.apply("sign") * -1).clamp(0)
 
 
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
-    rest = a.binary("modulus", b)
+    rest = _fmod(a, b)
     return rest + select(_wraps(rest, b), b, b.like(0))
 
 
@@ -241,7 +247,7 @@ BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "floor_divide": _floor_divide,
     "trunc_divide": lambda a, b: _trunc(a / b),
     "remainder": _remainder,
-    "fmod": lambda a, b: a.binary("modulus", b),
+    "fmod": _fmod,
     "pow": _pow,
     "maximum": lambda a, b: _extreme("maximum", a, b),
     "minimum": lambda a, b: _extreme("minimum", a, b),

@@ -64,7 +64,7 @@ def flip(node: ops.Flip, graph: Builder) -> None:
 
 
 def flipped(x: Tensor, axis: int) -> Tensor:
-    """Reverse a few blocks, then the inside of all of them at once: a logarithmic count of nodes."""
+    """Reverse a few blocks, then the inside of all of them at once, in log(size) steps."""
     size = int(x.shape[axis])
     if x.is_constant:
         return Tensor.of(x.graph, x.graph.derive(lambda a: np.flip(a, axis), [x.value], x.shape))

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, Builder, Dim, Value
+from offramp.sdk import Array, Builder, Dim, Sym, Value
 from offramp_xnnpack.binding import MAX_CONCATENATED, MAX_RANK
 
 INF = math.inf
+_STORED_FILL = 4096
 _ON_CONSTANTS: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -45,9 +46,9 @@ class Tensor:
     @classmethod
     def full(cls, graph: Builder, shape: Sequence[Dim], fill: float | Dim) -> Tensor:
         """A tensor of one number. Either may be dynamic."""
-        if all(isinstance(n, int | float) for n in (*shape, fill)):
-            return cls.of(graph, graph.derive(lambda: np.full(shape, fill), [], shape))
         count = math.prod(shape)
+        if isinstance(count, int) and count <= _STORED_FILL and not isinstance(fill, Sym):
+            return cls.of(graph, graph.constant(np.full(count, fill))).reshape(shape)
         seed = cls.of(graph, graph.constant([0.0]))
         return seed.pad({0: (count, 0)}, fill).slice(0, 0, count).reshape(shape)
 

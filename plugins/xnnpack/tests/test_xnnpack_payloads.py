@@ -1,0 +1,154 @@
+"""Payloads as the serializer rewrites them, and as somebody may have edited them."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import offramp
+from cases import net
+from offramp.sdk import Delegate, FormatError, RunSettings, Serializer, Value, Weights
+from offramp_xnnpack import serializer
+from offramp_xnnpack.runtime.adapter import XnnpackAdapter
+from offramp_xnnpack.runtime.nodes import NODES
+
+
+@pytest.fixture(scope="module")
+def graph():
+    """The partition of a model that has every kind of node."""
+
+    def forward(m, x):
+        y = m.depthwise(m.conv(F.pad(x, (1, 0, 0, 1))).relu())
+        y = F.avg_pool2d(F.max_pool2d(m.up(y), 2), 2, padding=1)
+        y = F.interpolate(y, (3, 5), mode="bilinear").flatten(2)
+        z = F.elu(m.fc(y)).softmax(-1) @ torch.cat([y, y], 1)[:, :6]
+        return z.pow(2).mean(-1), F.leaky_relu(z) > 0
+
+    module = net(
+        forward,
+        conv=nn.Conv2d(2, 4, 3),
+        depthwise=nn.Conv2d(4, 4, 7, padding=3, groups=4),
+        up=nn.ConvTranspose2d(4, 4, 3, 2),
+        fc=nn.Linear(15, 6),
+    )
+    graphs, optimize = [], serializer.optimize
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serializer, "optimize", lambda g: graphs.append(optimize(g)) or graphs[-1])
+        offramp.lower(module.eval(), (torch.randn(1, 2, 8, 9),), backends=["xnnpack"])
+    (only,) = graphs
+    return only
+
+
+def run(graph):
+    weights = Weights()
+    delegate = Delegate(
+        payload=Serializer(None).serialize(graph, weights),
+        payload_version=1,
+        weights=weights,
+        options=None,
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+    )
+    adapter = XnnpackAdapter(delegate, RunSettings(threads=1, simulate=False, shared={}))
+    try:
+        return adapter.run([np.ones(value.shape, value.dtype) for value in graph.inputs], {})
+    finally:
+        adapter.close()
+
+
+def test_rewrites(graph):
+    first, *pieces = (op for op in graph.ops if op.type == "convolution_2d")
+    assert first.attributes["output_min"] == 0
+    assert first.attributes["padding"] == (0, 0, 1, 1)
+    assert [op.inputs[1].shape[1:3] for op in pieces] == [(3, 7), (1, 7), (3, 7)]
+    assert len({op.origin for op in pieces}) == 1
+    assert all(op.origin for op in graph.ops)
+    assert "reduce_mean_squared" in {op.type for op in graph.ops}
+
+
+def with_op(graph, old, new):
+    return replace(graph, ops=tuple(new if op is old else op for op in graph.ops))
+
+
+def with_value(graph, old, shape, dtype="float32"):
+    new = Value(dtype, shape, np.ones(shape, dtype) if old.is_constant else None)
+
+    def swap(values):
+        return tuple(new if value is old else value for value in values)
+
+    ops = tuple(replace(op, inputs=swap(op.inputs), outputs=swap(op.outputs)) for op in graph.ops)
+    return replace(graph, inputs=swap(graph.inputs), outputs=swap(graph.outputs), ops=ops)
+
+
+def test_edits_that_would_reach_outside_a_buffer(graph):
+    conv = next(op for op in graph.ops if op.type == "convolution_2d")
+    wider = replace(conv, attributes={**conv.attributes, "padding": (9, 9, 9, 9)})
+    for edited, problem in [
+        (with_value(graph, conv.inputs[1], (4, 3, 3, 1)), "weights do not fit"),
+        (with_value(graph, conv.inputs[2], (3,)), "weights do not fit"),
+        (with_value(graph, conv.inputs[1], conv.inputs[1].shape, "int8"), "does not take"),
+        (with_value(graph, graph.outputs[0], (1, 1)), "it writes"),
+        (with_op(graph, conv, wider), "it writes"),
+        (with_op(graph, conv, replace(conv, type="rope")), "unknown"),
+    ]:
+        with pytest.raises(FormatError, match=problem):
+            run(edited)
+
+
+ODD = [0, 1, 2, 3, 7, -1, 2**31 - 1, 2**32 + 1, 2**62, 0.5, math.nan, math.inf, True, None, "x", ()]
+
+
+def mutated(graph, rng):
+    def odd(item):
+        if isinstance(item, tuple) and item and rng.random() < 0.8:
+            position = rng.randrange(len(item))
+            return (
+                *item[:position],
+                *rng.choices(ODD, k=rng.choice([0, 1, 1, 1, 2])),
+                *item[position + 1 :],
+            )
+        return rng.choice(ODD)
+
+    op = rng.choice(graph.ops)
+    earlier = graph.ops[: graph.ops.index(op) + 1]
+    match rng.randrange(5):
+        case 0:
+            return with_op(graph, op, replace(op, type=rng.choice(list(NODES))))
+        case 1:
+            values = [value for other in earlier for value in other.inputs]
+            inputs = (*op.inputs[: rng.randrange(3)], *rng.choices(values, k=rng.randrange(3)))
+            return with_op(graph, op, replace(op, inputs=inputs))
+        case 2:
+            value = rng.choice(op.inputs + op.outputs)
+            shape = [rng.choice([n, n, n, n, n + 1, 1, 0]) for n in value.shape][
+                rng.random() < 0.2 :
+            ]
+            return with_value(graph, value, tuple(shape), rng.choice([value.dtype] * 4 + ["bool"]))
+    name = rng.choice([*op.attributes, "output_min"])
+    attributes = {**op.attributes, name: odd(op.attributes.get(name))}
+    return with_op(graph, op, replace(op, attributes=attributes))
+
+
+def sweep(graph, count):
+    rng, outcomes = random.Random(count), Counter()
+    for _ in range(count):
+        edited = mutated(graph, rng)
+        try:
+            results = run(edited)
+        except offramp.OfframpError:
+            outcomes["refused"] += 1
+        else:
+            assert [array.shape for array in results] == [value.shape for value in edited.outputs]
+            outcomes["ran"] += 1
+    assert min(outcomes["refused"], outcomes["ran"]) > count // 20
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
+def test_random_edits_run_or_are_refused(graph, count):
+    sweep(graph, count)
