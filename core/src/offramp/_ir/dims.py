@@ -15,8 +15,6 @@ from typing import Any, NoReturn, TypeAlias
 
 from offramp._errors import FormatError, Refused
 
-Dim: TypeAlias = "int | Sym"
-Shape: TypeAlias = "tuple[Dim, ...]"
 Atom: TypeAlias = "str | tuple[str, Dim, Dim]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
@@ -107,6 +105,10 @@ class Sym:
         ).replace("+ -", "- ")
 
 
+Dim: TypeAlias = int | Sym
+Shape: TypeAlias = tuple[Dim, ...]
+
+
 def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     if isinstance(dim, Sym):
         return dim._terms
@@ -160,6 +162,14 @@ def apply(function: str, a: Dim, b: Dim) -> Dim:
 def symbols(dims: Iterable[Dim]) -> frozenset[str]:
     """The names that these sizes depend on."""
     return frozenset().union(*(dim._symbols for dim in dims if isinstance(dim, Sym)))
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether the size is a sum of products of symbols, and so never below zero."""
+    return all(
+        scale >= 0 and all(isinstance(atom, str) for atom in monomial)
+        for monomial, scale in _terms(dim)
+    )
 
 
 def substitute(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:

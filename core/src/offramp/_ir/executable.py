@@ -97,8 +97,10 @@ class Control:
     | kind | inputs | bodies |
     |---|---|---|
     | cond | predicate, operands | if true, if false: each takes the operands |
-    | while_loop | carried values, others | condition, body: each takes all; the body gives the carried |
-    | map | `count` tensors to map over axis 0, others | one, whose results are stacked |
+    | while_loop | carried values, others | condition, body (gives the carried): each takes all |
+    | map | `carried` values, `count` tensors to walk along axis 0, others | one |
+
+    A map's body gives the next carried values, then results that are stacked. So it is also a scan.
     """
 
     kind: str
@@ -106,6 +108,7 @@ class Control:
     outputs: tuple[Value, ...]
     bodies: tuple[Block, ...]
     count: int = 0
+    carried: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,8 @@ class Origin:
     """Where a node stands in the user's model. The nodes of a decomposition share one."""
 
     name: str
+    # The op as exported, before it was made out-of-place or given its plainest spelling.
+    op: str = ""
     module: str = ""
     source: str = ""
     # The class names of the enclosing modules, for `exclude_modules`.
@@ -48,10 +50,16 @@ class Node:
     # Random or effectful: it is never folded, merged, dropped or reordered among its kind.
     ordered: bool = False
     bodies: tuple[Graph, ...] = ()
+    # The nodes that were folded into this one.
+    absorbed: tuple[Origin, ...] = ()
 
     def values(self) -> Iterator[Value]:
         """Every tensor operand, constants and repeats included."""
         return values_in(tuple(self.args.values()))
+
+    def operands(self) -> list[Value]:
+        """The distinct operands that are computed at run time."""
+        return [value for value in dict.fromkeys(self.values()) if not value.is_constant]
 
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
@@ -62,6 +70,19 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+
+
+def drop_dead_nodes(graph: Graph) -> None:
+    """Remove the nodes that nothing needs, and set the results that nothing reads to None."""
+    needed = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if node.ordered or not needed.isdisjoint(node.outputs):
+            if not node.bodies:
+                node.outputs = tuple(value if value in needed else None for value in node.outputs)
+            needed.update(node.values())
+            kept.append(node)
+    graph.nodes = kept[::-1]
 
 
 def leaves(argument: Any) -> Iterator[Any]:

@@ -36,6 +36,8 @@ class Backend:
         payload_version: The newest payload version that the plugin writes and reads.
         tolerance: How far one op may be from PyTorch, as a share of its largest output; or a
             function from the options to that.
+        largest: The largest magnitude that the engine's floats hold, if less than their dtype's;
+            or a function from the options to that. `verify` names the node that exceeds it.
         priority: With `backends=None`, higher goes first.
         dtypes: The dtypes that the engine takes for values computed at run time.
         max_rank: The highest rank that it takes, if there is one.
@@ -52,6 +54,7 @@ class Backend:
     options: type = NoOptions
     payload_version: int = 1
     tolerance: float | Callable[..., float] = 1e-4
+    largest: float | Callable[..., float | None] | None = None
     priority: int = 0
     dtypes: Collection[str] = ("float32",)
     max_rank: int | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -106,6 +106,3 @@ class Call(View):
 
 def call_of(node: Node) -> Call:
     return Call(op=node.op, outputs=node.outputs, arguments=node.args, defaults=node.defaults)
-
-
-Reader = Callable[[Node], View | None]

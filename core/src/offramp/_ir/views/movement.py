@@ -1,5 +1,7 @@
 """Views that move, select or make elements without arithmetic."""
 
+from __future__ import annotations
+
 from offramp._ir.dims import Dim
 from offramp._ir.values import Value
 from offramp._ir.views.base import View

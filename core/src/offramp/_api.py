@@ -1,0 +1,137 @@
+"""`partition` and `lower`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.export import ExportedProgram
+
+from offramp._errors import OfframpError
+from offramp._frontend.batch_norm import fold_batch_norms
+from offramp._frontend.export import export, positional_names
+from offramp._frontend.model import import_program
+from offramp._lowering.claims import Policy
+from offramp._lowering.exclusions import Exclusions
+from offramp._lowering.job import Job
+from offramp._lowering.recording import Target
+from offramp._plugin import discovery
+from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend
+from offramp._report.plan import Plan
+from offramp._runtime.program import Program
+
+Backends: TypeAlias = Sequence[str | ConfiguredBackend] | None
+
+
+def partition(
+    model: torch.nn.Module | ExportedProgram,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Backends = None,
+    dynamic_shapes: Any = None,
+    exclude_ops: Iterable[Any] = (),
+    exclude_modules: Iterable[Any] = (),
+    fallback: bool = True,
+) -> Plan:
+    """Decide what runs where. This needs no engine and no vendor's SDK.
+
+    Args:
+        model: A module in eval mode, or an exported program, which needs no example inputs.
+        args: Example positional inputs.
+        kwargs: Example keyword inputs.
+        backends: Names, or results of `backend()`, tried in order for each node. None means all
+            that run natively here. `host` and `torch` always follow.
+        dynamic_shapes: As for `torch.export.export`.
+        exclude_ops: Ops to run in PyTorch, such as "aten.gelu" or `torch.ops.aten.add.Tensor`.
+        exclude_modules: Modules to run in PyTorch: paths (`*` is a wildcard), classes or objects.
+        fallback: If False, any `torch` partition is an error.
+    """
+    return make_plan(
+        model,
+        args,
+        kwargs,
+        backends=backends,
+        dynamic_shapes=dynamic_shapes,
+        exclude_ops=exclude_ops,
+        exclude_modules=exclude_modules,
+        fallback=fallback,
+    )
+
+
+def lower(
+    model: torch.nn.Module | ExportedProgram,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Backends = None,
+    dynamic_shapes: Any = None,
+    exclude_ops: Iterable[Any] = (),
+    exclude_modules: Iterable[Any] = (),
+    fallback: bool = True,
+    threads: int | None = None,
+    simulate: bool = False,
+    verify: bool | None = None,
+) -> Program:
+    """Turn a model into a program: `partition`, then `Plan.lower`, each with its arguments."""
+    plan = make_plan(
+        model,
+        args,
+        kwargs,
+        backends=backends,
+        dynamic_shapes=dynamic_shapes,
+        exclude_ops=exclude_ops,
+        exclude_modules=exclude_modules,
+        fallback=fallback,
+    )
+    return plan.lower(threads=threads, simulate=simulate, verify=verify)
+
+
+def make_plan(
+    model: torch.nn.Module | ExportedProgram,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Backends = None,
+    dynamic_shapes: Any = None,
+    exclude_ops: Iterable[Any] = (),
+    exclude_modules: Iterable[Any] = (),
+    fallback: bool = True,
+    keep_all: bool = False,
+) -> Plan:
+    """`partition`. With `keep_all`, even masks and lone shape ops stay on the backend."""
+    *targets, host = _targets(backends)
+    excluded = Exclusions(exclude_ops, exclude_modules, model)
+    if not isinstance(model, ExportedProgram):
+        imported = import_program(
+            export(model, args, kwargs, dynamic_shapes), positional_names(model)
+        )
+    elif args is None and kwargs is None and dynamic_shapes is None:
+        imported = import_program(model)
+    else:
+        raise OfframpError(
+            "an ExportedProgram already has its inputs and shapes: leave out args, kwargs and "
+            "dynamic_shapes, or pass the module"
+        )
+    excluded.warn_of_unused(imported.graph)
+    fold_batch_norms(imported.graph, lambda node: bool(excluded(node)))
+    job = Job(imported, Policy(targets, host, excluded, keep_all), fallback)
+    return Plan(job.summary, job)
+
+
+def _targets(backends: Backends) -> list[Target]:
+    """The user's backends in order, and then `host`."""
+    if backends is None:
+        native = [info.name for info in discovery.backends() if info.can_run]
+        backends = sorted(native, key=lambda name: (-discovery.plugin(name).backend.priority, name))
+    chosen: dict[str, Target] = {}
+    for item in backends if isinstance(backends, list | tuple) else [backends]:
+        configured = discovery.backend(item) if isinstance(item, str) else item
+        if not isinstance(configured, ConfiguredBackend):
+            raise OfframpError(
+                f"backends takes names or results of offramp.backend(), not {item!r}"
+            )
+        if configured.name in chosen:
+            raise OfframpError(f"backend {configured.name!r} is listed twice; keep one")
+        chosen[configured.name] = Target(discovery.plugin(configured.name), configured.options)
+    vendors = [target for name, target in chosen.items() if name not in (HOST, TORCH)]
+    return [*vendors, Target(discovery.plugin(HOST), discovery.backend(HOST).options)]

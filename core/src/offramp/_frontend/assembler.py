@@ -1,0 +1,69 @@
+"""Adds nodes to a graph, folding constants and merging common subexpressions on the way."""
+
+import math
+from collections.abc import Hashable
+from functools import partial
+
+from offramp._errors import OfframpError
+from offramp._ir.graph import Node, call_key
+from offramp._ir.values import SCALAR_DTYPES, Array, Value, storage_dtype
+from offramp._runtime.interpreter import run_node, sizes_in
+from offramp._runtime.tensors import to_array
+
+# A constant may grow to this many bytes, or to twice its operands. Beyond, it is made per call.
+_MOST_GROWN = 1 << 20
+# Up to this many bytes, folding is done at once; above, when the weight is serialized.
+_MOST_EAGER = 1 << 18
+
+
+def _nbytes(value: Value) -> int:
+    return math.prod(map(int, value.shape)) * storage_dtype(value.dtype).itemsize
+
+
+def _computed(node: Node, position: int) -> Array:
+    return to_array(run_node(node, {}, {})[position].to_dense())
+
+
+def fold(node: Node) -> tuple[Value | None, ...] | None:
+    """The node's results as constants, if they are."""
+    results = node.results()
+    if (
+        node.ordered
+        or node.bodies
+        or not all(value.is_constant for value in node.values())
+        or any(value.is_dynamic or value.dtype in SCALAR_DTYPES for value in results)
+        or sizes_in(node)
+    ):
+        return None
+    read, written = sum(map(_nbytes, node.values())), sum(map(_nbytes, results))
+    if written > max(_MOST_GROWN, 2 * read):
+        return None
+    if max(read, written) > _MOST_EAGER:
+        return tuple(
+            value and Value(value.dtype, value.shape, partial(_computed, node, position))
+            for position, value in enumerate(node.outputs)
+        )
+    try:
+        tensors = run_node(node, {}, {})
+    except OfframpError:
+        return None  # It stays in the graph, and fails when it is called, as the model does.
+    return tuple(
+        value and Value(value.dtype, value.shape, to_array(tensor.to_dense()))
+        for value, tensor in zip(node.outputs, tensors, strict=True)
+    )
+
+
+class Assembler:
+    """Remembers the calls that it has seen."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, Node | tuple[Value | None, ...]] = {}
+
+    def add(self, node: Node) -> Node | tuple[Value | None, ...]:
+        """The node itself, an earlier one that computes the same, or its results as constants."""
+        if node.ordered or node.bodies:
+            return node
+        key = call_key(node), tuple(value is None for value in node.outputs)
+        if key not in self._seen:
+            self._seen[key] = fold(node) or node
+        return self._seen[key]

@@ -1,0 +1,178 @@
+"""Takes one node apart by one step. Each kind of call is traced once."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from offramp._frontend.assembler import Assembler
+from offramp._frontend.readers import view_of
+from offramp._frontend.rules import OP_RULES, VIEW_RULES
+from offramp._frontend.tracer import Tracer, Untraceable, pytorch_rules
+from offramp._ir.dims import Sym
+from offramp._ir.graph import Graph, Node, call_key, leaves, replace_values
+from offramp._ir.values import Value, is_float
+from offramp._ir.views.base import View
+from offramp._ir.views.elementwise import Binary
+from offramp._ir.views.movement import Permute, Reshape, Slice
+from offramp._runtime.interpreter import find_op, flatten, materialize, sizes_in
+
+# Rules may look at constants of up to this many elements: fill values and indices.
+_MOST_KNOWN = 4096
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Nodes that together compute a node's results, and the values that stand for those."""
+
+    nodes: list[Node]
+    results: dict[Value, Value]
+
+
+def _known(value: Value) -> tuple[str, Any] | None:
+    if not value.is_constant or not value.dtype.startswith(("float", "int")):
+        return None
+    if is_float(value.dtype):
+        return ("known_number", float(value.data.item())) if value.rank == 0 else None
+    small = int(value.numel) <= _MOST_KNOWN
+    return ("known_integers", tuple(value.data.ravel().tolist())) if small else None
+
+
+def type_key(node: Node) -> Hashable:
+    """Equal for two nodes that decompose alike."""
+    order = {value: i for i, value in enumerate(dict.fromkeys(node.values()))}
+    key = call_key(node, lambda v: (order[v], v.dtype, v.shape, v.is_constant, repr(_known(v))))
+    return key, tuple(value is None for value in node.outputs)
+
+
+class Decomposer:
+    """`sizes` are the symbols' values in the example call."""
+
+    def __init__(self, sizes: Mapping[str, int], assembler: Assembler) -> None:
+        self._sizes = sizes
+        self._assembler = assembler
+        self._traced: dict[Hashable, Graph | None] = {}
+
+    def expand(self, node: Node, view: View | None) -> Expansion | None:
+        if node.ordered or not node.op.startswith(("aten.", "prims.")):
+            return None
+        # A view may hold constants of its own making, such as a scalar or a transposed weight.
+        operands = list(dict.fromkeys(view._operands() if view else node.values()))
+        key = type_key(node)
+        if key not in self._traced:
+            self._traced[key] = self._first_trace(node, view, operands)
+        template = self._traced[key]
+        if template is None:
+            return None
+
+        known = dict(zip(template.inputs, operands, strict=True))
+        nodes = []
+        for step in template.nodes:
+            outputs = tuple(value and Value(value.dtype, value.shape) for value in step.outputs)
+            leaf = Node(
+                step.op, replace_values(step.args, known), outputs, node.origin, step.defaults
+            )
+            added = _unchanged(leaf) or self._assembler.add(leaf)
+            if isinstance(added, Node):
+                nodes.append(added)
+                added = added.outputs
+            known |= {old: new for old, new in zip(step.outputs, added, strict=True) if old and new}
+        results = [known.get(value, value) for value in template.outputs]
+        return Expansion(
+            nodes, dict(zip(view._results() if view else node.results(), results, strict=True))
+        )
+
+    def _first_trace(self, node: Node, view: View | None, operands: list[Value]) -> Graph | None:
+        wanted = view._results() if view else node.results()
+        dynamic = bool(sizes_in(node)) or any(value.is_dynamic for value in operands + wanted)
+        for rule in _rules(node, view):
+            tracer = Tracer(self._sizes, dynamic)
+            try:
+                with tracer.faking(), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    results = _run(rule, tracer, node, view, operands)
+                    traced = tracer.finish(results)
+            except Exception:
+                # PyTorch's rules fail in many ways on fake tensors. The node then stays whole.
+                continue
+            if [(v.dtype, v.rank) for v in traced.outputs] == [
+                (v.dtype, v.rank) for v in wanted
+            ] and all(
+                a == b or isinstance(a, Sym) or isinstance(b, Sym)
+                for got, want in zip(traced.outputs, wanted, strict=True)
+                for a, b in zip(got.shape, want.shape, strict=True)
+            ):
+                return traced
+        return None
+
+
+def _rules(node: Node, view: View | None) -> Iterator[Callable[..., Any]]:
+    if view is not None:
+        if type(view) in VIEW_RULES:
+            yield VIEW_RULES[type(view)]
+        return
+    own = OP_RULES.get(node.op) or OP_RULES.get(node.op.rpartition(".")[0])
+    if own:
+        yield functools.partial(own, node)
+    op = find_op(node.op)
+    for rule in pytorch_rules(op):
+        yield functools.partial(_call_by_schema, rule, op)
+
+
+def _call_by_schema(rule: Callable[..., Any], op: Any, args: dict[str, Any], out: Any) -> Any:
+    positional = [args[a.name] for a in op._schema.arguments if not a.kwarg_only]
+    named = {a.name: args[a.name] for a in op._schema.arguments if a.kwarg_only}
+    return rule(*positional, **{name: item for name, item in named.items() if item is not None})
+
+
+def _run(
+    rule: Callable[..., Any], tracer: Tracer, node: Node, view: View | None, operands: list[Value]
+) -> list[Any]:
+    tensors = {value: tracer.input(value) for value in operands}
+    for value, tensor in tensors.items():
+        if known := _known(value):
+            setattr(tensor, *known)
+    tensors |= {
+        value: tracer.like(value) for value in (view._results() if view else node.results())
+    }
+
+    def fake(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: materialize(v, tensors.__getitem__, tracer.size) for k, v in arguments.items()}
+
+    given = (
+        (view._replace(**fake(view._fields())),)
+        if view
+        else (fake(node.args), tensors[node.results()[0]])
+    )
+    with tracer:
+        result = rule(*given)
+    if result is None or result is NotImplemented:
+        raise Untraceable("the rule does not apply")
+    results = flatten(result)
+    return results if view else [r for r, used in zip(results, node.outputs, strict=True) if used]
+
+
+def _unchanged(leaf: Node) -> tuple[Value] | None:
+    """The operand that a step of a rule gives back as it is, such as a mask of zeros leaves it."""
+    if not leaf.op.startswith(("aten.add.", "aten.mul.", "aten.div.")):
+        return same_operand(leaf)
+    view = view_of(leaf)
+    if not isinstance(view, Binary) or view.function not in ("add", "mul", "div"):
+        return None
+    if view.left.is_constant or not view.right.is_constant or view.left.shape != view.output.shape:
+        return None
+    return (view.left,) if (view.right.data == (view.function != "add")).all() else None
+
+
+def same_operand(node: Node) -> tuple[Value] | None:
+    """The operand of a reshape, slice or permute that changes nothing."""
+    values = list(leaves(tuple(node.args.values())))
+    if len(node.outputs) != 1 or not values or not isinstance(values[0], Value):
+        return None
+    if node.outputs[0] is None or values[0].shape != node.outputs[0].shape:
+        return None
+    view = view_of(node)
+    if isinstance(view, Permute) and view.axes != tuple(range(view.input.rank)):
+        return None
+    return (view.input,) if isinstance(view, Permute | Reshape | Slice) else None

@@ -1,0 +1,79 @@
+"""The table from op names to the functions that read their nodes as views."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from offramp._ir.dims import Sym
+from offramp._ir.graph import Node
+from offramp._ir.values import SCALAR_DTYPES, Value
+from offramp._ir.views.base import View
+from offramp._runtime.tensors import dtype_name, to_array, to_tensor
+
+Reader = Callable[[Node, Value], View | None]
+_R = TypeVar("_R", bound=Reader)
+
+# By "aten.add.Tensor" for one overload, or by "aten.add" for all.
+READERS: dict[str, Reader] = {}
+
+
+def reads(*names: str) -> Callable[[_R], _R]:
+    """Register a function of a node and its first result. None means that no view fits."""
+
+    def register(reader: _R) -> _R:
+        READERS.update(dict.fromkeys((f"aten.{name}" for name in names), reader))
+        return reader
+
+    return register
+
+
+def name_of(node: Node) -> str:
+    """Such as "add"."""
+    return node.op.split(".")[1]
+
+
+def axis_of(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)
+
+
+def per_axis(given: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """An int or a one-element list stands for every axis."""
+    items = (given,) if isinstance(given, int) else tuple(given)
+    return items * count if len(items) == 1 else items
+
+
+def same_dtype(*values: Value | None) -> bool:
+    return len({value.dtype for value in values if value is not None}) == 1
+
+
+def promoted(*operands: Any) -> str:
+    """The dtype in which PyTorch combines two tensors or numbers."""
+
+    def stand_in(operand: Any) -> Any:
+        if not isinstance(operand, Value):
+            return 1 if isinstance(operand, Sym) else operand
+        if operand.dtype in SCALAR_DTYPES:
+            return SCALAR_DTYPES[operand.dtype]()
+        return torch.empty((1,) * min(operand.rank, 1), dtype=getattr(torch, operand.dtype))
+
+    return dtype_name(torch.result_type(*map(stand_in, operands)))
+
+
+def as_operand(item: Any, dtype: str) -> Value | None:
+    """A tensor or a number as a value of `dtype`, unless that takes work at run time."""
+    wanted = getattr(torch, dtype)
+    if isinstance(item, Value):
+        if item.dtype == dtype:
+            return item
+        if not item.is_constant:
+            return None
+        return Value(
+            dtype, item.shape, lambda: to_array(to_tensor(item.data, item.dtype).to(wanted))
+        )
+    if isinstance(item, Sym):
+        return None
+    exact = (
+        torch.tensor(item, dtype=torch.float64) if isinstance(item, float) else torch.tensor(item)
+    )
+    return Value(dtype, (), to_array(exact.to(wanted)))

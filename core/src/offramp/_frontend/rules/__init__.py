@@ -1,0 +1,14 @@
+"""Our own decompositions, where PyTorch has none or where ours suit an engine better."""
+
+from offramp._frontend.rules import (  # noqa: F401
+    attention,
+    elementwise,
+    images,
+    layers,
+    movement,
+    recurrent,
+    reduction,
+)
+from offramp._frontend.rules.table import OP_RULES, VIEW_RULES
+
+__all__ = ["OP_RULES", "VIEW_RULES"]

@@ -1,0 +1,57 @@
+"""Attention as two matrix products and a softmax.
+
+A query that may attend to nothing must give zeros. PyTorch's own decomposition finds such rows by
+comparing the scores, which few engines can do. This one finds them from the mask.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp._frontend.rules.table import expands, wide
+from offramp._ir.views.layers import Attention
+
+
+def _from_allowed(allowed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    alive = allowed.any(-1, keepdim=True)
+    never = torch.full((), -math.inf, dtype=dtype)
+    return torch.where(allowed | ~alive, 0.0, never), alive.to(dtype)
+
+
+def _from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
+    lowest = torch.finfo(mask.dtype).min
+    # Positive if the row has any finite entry, even the lowest float, and else minus infinity.
+    alive = (mask.amax(-1, keepdim=True) * 0.5 - lowest * 0.75).clamp(0, 1)
+    # Overflows to minus infinity in a live row, and lifts a dead one to zeros.
+    floor = alive * lowest
+    return torch.maximum(mask, floor + floor), alive
+
+
+@expands(Attention)
+def attention(node: Any) -> Any:
+    query, key, value = wide(node.query), wide(node.key), wide(node.value)
+    rows, columns = query.shape[-2], key.shape[-2]
+
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        """The query heads that share a key head become more rows, so that no key is copied."""
+        if node.group == 1:
+            return left @ right
+        result = left.reshape(*left.shape[:-3], -1, node.group * rows, left.shape[-1]) @ right
+        return result.reshape(*result.shape[:-3], -1, rows, result.shape[-1])
+
+    mask, alive = node.mask, None
+    if node.causal:
+        allowed = torch.arange(rows).unsqueeze(1) >= torch.arange(columns)
+        if mask is not None:
+            return None
+        mask = torch.where(allowed, 0.0, torch.full((), -math.inf, dtype=query.dtype))
+    elif mask is not None and mask.dtype == torch.bool:
+        mask, alive = _from_allowed(mask, query.dtype)
+    elif mask is not None:
+        mask, alive = _from_additive(wide(mask))
+
+    scores = product(query * node.scale, key.transpose(-1, -2))
+    result = product((scores if mask is None else scores + mask).softmax(-1), value)
+    return (result if alive is None else result * alive).to(node.query.dtype)

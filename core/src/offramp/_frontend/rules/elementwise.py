@@ -1,0 +1,181 @@
+"""Rules for type promotion, scale factors and activations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from offramp._frontend.readers.elementwise import BINARY, COMPARISONS, PRODUCT_POWERS, UNARY
+from offramp._frontend.readers.table import name_of, promoted
+from offramp._frontend.rules.table import expands, rewrites, scalar
+from offramp._ir.graph import Node
+from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary, Where
+from offramp._runtime.interpreter import find_op
+
+aten = torch.ops.aten
+_GELU = math.sqrt(2 / math.pi)
+_FLOAT_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "abs": lambda x: torch.maximum(x, -x),
+    "neg": lambda x: x * -1,
+    "ceil": lambda x: -torch.floor(-x),
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: scalar(1, x) / x,
+    "rsqrt": lambda x: x.sqrt().reciprocal(),
+    "exp2": lambda x: (x * math.log(2)).exp(),
+    "log2": lambda x: x.log() * math.log2(math.e),
+    "log10": lambda x: x.log() * math.log10(math.e),
+    "cosh": lambda x: (x - math.log(2)).exp() + (-math.log(2) - x).exp(),
+    "silu": lambda x: x * x.sigmoid(),
+    "gelu": lambda x: x * 0.5 * (torch.erf(x * math.sqrt(0.5)) + 1),
+    "gelu_tanh": lambda x: x * (x * (x * x * (2 * _GELU * 0.044715) + 2 * _GELU)).sigmoid(),
+    "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
+    "hardswish": lambda x: x * F.hardsigmoid(x),
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: x.abs() == math.inf,
+}
+
+
+def _tensor(item: Any, dtype: torch.dtype) -> Tensor:
+    return item.to(dtype) if isinstance(item, Tensor) else torch.full((), item, dtype=dtype)
+
+
+@expands(Unary)
+def unary(node: Any) -> Tensor | None:
+    x: Tensor = node.input
+    if x.is_floating_point():
+        return _FLOAT_FUNCTIONS[node.function](x) if node.function in _FLOAT_FUNCTIONS else None
+    if node.function in ("floor", "ceil", "trunc", "round"):
+        return x
+    return x * x if node.function == "square" else None
+
+
+@expands(Clamp)
+def clamp(node: Any) -> Tensor:
+    x: Tensor = node.input
+    x = x if node.minimum is None else torch.maximum(x, scalar(node.minimum, x))
+    return x if node.maximum is None else torch.minimum(x, scalar(node.maximum, x))
+
+
+@expands(LeakyRelu)
+def leaky_relu(node: Any) -> Any:
+    return aten._prelu_kernel(node.input, scalar(node.slope, node.input))
+
+
+@expands(Elu)
+def elu(node: Any) -> Any:
+    return node.input.relu() + node.input.clamp(max=0).expm1() * node.alpha
+
+
+@expands(Binary)
+def binary(node: Any) -> Any:
+    if node.function == "prelu":
+        return node.left.relu() + node.left.clamp(max=0) * node.right
+    return None
+
+
+@rewrites(*UNARY, "clamp.default", "clamp_min.default", "clamp_max.default")
+def promote_unary(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    x, *rest = args.values()
+    if x.is_complex():
+        return None
+    if x.dtype == out.dtype:
+        return tensor_clamp(node, args, out) if "clamp" in node.op else None
+    return find_op(node.op)(x.to(out.dtype), *rest)
+
+
+@rewrites("clamp.Tensor", "clamp_min.Tensor", "clamp_max.Tensor")
+def tensor_clamp(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
+    x: Tensor = args["self"].to(out.dtype)
+    for name, limit in (("min", torch.maximum), ("max", torch.minimum)):
+        if args.get(name) is not None:
+            x = limit(x, _tensor(args[name], out.dtype))
+    return x
+
+
+@rewrites("logical_not")
+def logical_not(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    return args["self"] == 0
+
+
+@rewrites(*BINARY)
+def promote_binary(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    """Casts the operands to the result's dtype, and applies `alpha` and small powers."""
+    first, second, *_ = args.values()
+    name = name_of(node)
+    if name == "rsub":
+        name, first, second = "sub", second, first
+    left, right = _tensor(first, out.dtype), _tensor(second, out.dtype)
+    if name == "pow" and isinstance(second, int | float) and second in PRODUCT_POWERS:
+        powers = {1: left, 3: left * left * left, 4: left.square().square()}
+        return powers[int(second)] if second in powers else left.square().reciprocal()
+    if not isinstance(alpha := args.get("alpha", 1), int | float) or alpha != 1:
+        right = right * _tensor(alpha, out.dtype)
+    mode = {"rounding_mode": args["rounding_mode"]} if "rounding_mode" in args else {}
+    return getattr(aten, name)(left, right, **mode)
+
+
+@rewrites(*COMPARISONS)
+def promote_comparison(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    dtype = getattr(torch, promoted(node.args["self"], node.args["other"]))
+    return getattr(aten, name_of(node))(_tensor(args["self"], dtype), _tensor(args["other"], dtype))
+
+
+@rewrites("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther", "masked_fill")
+def promote_where(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
+    names = ("mask", "value", "self") if "mask" in args else ("condition", "self", "other")
+    condition, if_true, if_false = (args[name] for name in names)
+    return torch.where(condition.bool(), _tensor(if_true, out.dtype), _tensor(if_false, out.dtype))
+
+
+@expands(Where)
+def mask_scores(node: Any) -> Tensor | None:
+    """Masks attention scores on an engine without `Where`, between two limits made on the host.
+
+    Only for fills that mean "never": elsewhere a model may rely on a mask to drop NaN.
+    """
+    for fill, x, filled in (
+        (node.if_true, node.if_false, node.condition),
+        (node.if_false, node.if_true, ~node.condition),
+    ):
+        value = getattr(fill, "known_number", None)
+        if x.is_floating_point() and value is not None and value <= -1e4:
+            if value == -math.inf:
+                return torch.minimum(x, torch.where(filled, fill, math.inf))
+            high, low = (torch.where(filled, fill, sign * math.inf) for sign in (1, -1))
+            return torch.maximum(torch.minimum(x, high), low)
+    return None
+
+
+@rewrites("elu")
+def scaled_elu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    inner = args["input_scale"]
+    if inner <= 0:
+        return None
+    return F.elu(args["self"] * inner, args["alpha"] * inner) * (args["scale"] / inner)
+
+
+@rewrites("celu")
+def celu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    return F.elu(args["self"] / args["alpha"]) * args["alpha"] if args["alpha"] > 0 else None
+
+
+@rewrites("softplus")
+def softplus(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    # Above so high a threshold, the function and the identity agree in float32.
+    if args["threshold"] < 17 or not args["beta"] or out.dtype != torch.float32:
+        return None
+    x = args["self"] * args["beta"]
+    return (x.relu() + (-x.abs()).exp().log1p()) / args["beta"]
+
+
+@rewrites("softshrink")
+def softshrink(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    return args["self"] - args["self"].clamp(-args["lambd"], args["lambd"])
+
+
+@rewrites("lerp")
+def lerp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    return args["self"] * (1 - args["weight"]) + args["end"] * args["weight"]

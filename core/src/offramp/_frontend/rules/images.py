@@ -1,0 +1,200 @@
+"""Rules for convolution, pooling and resizing: other ranks, explicit padding and odd divisors."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from offramp._frontend.readers import layers as readers
+from offramp._frontend.rules.movement import MOST_PIECES, join
+from offramp._frontend.rules.table import expands, is_fixed, piece, rewrites
+from offramp._frontend.tracer import for_real
+from offramp._ir.graph import Node
+from offramp._ir.views import layers as views
+from offramp._runtime.interpreter import find_op
+
+# The largest resampling matrix, in elements.
+_MOST_MATRIX = 1 << 22
+
+
+def _layer(name: str, x: Tensor) -> Any:
+    return getattr(F, name.format(x.dim() - 2))
+
+
+def _padded(x: Tensor, padding: Any, value: float = 0) -> Tensor:
+    return F.pad(x, [amount for pair in reversed(padding) for amount in pair], value=value)
+
+
+@rewrites(
+    *readers.CONVOLUTIONS, *readers.AVERAGE_POOLS, *readers.MAX_POOLS, *readers.ADAPTIVE_POOLS
+)
+def add_batch_axis(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    x, *rest = args.values()
+    if x.dim() != readers.spatial_axes(node) + 1:
+        return None
+    results = find_op(node.op)(x.unsqueeze(0), *rest)
+    return [item.squeeze(0) for item in (results if isinstance(results, tuple) else [results])]
+
+
+@expands(views.Conv)
+def convolution(node: Any) -> Any:
+    x, weight = node.input, node.weight
+    if any(before != after for before, after in node.padding):
+        plain = _layer("conv{}d", x)
+        return plain(
+            _padded(x, node.padding), weight, node.bias, node.stride, 0, node.dilation, node.groups
+        )
+    if x.dim() != 3:
+        return None
+    window = (1, *node.stride), (0, node.padding[0][0]), (1, *node.dilation)
+    return F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), node.bias, *window, node.groups).squeeze(2)
+
+
+@expands(views.ConvTranspose)
+def transposed_convolution(node: Any) -> Any:
+    x, weight = node.input, node.weight
+    if x.dim() == 3:
+        window = (1, *node.stride), (0, node.padding[0][0]), (0, *node.output_padding)
+        lifted = x.unsqueeze(2), weight.unsqueeze(2), node.bias
+        return F.conv_transpose2d(*lifted, *window, node.groups, (1, *node.dilation)).squeeze(2)
+    cuts = [
+        (-a, extra - b) for (a, b), extra in zip(node.padding, node.output_padding, strict=True)
+    ]
+    if not any(node.output_padding) and not any(map(any, node.padding)):
+        return None
+    whole = _layer("conv_transpose{}d", x)(
+        x, weight, None, node.stride, 0, 0, node.groups, node.dilation
+    )
+    result = _padded(whole, cuts)
+    return result if node.bias is None else result + node.bias.reshape(-1, *[1] * len(cuts))
+
+
+def _window_padding(node: Any) -> list[tuple[int, int]]:
+    return [(p, p + extra) for p, extra in zip(node.padding, views.overhang(node), strict=True)]
+
+
+@expands(views.AvgPool)
+def average_pool(node: Any) -> Any:
+    x = node.input
+    how = node.ceil_mode, node.count_include_pad
+    if x.dim() == 3:
+        window = (1, *node.kernel), (1, *node.stride), (0, *node.padding)
+        return F.avg_pool2d(x.unsqueeze(2), *window, *how).squeeze(2)
+    if not (any(node.padding) or node.ceil_mode or node.divisor):
+        return None
+    pool, padding = _layer("avg_pool{}d", x), _window_padding(node)
+    averaged = pool(_padded(x, padding), node.kernel, node.stride)
+    if node.divisor:
+        return averaged * (math.prod(node.kernel) / node.divisor)
+    if not node.ceil_mode and node.count_include_pad:
+        return averaged
+    if not is_fixed(*x.shape[2:]):
+        return None
+    # What is left is each window's share of cells that count.
+    with for_real():
+        counted = torch.ones(1, 1, *x.shape[2:], dtype=torch.float64)
+        counted = _padded(counted, [(p, p) for p in node.padding], float(node.count_include_pad))
+        counted = _padded(counted, [(0, end - start) for start, end in padding])
+        correction = pool(counted, node.kernel, node.stride).reciprocal().to(x.dtype)
+    return averaged * correction
+
+
+@expands(views.MaxPool)
+def max_pool(node: Any) -> Any:
+    x, indices = node.input, node.indices_output is not None
+    if x.dim() == 3:
+        window = (1, *node.kernel), (1, *node.stride), (0, *node.padding), (1, *node.dilation)
+        results = F.max_pool2d(x.unsqueeze(2), *window, node.ceil_mode, indices)
+        return [item.squeeze(2) for item in (results if indices else [results])]
+    if indices or not (any(node.padding) or node.ceil_mode) or not x.is_floating_point():
+        return None
+    padded = _padded(x, _window_padding(node), -math.inf)
+    return _layer("max_pool{}d", x)(padded, node.kernel, node.stride, 0, node.dilation)
+
+
+def _along_each_axis(x: Tensor, out: Tensor, resample: Callable[[Tensor, int], Tensor]) -> Any:
+    """Applies a separable resampling as one matrix per axis, found by resampling the identity."""
+    for axis in range(2, x.dim()):
+        size, resized = x.shape[axis], out.shape[axis]
+        if (
+            not is_fixed(size, resized)
+            or size * resized > _MOST_MATRIX
+            or not x.is_floating_point()
+        ):
+            return None
+        with for_real():
+            shape = [size if other == axis else 1 for other in range(2, x.dim())]
+            identity = torch.eye(size, dtype=x.dtype).reshape(1, size, *shape)
+            matrix = resample(identity, axis).reshape(size, resized)
+            unchanged = size == resized and torch.equal(matrix, identity.reshape(size, size))
+        if not unchanged:
+            x = (x.transpose(axis, -1) @ matrix).transpose(axis, -1)
+    return x
+
+
+def _one_axis(out: Tensor, axis: int) -> list[int]:
+    return [out.shape[axis] if other == axis else 1 for other in range(2, out.dim())]
+
+
+@expands(views.AdaptiveAvgPool)
+def adaptive_average_pool(node: Any) -> Any:
+    x, out = node.input, node.output
+    if is_fixed(*out.shape[2:]) and math.prod(out.shape[2:]) == 1:
+        return x.mean(list(range(2, x.dim())), keepdim=True)
+    if not is_fixed(*x.shape[2:], *out.shape[2:]):
+        return None
+    sizes = list(zip(x.shape[2:], out.shape[2:], strict=True))
+    if all(size % count == 0 for size, count in sizes) and x.dim() < 5:
+        return _layer("avg_pool{}d", x)(x, [size // count for size, count in sizes])
+    if max(out.shape[2:]) > MOST_PIECES:
+        pool = _layer("adaptive_avg_pool{}d", x)
+        return _along_each_axis(x, out, lambda eye, axis: pool(eye, _one_axis(out, axis)))
+    for axis, (size, count) in enumerate(sizes, 2):
+        if size != count:
+            spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+            x = join([piece(x, axis, *span).mean(axis, keepdim=True) for span in spans], axis)
+    return x
+
+
+@expands(views.Resize)
+def resize(node: Any) -> Any:
+    x, out = node.input, node.output
+    linear = {3: "linear", 4: "bilinear", 5: "trilinear"}[x.dim()]
+    how = {"mode": linear, "align_corners": node.align_corners} if node.mode == "linear" else {}
+    factors = [resized // size for size, resized in zip(x.shape[2:], out.shape[2:], strict=True)]
+    if (
+        not how
+        and is_fixed(*factors)
+        and all(
+            size * factor == resized
+            for size, factor, resized in zip(x.shape[2:], factors, out.shape[2:], strict=True)
+        )
+    ):
+        for axis, factor in enumerate(factors, 2):
+            x = x.repeat_interleave(factor, axis)
+        return x
+    if x.dim() == 3:
+        how = {**how, "mode": "bilinear"} if how else how
+        return F.interpolate(x.unsqueeze(2), (1, out.shape[2]), **how).squeeze(2)
+    return _along_each_axis(
+        x, out, lambda eye, axis: F.interpolate(eye, _one_axis(out, axis), **how)
+    )
+
+
+@rewrites(
+    *readers.RESIZES, "upsample_bicubic2d", *(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3))
+)
+def resample(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    """Other kernels, and scale factors that the sizes do not tell."""
+    name = readers.name_of(node)
+    scales = readers.scale_factors(node)
+    corners = [args["align_corners"]] if "align_corners" in args else []
+
+    def one_axis(eye: Tensor, axis: int) -> Any:
+        only = [scale if other == axis else None for other, scale in enumerate(scales, 2)]
+        return getattr(torch.ops.aten, name).default(eye, _one_axis(out, axis), *corners, *only)
+
+    return _along_each_axis(next(iter(args.values())), out, one_axis)

@@ -1,0 +1,95 @@
+"""Rules for reductions, statistics and softmax."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp._frontend.readers.table import name_of
+from offramp._frontend.rules.table import expands, is_fixed, rewrites, wide
+from offramp._ir.graph import Node
+from offramp._ir.views.reduction import Reduce, Softmax
+
+
+def _axes(x: Tensor, dims: Any) -> list[int]:
+    return [dims] if isinstance(dims, int) else list(dims or range(x.dim()))
+
+
+@expands(Reduce)
+def reduce(node: Any) -> Any:
+    x, axes = node.input, node.axes
+    count = math.prod(x.shape[axis] for axis in axes)
+    if is_fixed(count) and count == 1:
+        return x.reshape(node.output.shape)
+    if not x.is_floating_point():
+        return None
+    if node.function == "mean":
+        return (wide(x).sum(axes, node.keepdim) / count).to(x.dtype)
+    return -(-x).amax(axes, node.keepdim) if node.function == "min" else None
+
+
+@rewrites("sum", "mean", "prod", "any", "all", "cumsum.default")
+def promote_reduction(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    name, x = name_of(node), args["self"]
+    rest = [args[key] for key in ("dim", "keepdim") if key in args]
+    logical = name in ("any", "all")
+    return getattr(torch.ops.aten, name)(x.to(torch.bool if logical else out.dtype), *rest).to(
+        out.dtype
+    )
+
+
+@rewrites("max.dim", "min.dim")
+def extreme_and_position(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    x, name = args["self"], name_of(node)
+    return [getattr(x, kind + name)(args["dim"], args["keepdim"]) for kind in ("a", "arg")]
+
+
+@rewrites("argmax", "argmin")
+def flat_position(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    return getattr(args["self"].reshape(-1), name_of(node))(0).reshape(out.shape)
+
+
+@rewrites("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
+def variance(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    x = wide(args["self"])
+    axes = _axes(x, args["dim"])
+    count = math.prod(x.shape[axis] for axis in axes) if x.dim() else 1
+    correction = 1 if args["correction"] is None else args["correction"]
+    if x.is_complex() or (is_fixed(count) and count <= correction):
+        return None
+    mean = x.mean(axes, keepdim=True)
+    squares = (x - mean).square()
+    if correction:
+        spread = squares.sum(axes) / (count - correction)
+    else:
+        spread = squares.mean(axes)
+    results = [spread.sqrt() if "std" in node.op else spread, mean]
+    return [result.reshape(out.shape).to(out.dtype) for result in results[: len(node.outputs)]]
+
+
+@rewrites("logsumexp.default")
+def logsumexp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    if out.is_complex():
+        return None
+    x = wide(args["self"].to(out.dtype))
+    axes, limit = _axes(x, args["dim"]), torch.finfo(x.dtype).max
+    top = x.amax(axes, keepdim=True).clamp(-limit, limit)
+    return ((x - top).exp().sum(axes, keepdim=True).log() + top).reshape(out.shape).to(out.dtype)
+
+
+@expands(Softmax)
+def softmax(node: Any) -> Any:
+    x, axis = wide(node.input), node.axis
+    if not node.log and axis != x.dim() - 1:
+        return node.input.transpose(axis, -1).softmax(-1).transpose(axis, -1)
+    shifted = x - x.amax(axis, keepdim=True)
+    total = shifted.exp().sum(axis, keepdim=True)
+    return (shifted - total.log() if node.log else shifted.exp() / total).to(node.input.dtype)
+
+
+@rewrites("softmax.int", "_softmax", "log_softmax.int", "_log_softmax")
+def promote_softmax(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
+    function = torch.log_softmax if "log" in node.op else torch.softmax
+    x = args["self"].to(out.dtype)
+    return function(x.reshape(x.shape or (1,)), args["dim"]).reshape(out.shape)

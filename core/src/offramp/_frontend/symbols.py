@@ -1,0 +1,159 @@
+"""From PyTorch's symbolic sizes and guards to `Sym`."""
+
+import ast
+import functools
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import sympy
+import torch
+
+from offramp._errors import OfframpError
+from offramp._ir.dims import Dim, apply, symbol, symbols
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class NotInteger(Exception):
+    """The expression cannot be written in integer arithmetic."""
+
+
+def _fold(function: str) -> Callable[..., Dim]:
+    return lambda *dims: functools.reduce(functools.partial(apply, function), dims)
+
+
+# By the name of sympy's class or of Python's syntax node. A condition is 0 or 1.
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    name: function
+    for names, function in {
+        "Add": lambda *dims: sum(dims),
+        "Sub": lambda a, b: a - b,
+        "USub": lambda a: -a,
+        "Mul Mult And": lambda *dims: math.prod(dims),
+        "FloorDiv CleanDiv": _fold("//"),
+        "CeilDiv": lambda a, b: -(-a // b),
+        "Mod PythonMod": _fold("%"),
+        "Max max Or": _fold("max"),
+        "Min min": _fold("min"),
+        "Abs abs": lambda a: apply("max", a, -a),
+        "Identity": lambda a: a,
+        "Not": lambda a: 1 - a,
+        "Equality Eq": _fold("=="),
+        "Unequality NotEq": lambda a, b: 1 - apply("==", a, b),
+        "StrictLessThan Lt": _fold("<"),
+        "StrictGreaterThan Gt": lambda a, b: apply("<", b, a),
+        "LessThan LtE": lambda a, b: 1 - apply("<", b, a),
+        "GreaterThan GtE": lambda a, b: 1 - apply("<", a, b),
+    }.items()
+    for name in names.split()
+}
+
+
+def _ratio(expression: Any, names: Mapping[Any, Dim]) -> tuple[Dim, Dim]:
+    """A float expression as a numerator and a denominator, where floats would be exact."""
+    kind, args = type(expression).__name__, expression.args
+    if kind == "ToFloat":
+        return from_sympy(args[0], names), 1
+    if kind == "IntTrueDiv":
+        return from_sympy(args[0], names), from_sympy(args[1], names)
+    if expression.is_Number and (exact := Fraction(float(expression))).denominator <= 1024:
+        return exact.numerator, exact.denominator
+    if (
+        kind == "Mul"
+        and len(args) == 2
+        and args[0].is_Number
+        and args[1].func.__name__ == "ToFloat"
+    ):
+        (scale, divisor), (size, _) = _ratio(args[0], names), _ratio(args[1], names)
+        return scale * size, divisor
+    raise NotInteger
+
+
+def from_sympy(expression: Any, names: Mapping[Any, Dim]) -> Dim:
+    """`names` says what some of sympy's symbols stand for; the others keep their own names."""
+    kind = type(expression).__name__
+    if expression in (sympy.true, sympy.false):
+        return int(bool(expression))
+    if getattr(expression, "is_Integer", False):
+        return int(expression)
+    if expression.is_Symbol and expression.is_integer:
+        return names[expression] if expression in names else symbol(expression.name)
+    if kind in ("Pow", "PowByNatural") and expression.args[1] in range(1, 9):
+        return math.prod([from_sympy(expression.args[0], names)] * int(expression.args[1]))
+    if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+        numerator, denominator = _ratio(expression.args[0], names)
+        if kind == "CeilToInt":
+            return -(-numerator // denominator)
+        if kind == "FloorToInt" or expression.args[0].is_nonnegative or _only_sizes(expression):
+            return numerator // denominator
+    elif kind in _FUNCTIONS:
+        return _FUNCTIONS[kind](*(from_sympy(argument, names) for argument in expression.args))
+    raise NotInteger
+
+
+def _only_sizes(expression: Any) -> bool:
+    """Whether it is made of positive numbers and symbols alone, so that truncating is flooring."""
+    return all(atom.is_nonnegative for atom in expression.atoms())
+
+
+def dim_of(size: Any, names: Mapping[Any, Dim]) -> Dim:
+    """One size of a tensor. If we cannot compute it, it gets a symbol that no call binds."""
+    if isinstance(size, int):
+        return size
+    try:
+        return from_sympy(size.node.expr, names)
+    except NotInteger:
+        return symbol(f"opaque{zlib.crc32(str(size.node.expr).encode())}")
+
+
+def depends_on_data(dims: Iterable[Dim]) -> bool:
+    """Whether the shapes of the inputs leave any of these open. PyTorch names theirs s0, s1..."""
+    return any(not name.startswith("s") for name in symbols(dims))
+
+
+def parse_guard(code: str, sizes: Mapping[str, Dim]) -> Dim:
+    """One of an export's guards, such as `L['x'].size()[0] % 2 == 0`, given its terms by text."""
+
+    def read(node: ast.AST) -> Dim:
+        if (text := ast.unparse(node)) in sizes:
+            return sizes[text]
+        match node:
+            case ast.Constant(value=int() as number):
+                return int(number)
+            case ast.BinOp(left, ast.Pow(), ast.Constant(value=int() as power)) if 0 < power < 9:
+                return math.prod([read(left)] * power)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return _FUNCTIONS[type(op).__name__](read(left), read(right))
+            case ast.UnaryOp(op, operand):
+                return _FUNCTIONS[type(op).__name__](read(operand))
+            case ast.BoolOp(op, values):
+                return _FUNCTIONS[type(op).__name__](*map(read, values))
+            case ast.Call(ast.Attribute(attr="floor" | "ceil" | "trunc" as rounding), [argument]):
+                numerator, denominator = ratio(argument)
+                sign = -1 if rounding == "ceil" else 1
+                return sign * (sign * numerator // denominator)
+            case ast.Call(ast.Name(name), args):
+                return _FUNCTIONS[name](*map(read, args))
+        raise KeyError(text)
+
+    def ratio(node: ast.AST) -> tuple[Dim, Dim]:
+        match node:
+            case ast.Constant(value=float() as number) if (number * 1024).is_integer():
+                return number.as_integer_ratio()
+            case ast.Call(ast.Name("float") | ast.Attribute(attr="sym_float"), [argument]):
+                return read(argument), 1
+            case ast.BinOp(left, ast.Mult() | ast.Div() as op, right):
+                (a, b), (c, d) = ratio(left), ratio(right)
+                return (a * c, b * d) if isinstance(op, ast.Mult) else (a * d, b * c)
+        return read(node), 1
+
+    try:
+        return read(ast.parse(code, mode="eval").body)
+    except (KeyError, SyntaxError) as error:
+        raise OfframpError(
+            f"the export holds only for sizes with {code[:200]}, which a program cannot check. "
+            "Make that dimension static, or compute the size with integer arithmetic"
+        ) from error

@@ -1,0 +1,51 @@
+"""Serializes and compiles partitions."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from offramp._errors import PluginError
+from offramp._ir.executable import Compiled, Step
+from offramp._ir.values import Value
+from offramp._ir.weights import Weights
+from offramp._lowering.link import link
+from offramp._lowering.recording import Claim, Target
+from offramp._plugin.delegate import Delegate
+from offramp._plugin.discovery import blame
+
+
+def build_step(
+    claims: Sequence[Claim],
+    outputs: Sequence[Value],
+    target: Target,
+    weights: Weights,
+    index: int = 0,
+) -> tuple[Step, list[str]]:
+    """The claims as one step, and what the plan should say of it. May raise `EngineError`."""
+    plugin = target.plugin
+    graph = link(claims, outputs, target)
+    with blame(plugin.package, "serializing a partition"):
+        payload = plugin.serializer(target.options).serialize(graph, weights)
+    if not isinstance(payload, bytes):
+        raise PluginError(f"{plugin.package}: its serializer must return bytes")
+    delegate = Delegate(
+        payload=payload,
+        payload_version=plugin.backend.payload_version,
+        weights=weights,
+        options=target.options,
+        inputs=graph.inputs,
+        outputs=tuple(outputs),
+    )
+    with blame(plugin.package, "compiling a partition"):
+        compiled = plugin.hook.offramp_compile(delegate=delegate)
+    step = Step(
+        backend=plugin.name,
+        package=plugin.package,
+        options=dataclasses.asdict(target.options),
+        inputs=graph.inputs,
+        outputs=tuple(outputs),
+        payload=payload,
+        payload_version=delegate.payload_version,
+        partition=index,
+        compiled=compiled if isinstance(compiled, Compiled) else None,
+    )
+    return step, [compiled] if isinstance(compiled, str) else []

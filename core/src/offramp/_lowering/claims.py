@@ -1,0 +1,247 @@
+"""Decides who runs each node: the first backend whose visitors take it, whole or in pieces."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from offramp._errors import Refused
+from offramp._frontend.assembler import Assembler
+from offramp._frontend.decompose import Decomposer, same_operand, type_key
+from offramp._frontend.readers import view_of
+from offramp._frontend.symbols import depends_on_data
+from offramp._ir.graph import Graph, Node, replace_values
+from offramp._ir.values import SCALAR_DTYPES, Value, is_float
+from offramp._ir.views import movement
+from offramp._ir.views.base import View
+from offramp._ir.views.elementwise import Where
+from offramp._lowering.recording import Claim, Target, claim_node, fallback_claim
+from offramp._plugin.discovery import HOST
+from offramp._runtime.interpreter import sizes_in
+
+_DEEPEST = 12
+_LOOK_UPS = (movement.Gather, movement.GatherElements, movement.Index)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the user asked for, and what lowering has learnt since."""
+
+    targets: Sequence[Target]
+    host: Target
+    # Why a node must run in PyTorch, if it must.
+    excluded: Callable[[Node], str | None]
+    # Keep masks, integer arithmetic and lone shape ops on the backend, so that tests reach them.
+    keep_all: bool = False
+    # By node name and backend.
+    vetoes: Mapping[tuple[str, str], str] = field(default_factory=dict)
+
+
+@dataclass
+class _Attempt:
+    """The claims that one backend would make for one node, until they are all accepted."""
+
+    root: Node
+    target: Target
+    claims: dict[Node, Claim] = field(default_factory=dict)
+    on_host: set[Value] = field(default_factory=set)
+    chain: set[Value] = field(default_factory=set)
+    replaced: dict[Value, Value] = field(default_factory=dict)
+
+
+class Claimer:
+    """Claims the nodes of one graph, in order."""
+
+    def __init__(self, policy: Policy, sizes: Mapping[str, int]) -> None:
+        self.policy = policy
+        self.refusals: list[tuple[Node, str, str]] = []
+        self._assembler = Assembler()
+        self._decomposer = Decomposer(sizes, self._assembler)
+        self._claims: dict[Node, Claim] = {}
+        self._replaced: dict[Value, Value] = {}
+        # Values that exist outside every vendor's engine, so that `host` reads them for free.
+        self._on_host: set[Value] = set()
+        # Of those, the masks, the integers, and what `host` has made of them alone.
+        self._chain: set[Value] = set()
+
+    def claim_graph(self, graph: Graph) -> tuple[list[Claim], list[Value]]:
+        """The claims in a topological order, and the values that stand for the graph's outputs."""
+        self._outside(graph.inputs)
+        for node in graph.nodes:
+            remaining = self._rewired(node, self._replaced)
+            if remaining is not None:
+                self._place(remaining)
+        outputs = [self._replaced.get(value, value) for value in graph.outputs]
+        needed, live = set(outputs), []
+        for claim in reversed(self._claims.values()):
+            if claim.node.ordered or not needed.isdisjoint(claim.results):
+                needed.update(claim.operands)
+                live.append(claim)
+        return live[::-1], outputs
+
+    def _outside(self, values: Sequence[Value]) -> None:
+        self._on_host.update(values)
+        self._chain.update(value for value in values if not is_float(value.dtype))
+
+    def _rewired(self, node: Node, replaced: dict[Value, Value]) -> Node | None:
+        """The node on the values that now stand for its operands, unless it has become needless."""
+        if any(value in replaced for value in node.values()):
+            node = dataclasses.replace(node, args=replace_values(node.args, replaced))
+            if not node.operands() and not isinstance(folded := self._assembler.add(node), Node):
+                replaced |= {
+                    old: new for old, new in zip(node.outputs, folded, strict=True) if old and new
+                }
+                return None
+        if not self.policy.keep_all and (same := same_operand(node)):
+            replaced[node.results()[0]] = same[0]
+            return None
+        return node
+
+    def _place(self, node: Node) -> None:
+        obstacle = None if node.bodies else self.policy.excluded(node) or _obstacle(node)
+        targets = [] if obstacle or node.bodies else [*self.policy.targets, self.policy.host]
+        if obstacle:
+            self.refusals += [
+                (node, t.name, obstacle) for t in self.policy.targets or [self.policy.host]
+            ]
+        elif targets and self._belongs_to_host(node, self._chain.__contains__):
+            targets = [self.policy.host, *targets[:-1]]
+        for target in targets:
+            attempt = _Attempt(node, target)
+            try:
+                if veto := self.policy.vetoes.get((node.origin.name, target.name)):
+                    raise Refused(veto)
+                self._take(node, attempt, ())
+                self._require_worthwhile(attempt)
+            except Refused as refusal:
+                if target.name != HOST or not self.policy.targets:
+                    self.refusals.append((node, target.name, str(refusal)))
+                continue
+            self._claims |= attempt.claims
+            self._replaced |= attempt.replaced
+            self._on_host |= attempt.on_host
+            self._chain |= attempt.chain
+            return
+        self._claims[node] = fallback_claim(node, node)
+        self._outside(node.results())
+
+    def _belongs_to_host(self, node: Node, in_chain: Callable[[Value], bool]) -> bool:
+        """Masks and integer arithmetic stay on `host`, where they cut no partition."""
+        if self.policy.keep_all or not all(map(in_chain, node.operands())):
+            return False
+        view = view_of(node)
+        return not (isinstance(view, _LOOK_UPS) and is_float(view.output.dtype))
+
+    def _take(self, node: Node, attempt: _Attempt, ancestors: tuple[Hashable, ...]) -> None:
+        """Claim the node or all its pieces for the attempt's backend, or raise `Refused`."""
+        view = view_of(node)
+        try:
+            self._accept(claim_node(attempt.target, node, view, attempt.root), attempt)
+            return
+        except Refused as refusal:
+            direct = refusal
+        key = type_key(node)
+        repeats = key in ancestors or len(ancestors) == _DEEPEST
+        expansion = None if repeats else self._decomposer.expand(node, view)
+        if expansion is None:
+            raise direct
+        try:
+            for piece in expansion.nodes:
+                self._take_piece(piece, attempt, (*ancestors, key))
+        except Refused as refusal:
+            if attempt.target.has_visitor(node, view):
+                raise direct from None
+            reason = str(refusal).removeprefix("in its decomposition, ")
+            raise Refused(f"in its decomposition, {reason}") from None
+        attempt.replaced |= {
+            old: self._current(new, attempt)
+            for old, new in expansion.results.items()
+            if old is not new
+        }
+
+    def _current(self, value: Value, attempt: _Attempt) -> Value:
+        return attempt.replaced.get(value) or self._replaced.get(value, value)
+
+    def _take_piece(self, piece: Node, attempt: _Attempt, ancestors: tuple[Hashable, ...]) -> None:
+        # Pieces are shared: many layers make the same additive mask from one bool mask.
+        first = piece.results()[0]
+        if (
+            piece in self._claims
+            or piece in attempt.claims
+            or self._current(first, attempt) is not first
+        ):
+            return
+        stand_ins = {
+            v: self._current(v, attempt)
+            for v in piece.values()
+            if self._current(v, attempt) is not v
+        }
+        node = self._rewired(piece, stand_ins)
+        attempt.replaced |= {
+            value: stand_ins[value] for value in piece.results() if value in stand_ins
+        }
+        if node is None:
+            return
+
+        def in_chain(value: Value) -> bool:
+            return value in self._chain or value in attempt.chain
+
+        owners = [attempt.target]
+        if attempt.target.name != HOST:
+            free = all(v in self._on_host or v in attempt.on_host for v in node.operands())
+            masks = all(map(in_chain, node.operands())) or not is_float(first.dtype)
+            if self._belongs_to_host(node, in_chain):
+                owners.insert(0, self.policy.host)
+            elif free and masks:
+                owners.append(self.policy.host)
+        reasons = {}
+        for owner in owners:
+            trial = dataclasses.replace(attempt, target=owner)
+            sizes = len(attempt.claims), len(attempt.replaced)
+            try:
+                self._take(node, trial, ancestors)
+            except Refused as refusal:
+                reasons[owner.name] = refusal
+                for table, size in zip((attempt.claims, attempt.replaced), sizes, strict=True):
+                    while len(table) > size:
+                        table.popitem()
+                continue
+            if node in attempt.claims:
+                attempt.claims[piece] = attempt.claims.pop(node)
+            return
+        raise reasons[attempt.target.name]
+
+    def _accept(self, claim: Claim, attempt: _Attempt) -> None:
+        attempt.claims[claim.node] = claim
+        if claim.backend == HOST:
+            attempt.on_host.update(claim.results)
+            looks_up = isinstance(claim.view, _LOOK_UPS)
+            derived = not looks_up and all(
+                v in self._chain or v in attempt.chain for v in claim.operands
+            )
+            attempt.chain.update(v for v in claim.results if derived or not is_float(v.dtype))
+
+    def _require_worthwhile(self, attempt: _Attempt) -> None:
+        """`host` takes no float arithmetic apart: PyTorch's one kernel is faster and exact."""
+        node = attempt.root
+        if attempt.target.name != HOST or node in attempt.claims:
+            return
+        floats = all(is_float(value.dtype) for value in (*node.operands(), *node.results()))
+        moves = all(_only_moves(claim.view) for claim in attempt.claims.values())
+        if floats and not moves and not self._chain.issuperset(node.operands()):
+            raise Refused(f"no visitor for {node.op}")
+
+
+def _only_moves(view: View | None) -> bool:
+    return isinstance(view, Where) or type(view).__module__ == movement.__name__
+
+
+def _obstacle(node: Node) -> str | None:
+    """Why no backend but PyTorch can take the node."""
+    values = (*node.values(), *node.results())
+    if depends_on_data([*sizes_in(node), *(dim for value in values for dim in value.shape)]):
+        return "its shape depends on data"
+    if node.op != "python.value" and any(value.dtype in SCALAR_DTYPES for value in values):
+        return "it works on Python numbers that are computed at run time"
+    return None

@@ -1,0 +1,95 @@
+"""The user's `exclude_ops` and `exclude_modules`."""
+
+import fnmatch
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from offramp._errors import OfframpError
+from offramp._ir.graph import Graph, Node
+
+
+def _several(given: Any) -> list[Any]:
+    alone = isinstance(given, str | type | torch.nn.Module) or not isinstance(
+        given, list | tuple | set | frozenset
+    )
+    return [given] if alone else list(given)
+
+
+def _op_name(op: Any) -> str:
+    if not isinstance(op, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        raise OfframpError(
+            f'exclude_ops takes names such as "aten.relu", or torch.ops entries, not {op!r}'
+        )
+    name = str(op).replace("::", ".").removeprefix("torch.ops.")
+    return name if "." in name else f"aten.{name}"
+
+
+def _nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies:
+            yield from _nodes(body)
+
+
+class Exclusions:
+    """Ops go by name, with or without the overload. Modules go by path, glob, class or object."""
+
+    def __init__(self, ops: Iterable[Any], modules: Iterable[Any], model: object) -> None:
+        self._ops = [_op_name(op) for op in _several(ops)]
+        self._paths: list[str] = []
+        self._classes: list[str] = []
+        named = (
+            list(model.named_modules(remove_duplicate=False))
+            if isinstance(model, torch.nn.Module)
+            else []
+        )
+        for module in _several(modules):
+            if isinstance(module, str):
+                self._paths.append(module)
+            elif isinstance(module, type):
+                kinds = {module, *(type(m) for _, m in named if isinstance(m, module))}
+                self._classes += [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+            elif paths := [path for path, m in named if m is module]:
+                self._paths += paths
+            else:
+                raise OfframpError(
+                    'exclude_modules takes paths such as "encoder.layer.0", classes, or '
+                    f"submodules of the model, not this {type(module).__name__}"
+                )
+
+    def __call__(self, node: Node) -> str | None:
+        """Why the node must run in PyTorch, if it must."""
+        if any(_names_op(name, node) for name in self._ops):
+            return "excluded by exclude_ops"
+        by_class = self._classes and not set(self._classes).isdisjoint(node.origin.classes)
+        if by_class or any(_names_module(path, node) for path in self._paths):
+            return "excluded by exclude_modules"
+        return None
+
+    def warn_of_unused(self, graph: Graph) -> None:
+        for argument, given, names in (
+            ("exclude_ops", self._ops, _names_op),
+            ("exclude_modules", self._paths, _names_module),
+        ):
+            for name in given:
+                if not any(names(name, node) for node in _nodes(graph)):
+                    warnings.warn(
+                        f"{argument}: {name!r} matches no node; the plan lists each node's op and module",
+                        stacklevel=4,
+                    )
+
+
+def _names_op(name: str, node: Node) -> bool:
+    return any(f"{op}.".startswith(f"{name}.") for op in (node.op, node.origin.op))
+
+
+def _names_module(path: str, node: Node) -> bool:
+    module = node.origin.module
+    return (
+        not path
+        or fnmatch.fnmatchcase(f"{module}.", f"{path}.*")
+        or f"{module}.".startswith(f"{path}.")
+    )

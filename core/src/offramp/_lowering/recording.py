@@ -1,0 +1,193 @@
+"""Runs a backend's visitors on one node, and checks what they record."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from offramp._errors import PluginError, Refused
+from offramp._ir.dims import Sym
+from offramp._ir.graph import Node, leaves
+from offramp._ir.subgraph import Op
+from offramp._ir.values import SCALAR_DTYPES, Value, permuted
+from offramp._ir.views import layers
+from offramp._ir.views.base import Call, View, call_of
+from offramp._ir.views.movement import Permute, PixelShuffle
+from offramp._plugin.builder import Builder
+from offramp._plugin.discovery import HOST, TORCH, Plugin, blame
+from offramp._plugin.visitor import NodeVisitor
+from offramp._runtime import fallback
+
+# The owner of control flow, which the runtime runs itself.
+CONTROL = "control"
+_IMAGE_VIEWS = (
+    *(layers.Conv, layers.ConvTranspose, layers.AvgPool, layers.MaxPool, layers.AdaptiveAvgPool),
+    *(layers.Resize, layers.BatchNorm, layers.GroupNorm, PixelShuffle),
+)
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axes.index(axis) for axis in range(len(axes)))
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """What one visitor made of one view.
+
+    `ops` are right on their own. For a channels-last visitor they include the permutes, and
+    `inner` is what stands between those: the permuted input, the ops and the permuted output.
+    """
+
+    ops: Sequence[Op]
+    package: str
+    inner: tuple[Value, Sequence[Op], Value] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A node, or a piece of the node `root`, and the backend that runs it."""
+
+    node: Node
+    root: Node
+    view: View | None
+    backend: str
+    recording: Recording
+    operands: list[Value]
+    results: list[Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A backend with the options that the user gave it."""
+
+    plugin: Plugin
+    options: Any
+
+    @property
+    def name(self) -> str:
+        return self.plugin.name
+
+    def setting(self, name: str) -> Any:
+        """A field of the backend's description that may be a function of its options."""
+        declared = getattr(self.plugin.backend, name)
+        return declared(self.options) if callable(declared) else declared
+
+    def has_visitor(self, node: Node, view: View | None) -> bool:
+        return node.op in self.plugin.visitors or type(view) in self.plugin.visitors
+
+    def record(self, view: View, origin: str) -> Recording:
+        """The first recording of `view` that one of its visitors completes."""
+        kind = view.op if isinstance(view, Call) else type(view)
+        visitors = self.plugin.visitors.get(kind)
+        if not visitors:
+            raise Refused(f"no visitor for {getattr(kind, '__name__', kind)}")
+        self._require_within_limits((*view._operands(), *view._results()))
+        reason = None
+        for visitor, package in visitors:
+            try:
+                if visitor.channels_last:
+                    return self._channels_last(visitor, package, view, origin)
+                return Recording(self._visit(visitor, package, view, origin), package)
+            except Refused as refusal:
+                reason = refusal
+        assert reason is not None
+        raise reason
+
+    def _builder(self, origin: str) -> Builder:
+        return Builder(self.options, origin, lambda view: self.record(view, origin).ops)
+
+    def _channels_last(
+        self, visitor: NodeVisitor, package: str, view: Any, origin: str
+    ) -> Recording:
+        if not isinstance(view, _IMAGE_VIEWS):
+            raise PluginError(f"{package}: {type(view).__name__} has no channels-last form")
+        order = channels_last(view.input.rank)
+        before, after = self._builder(origin), self._builder(origin)
+        x, y = before.permute(view.input, order), permuted(view.output, order)
+        inner = self._visit(visitor, package, view._replace(input=x, output=y), origin)
+        after.visit(Permute(input=y, axes=inverse(order), output=view.output))
+        return Recording([*before._ops, *inner, *after._ops], package, (x, inner, y))
+
+    def _visit(self, visitor: NodeVisitor, package: str, view: View, origin: str) -> list[Op]:
+        fresh, builder = view._replace(), self._builder(origin)
+        name = view.op if isinstance(view, Call) else type(view).__name__
+        with blame(package, f"visiting {name} (node {origin})"):
+            visitor.define_node(fresh, builder)
+        for field, value in fresh._unread().items():
+            shown = f"{field}={value!r}" if not isinstance(value, Value) else field
+            raise Refused(f"{shown}: the visitor for {name} does not handle it")
+        _require_complete(builder._ops, view, f"{package}: its visitor for {name}")
+        return builder._ops
+
+    def _require_within_limits(self, values: Sequence[Value]) -> None:
+        limits = self.plugin.backend
+        for value in values:
+            if not value.is_constant and value.dtype not in limits.dtypes:
+                if self.name == HOST and value.dtype in SCALAR_DTYPES:
+                    continue
+                raise Refused(
+                    f"dtype {value.dtype}: the backend takes {', '.join(sorted(limits.dtypes))}"
+                )
+            if limits.max_rank is not None and value.rank > limits.max_rank:
+                raise Refused(f"rank {value.rank}: the backend takes at most {limits.max_rank}")
+            if not limits.dynamic_shapes and value.is_dynamic:
+                raise Refused("dynamic shape: the backend needs fixed sizes")
+            if self.name != HOST and 0 in value.shape:
+                raise Refused("empty tensor: there is nothing to compute")
+
+    def validate(self, ops: Sequence[Op]) -> None:
+        """Refuse what the vendor's own validator rejects, and sizes that it could not know."""
+        validate = self.plugin.hook.offramp_validate_op
+        for op in ops:
+            if not self.plugin.backend.dynamic_shapes and Sym in map(
+                type, leaves(tuple(op.attributes.values()))
+            ):
+                raise Refused("dynamic shape: the backend needs fixed sizes")
+            if validate.get_hookimpls():
+                with blame(self.plugin.package, f"validating {op.type}"):
+                    reason = validate(op=op, options=self.options)
+                if reason:
+                    raise Refused(reason)
+
+
+def _require_complete(ops: Sequence[Op], view: View, who: str) -> None:
+    ready = set(view._operands())
+    for op in ops:
+        if not all(isinstance(value, Value) for value in (*op.inputs, *op.outputs)):
+            raise PluginError(f"{who} gave {op.type} an operand that is not a Value")
+        if not all(value.is_constant or value in ready for value in op.inputs):
+            raise PluginError(f"{who} made {op.type} read a value that nothing wrote")
+        if any(value.is_constant or value in ready for value in op.outputs):
+            raise PluginError(f"{who} made {op.type} write a value that already has its data")
+        ready.update(op.outputs)
+    if not ready.issuperset(view._results()):
+        raise PluginError(f"{who} neither refused the node nor wrote all its results")
+
+
+def claim_node(target: Target, node: Node, view: View | None, root: Node) -> Claim:
+    """The backend's claim on the node as it is: by its name, or else by its view."""
+    candidates: list[View] = (
+        [call_of(node)] if node.op in target.plugin.visitors or not view else []
+    )
+    for candidate in candidates + [view] * (view is not None):
+        assert candidate is not None
+        try:
+            recording = target.record(candidate, root.origin.name)
+            target.validate(recording.ops)
+        except Refused as refusal:
+            reason = refusal
+            continue
+        return Claim(node, root, candidate, target.name, recording, node.operands(), node.results())
+    raise reason
+
+
+def fallback_claim(node: Node, root: Node) -> Claim:
+    """The claim of PyTorch, or of the runtime on control flow."""
+    recording = Recording([] if node.bodies else [fallback.record(node)], "offramp")
+    backend = CONTROL if node.bodies else TORCH
+    return Claim(node, root, None, backend, recording, node.operands(), node.results())

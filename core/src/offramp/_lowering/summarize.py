@@ -1,0 +1,89 @@
+"""Describes a partitioned graph for the plan."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from offramp._frontend.readers import view_of
+from offramp._ir.dims import Dim, evaluate, symbols
+from offramp._ir.graph import Node, Origin
+from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
+from offramp._ir.values import SCALAR_DTYPES, Value, storage_dtype
+from offramp._ir.views import layers
+from offramp._ir.views.movement import Reshape
+from offramp._lowering.partitioner import Part, Region
+from offramp._lowering.recording import Claim
+from offramp._plugin.discovery import HOST
+
+
+def _work(claim: Claim) -> Dim:
+    """Floating-point operations for the ops that are made of them, and else elements touched."""
+    view = claim.view or view_of(claim.node)
+    if isinstance(view, layers.Conv | layers.Linear):
+        return 2 * view.output.numel * math.prod(view.weight.shape[1:])
+    if isinstance(view, layers.ConvTranspose):
+        return 2 * view.input.numel * math.prod(view.weight.shape[1:])
+    if isinstance(view, layers.MatMul):
+        return 2 * view.output.numel * view.left.shape[-1]
+    if isinstance(view, layers.Attention):
+        return 2 * (view.query.numel + view.output.numel) * view.key.shape[-2]
+    return 0 if isinstance(view, Reshape) else sum(value.numel for value in claim.results)
+
+
+def summarize(
+    region: Region, sizes: Mapping[str, int], notes: Mapping[Part, Sequence[str]]
+) -> Summary:
+    def example(dim: Dim) -> int:
+        return evaluate(dim, {name: sizes.get(name, 1) for name in symbols([dim])})
+
+    parts = list(region.partitions())
+    flops: Counter[Node] = Counter()
+    # A node is listed where its last piece on a vendor's engine runs, or else its last piece.
+    listed: dict[Node, tuple[Part, Claim]] = {}
+    for part in parts:
+        for claim in part.claims:
+            flops[claim.root] += example(_work(claim))
+            if claim.backend != HOST or listed.get(claim.root, (part, claim))[1].backend == HOST:
+                listed[claim.root] = part, claim
+
+    def describe(op: str, origin: Origin, work: int, package: str) -> PlanNode:
+        return PlanNode(origin.name, op, origin.module, origin.source, work, package)
+
+    nodes = {
+        root: describe(root.op, root.origin, flops[root], claim.recording.package)
+        for root, (_, claim) in listed.items()
+    }
+    ids: dict[Value, int] = {}
+
+    def crossing(value: Value) -> Crossing:
+        width = 8 if value.dtype in SCALAR_DTYPES else storage_dtype(value.dtype).itemsize
+        return Crossing(ids.setdefault(value, len(ids)), repr(value), example(value.numel) * width)
+
+    def partition(part: Part) -> Partition:
+        members: list[PlanNode] = []
+        for claim in part.claims:
+            root, package = claim.root, claim.recording.package
+            if listed[root][1] is claim:
+                members += [nodes[root], *(describe(o.op, o, 0, package) for o in root.absorbed)]
+            elif listed[root][0].backend != part.backend:
+                members.append(describe(claim.node.op, root.origin, 0, package))
+        written = {value for claim in part.claims for value in claim.results}
+        read = dict.fromkeys(v for claim in part.claims for v in claim.operands if v not in written)
+        return Partition(
+            part.backend,
+            tuple(
+                members
+                or [describe(c.node.op, c.root.origin, 0, c.recording.package) for c in part.claims]
+            ),
+            tuple(map(crossing, read)),
+            tuple(map(crossing, part.outputs)),
+            tuple(notes.get(part, ())),
+        )
+
+    refusals = tuple(
+        Refusal(nodes[node], backend, reason)
+        for inner in region.walk()
+        for node, backend, reason in inner.refusals
+        if node in nodes
+    )
+    return Summary(tuple(map(partition, parts)), refusals)

@@ -1,0 +1,167 @@
+"""Compares partitions with PyTorch, and narrows a failure down to the nodes at fault."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from offramp._compare import relative_error
+from offramp._errors import EngineError
+from offramp._ir.executable import Step
+from offramp._ir.values import Array, Value, is_float
+from offramp._ir.weights import Weights
+from offramp._lowering.build import build_step
+from offramp._lowering.partitioner import Part
+from offramp._lowering.recording import Claim, Target
+from offramp._plugin.discovery import blame
+from offramp._runtime.interpreter import from_torch, to_torch
+from offramp._runtime.steps import open_step, settings_for
+
+# An error this many tolerances large, in this few nodes, is a fault and not rounding.
+_GROSS = 20
+_FEW = 4
+# Floats beyond this only ever mean "masked", and an engine of less range may saturate them.
+_MASKED = 1e30
+
+
+class Examiner:
+    """Tries ranges of one partition's claims, each on PyTorch's own inputs to it.
+
+    Without `reference` values, it can only ask the vendor's compiler.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        target: Target,
+        reference: Mapping[Value, Any] | None,
+        sizes: Mapping[str, int],
+    ) -> None:
+        self.part, self.target, self.reference, self.sizes = part, target, reference, sizes
+        self.tolerance = float(target.setting("tolerance"))
+        self._last_read = {v: i for i, claim in enumerate(part.claims) for v in claim.operands}
+        self._last_read |= dict.fromkeys(part.outputs, len(part.claims))
+        self._tried: dict[range, tuple[float, str]] = {}
+
+    def error_of(self, step: Step, weights: Weights) -> float:
+        """How far the step's results are from PyTorch's. Raises `EngineError`."""
+        if self.reference is None:
+            return 0.0
+        plugin, reference = self.target.plugin, self.reference
+        inputs = [np.require(from_torch(v, reference[v]), requirements="CA") for v in step.inputs]
+        with blame(plugin.package, "running a partition"):
+            adapter = open_step(
+                step, weights, settings_for(plugin, torch.get_num_threads(), True, {})
+            )
+            try:
+                results = adapter.run(inputs, self.sizes)
+            finally:
+                adapter.close()
+        pairs = zip(step.outputs, results, strict=True)
+        return max((self._difference(v, result, inputs) for v, result in pairs), default=0.0)
+
+    def _difference(self, value: Value, actual: Array, inputs: Sequence[Array]) -> float:
+        assert self.reference is not None
+        expected = from_torch(value, self.reference[value])
+        if is_float(value.dtype) and actual.shape == expected.shape:
+            if value.dtype == "bfloat16":
+                actual, expected = (to_torch(value, a).float().numpy() for a in (actual, expected))
+            if not self.target.plugin.backend.propagates_nan:
+                if any(np.isnan(x).any() for x in inputs if x.dtype.kind == "f"):
+                    return 0.0
+                ordinary = np.abs(expected) < min(_MASKED, float(np.finfo(expected.dtype).max))
+                actual, expected = actual[ordinary], expected[ordinary]
+        return relative_error(actual, expected)
+
+    def _trial(self, span: range) -> tuple[float, str]:
+        """The error of these claims alone, and the reason to give if they are at fault."""
+        if span not in self._tried:
+            claims = self.part.claims[span.start : span.stop]
+            outputs = [
+                v for c in claims for v in c.results if self._last_read.get(v, -1) >= span.stop
+            ]
+            weights = Weights()
+            try:
+                error = (
+                    self.error_of(build_step(claims, outputs, self.target, weights)[0], weights)
+                    if outputs
+                    else 0.0
+                )
+                found = (
+                    f"is off by {error:.1e} of its largest output"
+                    if error < math.inf
+                    else "differs"
+                )
+                self._tried[span] = (
+                    error,
+                    (
+                        f"verify: given PyTorch's inputs, the result {found} (tolerance {self.tolerance:.0e})"
+                    ),
+                )
+            except EngineError as failure:
+                self._tried[span] = math.inf, str(failure)
+        return self._tried[span]
+
+    def culprits(self, failure: EngineError | float) -> dict[Claim, str]:
+        """The claims at fault for the whole partition's failure or error, each with the reason."""
+        whole = range(len(self.part.claims))
+        if len(whole) > 1:
+            error = failure if isinstance(failure, float) else math.inf
+            self._tried[whole] = (
+                error,
+                str(failure) if error is not failure else "verify: the result differs",
+            )
+        found = self._search(whole)
+        if not found and isinstance(failure, EngineError):
+            return dict.fromkeys(self.part.claims, str(failure))
+        return found
+
+    def _search(self, span: range) -> dict[Claim, str]:
+        error, reason = self._trial(span)
+        if error <= self.tolerance:
+            return {}
+        if len(span) == 1:
+            return {self.part.claims[span.start]: self._out_of_range(span) or reason}
+        middle = len(span) // 2
+        found = self._search(span[:middle]) | self._search(span[middle:])
+        if found or error <= _GROSS * self.tolerance:
+            return found
+        # Each half is right alone. Some engines go wrong only on a certain run of neighbours.
+        span = self._shrunk(span, lambda trial: self._trial(trial)[0] > _GROSS * self.tolerance)
+        reason = self._trial(span)[1]
+        claims = self.part.claims[span.start : span.stop]
+        # Rounding alone can flip an integer or a bool, such as an argmax, that is computed later.
+        exact = all(is_float(value.dtype) for claim in claims for value in claim.results)
+        if reason.startswith("verify") and (len(span) > _FEW or not exact):
+            return {}
+        return dict.fromkeys(claims, self._out_of_range(span) or reason)
+
+    @staticmethod
+    def _shrunk(span: range, fails: Callable[[range], bool]) -> range:
+        step = len(span) // 2
+        while step:
+            shorter = next(
+                (s for s in (span[step:], span[:-step]) if len(s) > 1 and fails(s)), None
+            )
+            span, step = (shorter, step) if shorter else (span, step // 2)
+        return span
+
+    def _out_of_range(self, span: range) -> str | None:
+        return next(
+            filter(None, map(self.beyond_range, self.part.claims[span.start : span.stop])), None
+        )
+
+    def beyond_range(self, claim: Claim) -> str | None:
+        """Says so if the claim reads or writes a value that the engine's floats cannot hold."""
+        largest = self.target.setting("largest")
+        if largest is None or self.reference is None:
+            return None
+        for value in (*claim.results, *claim.operands):
+            if is_float(value.dtype):
+                sizes = self.reference[value].float().abs()
+                peak = float(torch.where(sizes < _MASKED, sizes, 0).max())
+                if peak > largest:
+                    return f"values reach {peak:.3g}, and the engine holds at most {largest:g}"
+        return None

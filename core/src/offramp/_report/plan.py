@@ -1,0 +1,94 @@
+"""The plan: what runs where, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from offramp._errors import OfframpError
+from offramp._ir.summary import Partition, Refusal, Summary
+from offramp._plugin import discovery
+from offramp._report.text import render
+
+if TYPE_CHECKING:
+    from offramp._lowering.job import Job
+    from offramp._runtime.program import Program
+
+
+class Plan:
+    """What runs where, and why. `print` it for a summary that fits a screen."""
+
+    def __init__(self, summary: Summary, job: Job | None = None) -> None:
+        self._summary = summary
+        self._job = job
+
+    @property
+    def partitions(self) -> list[Partition]:
+        """In the order of execution, each with `.backend`, `.nodes` and `.notes`."""
+        return list(self._summary.partitions)
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        """Each with `.node`, `.backend` and `.reason`."""
+        return list(self._summary.refusals)
+
+    def lower(
+        self, *, threads: int | None = None, simulate: bool = False, verify: bool | None = None
+    ) -> Program:
+        """Serialize and compile the partitions. The program takes its own copy of the weights.
+
+        Args:
+            threads: For the engines' thread pools. None means one per core.
+            simulate: Let calls run on a backend's simulator or emulator where its engine is absent.
+            verify: Compare each partition with PyTorch on the example inputs, and move nodes that
+                are wrong to the next backend. None leaves it to each backend.
+        """
+        from offramp._runtime.program import Program
+
+        if self._job is None:
+            raise OfframpError(
+                "this plan is a program's, and is lowered already; lower the model again"
+            )
+        return Program(self._job.lower(verify), threads=threads, simulate=simulate)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole plan as plain data, for JSON."""
+        engines = self._engines()
+        return {
+            "backends": {
+                name: {"share": share, "engine": engines[name]}
+                for name, share in self._shares().items()
+            },
+            "partitions": [_plain(partition) for partition in self._summary.partitions],
+            "refusals": [_plain(refusal) for refusal in self._summary.refusals],
+        }
+
+    def _shares(self) -> dict[str, float]:
+        flops: Counter[str] = Counter()
+        for partition in self._summary.partitions:
+            flops[partition.backend] += sum(max(node.flops, 1) for node in partition.nodes)
+        return {name: count / (flops.total() or 1) for name, count in flops.most_common()}
+
+    def _engines(self) -> dict[str, str]:
+        """What a call would run on here: "native", "simulator", "emulator" or "unavailable"."""
+
+        def engine(name: str) -> str:
+            try:
+                here = discovery.plugin(name).availability()
+            except OfframpError:
+                return "unavailable"
+            return "native" if here.native else here.stand_in or "unavailable"
+
+        return {name: engine(name) for name in self._shares()}
+
+    def __str__(self) -> str:
+        return render(self._summary, self._shares(), self._engines())
+
+    __repr__ = __str__
+
+
+def _plain(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        return {name: _plain(field) for name, field in vars(item).items()}
+    return [_plain(entry) for entry in item] if isinstance(item, tuple) else item

@@ -1,0 +1,91 @@
+"""A plan as text that fits a screen, however large the model."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from offramp._ir.summary import PlanNode, Refusal, Summary
+
+_WIDTH = 120
+_MOST_PARTITIONS = 8
+_MOST_NOTES = 4
+_MOST_REASONS = 5
+_ENGINES = {
+    "simulator": "runs on a simulator here",
+    "emulator": "runs on the emulator here",
+    "unavailable": "cannot run here",
+}
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _ops(nodes: Sequence[PlanNode]) -> str:
+    """The commonest ops, such as "conv2d x53, relu x49"."""
+    names = Counter(node.op.removeprefix("aten.").rsplit(".", 1)[0] for node in nodes)
+    shown = [name if n == 1 else f"{name} x{n}" for name, n in names.most_common(4)]
+    return ", ".join(shown + ["..."] * (len(names) > 4))
+
+
+def _backends(
+    summary: Summary, shares: Mapping[str, float], engines: Mapping[str, str]
+) -> Iterator[str]:
+    for name, share in shares.items():
+        parts = [part for part in summary.partitions if part.backend == name]
+        nodes = _count(sum(len(part.nodes) for part in parts), "node")
+        engine = f" ({_ENGINES[engines[name]]})" if engines[name] in _ENGINES else ""
+        yield f"  {name:<9}{share:7.1%} of the compute, {nodes} in {_count(len(parts), 'partition')}{engine}"
+
+
+def _partitions(summary: Summary) -> Iterator[str]:
+    parts = summary.partitions
+    for index, part in enumerate(parts[:_MOST_PARTITIONS]):
+        yield f"  {index:>2} {part.backend:<9}{_count(len(part.nodes), 'node'):>12}  {_ops(part.nodes)}"
+    if len(parts) > _MOST_PARTITIONS:
+        yield f"     ... and {len(parts) - _MOST_PARTITIONS:,} more"
+    notes: dict[str, str] = {}
+    for index, part in enumerate(parts):
+        for note in part.notes:
+            notes[note] = f"{part.backend} partitions" if note in notes else f"partition {index}"
+    # That a partition passed is the least of the news.
+    ranked = sorted(notes, key=lambda note: note.startswith("verified"))
+    for note in ranked[:_MOST_NOTES]:
+        yield from textwrap.wrap(
+            f"{notes[note]}: {note}",
+            _WIDTH,
+            initial_indent="  ",
+            subsequent_indent="    ",
+            max_lines=2,
+        )
+
+
+def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[PlanNode]] = {}
+    for refusal in refusals:
+        groups.setdefault((refusal.backend, refusal.reason), []).append(refusal.node)
+    ranked = sorted(groups.items(), key=lambda group: -sum(node.flops for node in group[1]))
+    for (backend, reason), nodes in ranked[:_MOST_REASONS]:
+        costliest = max(nodes, key=lambda node: node.flops)
+        yield f"  {backend}: {reason}"
+        yield f"    {_ops(nodes)}" + (f" in {costliest.module}" if costliest.module else "")
+        if costliest.source:
+            yield f"    {costliest.source}"
+    if len(ranked) > _MOST_REASONS:
+        yield f"  ... and {_count(len(ranked) - _MOST_REASONS, 'more reason')}: see plan.refusals"
+
+
+def _one_line(text: str) -> str:
+    """Names from the user's model cannot move the cursor or break the layout."""
+    printable = "".join(char if char.isprintable() else " " for char in text[: _WIDTH + 1])
+    return printable if len(printable) <= _WIDTH else f"{printable[: _WIDTH - 3]}..."
+
+
+def render(summary: Summary, shares: Mapping[str, float], engines: Mapping[str, str]) -> str:
+    nodes = sum(len(part.nodes) for part in summary.partitions)
+    lines = [f"Plan: {_count(nodes, 'node')} in {_count(len(summary.partitions), 'partition')}"]
+    if summary.partitions:
+        lines += [*_backends(summary, shares, engines), "Partitions:", *_partitions(summary)]
+    if summary.refusals:
+        lines += ["Refusals, costliest first:", *_refusals(summary.refusals)]
+    return "\n".join(map(_one_line, lines))

@@ -1,0 +1,81 @@
+"""The built-in `torch` backend, which runs whatever is left in PyTorch itself.
+
+Its payload is the default op list. An op's type is the node's op, and its attributes are the node's
+arguments, in which `Named("value", "2")` stands for the op's third input.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from offramp._errors import FormatError, OfframpError
+from offramp._ir.graph import Named, Node, Origin, map_leaves
+from offramp._ir.subgraph import Op
+from offramp._ir.values import Array, Value
+from offramp._plugin.backend import Backend
+from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
+from offramp._plugin.hookspecs import hookimpl
+
+# For each of the node's results, whether it is among the op's outputs.
+_USED = "$used"
+
+
+def record(node: Node) -> Op:
+    """The node as an operation of this backend."""
+    positions = {value: str(i) for i, value in enumerate(dict.fromkeys(node.values()))}
+
+    def refer(leaf: Any) -> Any:
+        return Named("value", positions[leaf]) if isinstance(leaf, Value) else leaf
+
+    attributes = {name: map_leaves(refer, argument) for name, argument in node.args.items()}
+    attributes[_USED] = tuple(value is not None for value in node.outputs)
+    return Op(node.op, tuple(positions), tuple(node.results()), attributes, node.origin.name)
+
+
+def _node(op: Op) -> Node:
+    inputs = {Named("value", str(i)): value for i, value in enumerate(op.inputs)}
+    args = {
+        name: map_leaves(lambda leaf: inputs.get(leaf, leaf), attribute)
+        for name, attribute in op.attributes.items()
+    }
+    used = args.pop(_USED, None)
+    if not isinstance(used, tuple) or sum(map(bool, used)) != len(op.outputs):
+        raise FormatError(f"the results of {op.type} are damaged")
+    outputs = iter(op.outputs)
+    return Node(op.type, args, tuple(next(outputs) if u else None for u in used), Origin(op.origin))
+
+
+class TorchAdapter(RuntimeAdapter):
+    def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
+        super().__init__(delegate, settings)
+        self.graph = delegate.graph()
+        self.nodes = [_node(op) for op in self.graph.ops]
+        last_use = {value: node for node in self.nodes for value in node.operands()}
+        self.dead_after: dict[Node, list[Value]] = {node: [] for node in self.nodes}
+        for value in last_use.keys() - set(self.graph.outputs):
+            self.dead_after[last_use[value]].append(value)
+
+    def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
+        from offramp._runtime.interpreter import from_torch, run_node, to_torch
+
+        known = {v: to_torch(v, item) for v, item in zip(self.graph.inputs, inputs, strict=True)}
+        for node in self.nodes:
+            results = run_node(node, known, sizes)
+            known.update(p for p in zip(node.outputs, results, strict=False) if p[0] is not None)  # type: ignore[misc]
+            for value in self.dead_after[node]:
+                del known[value]
+        try:
+            return [from_torch(value, known[value]) for value in self.graph.outputs]
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise OfframpError(
+                f"PyTorch gave other results than the program declares: {error}"
+            ) from error
+
+
+@hookimpl
+def offramp_backend() -> Backend:
+    return Backend("torch", description="PyTorch itself, for whatever is left", dynamic_shapes=True)
+
+
+@hookimpl
+def offramp_runtime_adapter() -> type[RuntimeAdapter]:
+    return TorchAdapter

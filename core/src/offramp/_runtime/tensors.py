@@ -1,0 +1,35 @@
+"""Between torch tensors and the NumPy arrays that the runtime passes around."""
+
+import numpy as np
+import torch
+
+from offramp._ir.values import BIT_DTYPES, Array
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """The tensor's elements, with its strides and, where possible, in its memory."""
+    bits = BIT_DTYPES.get(dtype_name(tensor.dtype))
+    if bits:
+        tensor = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch, bits))
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array, dtype: str) -> torch.Tensor:
+    """A tensor in the array's memory. If the array is read-only, nothing may write to it."""
+    if not array.flags.writeable:
+        array = np.asarray(_Unlocked(array))
+    tensor = torch.from_numpy(array)
+    return tensor.view(getattr(torch, dtype)) if dtype in BIT_DTYPES else tensor
+
+
+class _Unlocked:
+    """Shows an array as writable: torch has no read-only tensors, and warns of such arrays."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        interface = array.__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
