@@ -239,8 +239,8 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    """`1 / (1 + exp(-x))`, without overflow."""
-    small = np.exp(-np.abs(_wide(x)))
+    """`1 / (1 + exp(-x))`, accurate to float32."""
+    small = np.exp(-np.abs(x.astype(np.float64)))
     return np.asarray(np.where(x < 0, small, 1) / (1 + small), x.dtype)
 
 

@@ -1,5 +1,6 @@
 """Builds and compiles an MPSGraph from a graph that `specialize` has checked."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from offramp.sdk import EngineError, Op, Subgraph, Value
 from offramp_mps import descriptors, vocabulary
 from offramp_mps.frameworks import Frameworks
+from offramp_mps.limits import PRODUCT_TILE
+
+_BINARY = "WithPrimaryTensor_secondaryTensor"
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class _Builder:
             case name if name in vocabulary.UNARY:
                 return self.op(f"{name}WithTensor", *inputs)
             case name if name in vocabulary.BINARY:
-                return self.op(f"{name}WithPrimaryTensor_secondaryTensor", *inputs)
+                return self.op(f"{name}{_BINARY}", *inputs)
             case name if name in vocabulary.REDUCTIONS:
                 return self.op(f"{name}WithTensor_axes", *inputs, list(given["axes"]))
             case name if name in vocabulary.SCANS:
@@ -160,11 +164,37 @@ class _Builder:
                 return self.op(f"{op.type}WithSourceTensor_axis_k", *inputs, axis, shape[axis])
             case "matrixMultiplication":
                 left, right = inputs
+                depth = int(op.inputs[0].shape[-1])
                 if given["transposeSecondary"]:
                     axes = len(shape) - 2, len(shape) - 1
                     right = self.op("transposeTensor_dimension_withDimension", right, *axes)
-                return self.op("matrixMultiplicationWithPrimaryTensor_secondaryTensor", left, right)
+                return self.product(left, right, len(shape), (shape[-2], depth, shape[-1]))
         return self.move(op, inputs, shape)
+
+    def product(self, left: Any, right: Any, rank: int, sizes: tuple[int, int, int]) -> Any:
+        """`left @ right` in tiles of a size that MPSGraph gets right: rows, depth and columns."""
+
+        def tiles(tensor: Any, axis: int, size: int) -> list[Any]:
+            if size <= PRODUCT_TILE:
+                return [tensor]
+            method = "sliceTensor_dimension_start_length"
+            starts = range(0, size, PRODUCT_TILE)
+            return [
+                self.op(method, tensor, axis, at, min(PRODUCT_TILE, size - at)) for at in starts
+            ]
+
+        def joined(pieces: list[Any], axis: int) -> Any:
+            return self.op("concatTensors_dimension", pieces, axis) if pieces[1:] else pieces[0]
+
+        def summed(a: Any, b: Any) -> Any:
+            multiply = functools.partial(self.op, f"matrixMultiplication{_BINARY}")
+            terms = map(multiply, tiles(a, rank - 1, depth), tiles(b, rank - 2, depth))
+            return functools.reduce(functools.partial(self.op, f"addition{_BINARY}"), terms)
+
+        rows, depth, columns = sizes
+        panels = tiles(right, rank - 1, columns)
+        bands = [[summed(a, b) for b in panels] for a in tiles(left, rank - 2, rows)]
+        return joined([joined(band, rank - 1) for band in bands], rank - 2)
 
     def move(self, op: Op, inputs: list[Any], shape: list[int]) -> Any:
         given = op.attributes

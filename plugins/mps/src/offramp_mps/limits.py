@@ -8,6 +8,8 @@ from offramp.sdk import Dim, Op
 MAX_RANK = 16
 # Reductions, scans, sorts and matrix products reach only the last four axes.
 KERNEL_RANK = 4
+# Matrix products with a longer side are wrong on some GPUs and releases, without an error.
+PRODUCT_TILE = 32768
 
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_KERNEL = 255

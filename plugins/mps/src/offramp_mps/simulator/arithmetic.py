@@ -220,6 +220,7 @@ _method("bottomKWithSourceTensor:axis:k:")(functools.partial(_top_k, False))
 def _matrix_product(graph: Object, a: Object, b: Object) -> Object:
     (*left, rows, inner), (*right, depth, columns) = shape(a), shape(b)
     require(inner == depth, "the contracting dimensions differ")
+    require(max(rows, inner, columns) <= 2**15, "a side above 32768 gives wrong results")
     require(max(len(left), len(right)) <= 2, "a product of rank 5 or more")
     sizes = (*np.broadcast_shapes(tuple(left), tuple(right)), rows, columns)
     return node(graph, kind(FLOATS, a, b), sizes, functools.partial(np.matmul, dtype="f4"), a, b)

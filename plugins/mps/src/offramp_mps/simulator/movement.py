@@ -64,6 +64,12 @@ def _slice(
     )
 
 
+@_method("sliceTensor:dimension:start:length:")
+def _slice_axis(graph: Object, x: Object, axis: int, start: int, length: int) -> Object:
+    starts = [start if other == axis else 0 for other in range(len(shape(x)))]
+    return _slice(graph, x, starts, list(_replaced(x, axis, start + length)), [1] * len(starts))
+
+
 @_method("concatTensors:dimension:")
 def _concat(graph: Object, xs: list[Object], axis: int) -> Object:
     require(len({_replaced(x, axis) for x in xs}) == 1, "the shapes differ off the axis")

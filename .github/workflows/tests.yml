@@ -1,0 +1,47 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  linux:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: requirements/*.txt
+      - name: Make room for PyTorch's CUDA libraries
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make --keep-going test lint
+
+  # The MPS tests on the real MPSGraph. `make test` would need QNN, which has no macOS wheel.
+  apple-silicon:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [macos-15, macos-latest]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: requirements/*.txt
+      - run: pip install -r requirements/torch.txt ".[testing]" ./plugins/mps pytest pytest-xdist
+      - name: Fail rather than pass on the simulator
+        run: python -c "from offramp_mps import frameworks; print(frameworks.native().device().name())"
+      # In workers, so that an abort inside MPSGraph fails one test and names it.
+      - run: python -m pytest -n 2 --max-worker-restart 100 plugins/mps tests/test_kernels.py
+      - run: offramp conform mps
+        if: ${{ !cancelled() }}

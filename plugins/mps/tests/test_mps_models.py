@@ -1,0 +1,31 @@
+"""The shared cases, and the reference models in one partition each."""
+
+import pytest
+import torch
+
+import offramp
+import support
+from cases import CASES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    support.run_case(name, ["mps"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("mobilenet_v2", "resnet50", "convnext_tiny", "dinov2_small"),
+        *("minilm", "whisper_tiny_enc", "distilgpt2", "smollm2"),
+    ],
+)
+def test_reference_model(name):
+    from reference_models import MODELS
+
+    model, args = MODELS[name]()
+    program = offramp.lower(model, args, backends=["mps"], simulate=True)
+    assert [partition.backend for partition in program.plan.partitions] == ["mps"]
+    with torch.no_grad():
+        support.assert_close(program(*args), model(*args))
