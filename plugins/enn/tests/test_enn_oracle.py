@@ -1,0 +1,95 @@
+"""What reaches the SDK's C functions, against what ExecuTorch's Samsung backend would send."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import offramp
+from cases import net, trained
+from offramp_enn.vocabulary import OPERATORS
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="Samsung's libraries are Linux's"),
+    pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="needs executorch"),
+]
+
+
+def every_operator():
+    """Keeps to the arguments that ExecuTorch gets right."""
+
+    def forward(m, x, y, a, b, ids):
+        return (
+            *(layer(x) for layer in m.layers),
+            *(x + y, x - y, x * y, x / y, x.maximum(y), x.minimum(y), x**y),
+            *(x.sigmoid(), x.tanh(), x.sqrt(), x.rsqrt(), x.log(), x.sin(), x.cos()),
+            *(x.softmax(1), x.log_softmax(2), x.mean((1, 3), True), x.sum(2), x.clamp(-1.0, 0.5)),
+            *(x.reshape(4, 30), x.permute(0, 2, 3, 1), x[:, :, 1:4:2], x.select(2, 3)),
+            *(
+                torch.cat([x, m.extra, y], 1),
+                *x.split([2, 3], 2),
+                F.pad(x, (1, 2, 3, 0), value=0.0),
+            ),
+            F.interpolate(x, (7, 9), mode="bilinear"),
+            F.interpolate(x, (10, 18)),
+            *(torch.bmm(a, b), *a.topk(2), m.embed(ids), b.half()),
+        )
+
+    layers = nn.ModuleList(
+        [
+            nn.Sequential(nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), (1, 2)), nn.ReLU()),
+            nn.Conv2d(4, 6, 1, groups=2, bias=False),
+            nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.ReLU6()),
+            nn.ConvTranspose2d(4, 6, (3, 2), (2, 1), (1, 0)),
+            nn.ConvTranspose2d(4, 4, 2, 2, groups=4),
+            nn.AvgPool2d((3, 2), (2, 1), (1, 0)),
+            nn.AvgPool2d(3, 1, 1, count_include_pad=False),
+            nn.AvgPool2d(2),
+            nn.MaxPool2d((3, 2), (2, 1), (1, 0), (1, 2)),
+            *(nn.Linear(6, 3), nn.GELU(), nn.Hardswish(), nn.Hardsigmoid(), nn.PixelShuffle(2)),
+            nn.RMSNorm(6, 0.25),
+            *(nn.PReLU(4), trained(nn.BatchNorm2d(4)), nn.LayerNorm(6, 0.5), nn.GroupNorm(2, 4)),
+        ]
+    )
+    module = net(
+        forward,
+        layers=layers,
+        embed=nn.Embedding(5, 3),
+        extra=randn(1, 1, 5, 6),
+    )
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    args = (
+        randn(1, 4, 5, 6),
+        randn(1, 4, 5, 6),
+        randn(2, 3, 4),
+        randn(2, 4, 5),
+        torch.tensor([[1, 4]]),
+    )
+    return torch.export.export(module.eval(), args)
+
+
+def canonical(op):
+    parameters = {
+        key: float(np.float32(item)) if isinstance(item, float) else item
+        for key, item in op["parameters"].items()
+    }
+    return json.dumps({**op, "parameters": parameters}, sort_keys=True)
+
+
+def test_operators_tensors_and_parameters_are_executorchs(sdk, compiled_ops, tmp_path):
+    exported = every_operator()
+    torch.export.save(exported, tmp_path / "model.pt2")
+    script = Path(__file__).with_name("samsung_oracle.py")
+    subprocess.run([sys.executable, script, "model.pt2", "record.json"], cwd=tmp_path, check=True)
+    theirs = json.loads((tmp_path / "record.json").read_text())
+    ours = compiled_ops(offramp.lower(exported, backends=["enn"], fallback=False))
+    assert set(map(canonical, ours)) == set(map(canonical, theirs))
+    assert {op["type"] for op in theirs} == OPERATORS.keys()
