@@ -35,12 +35,9 @@ def convolution(node: ops.Conv, graph: Builder) -> None:
 
 def _strides_natively(node: ops.Conv) -> bool:
     """If not, every position is computed and a slice keeps those wanted."""
-    if max(node.stride) > 1 and max(node.dilation) > 1:
-        return False
     kernel = dims(node.weight)[2:]
-    return node.groups == 1 or all(
-        step <= min(taps, 2) for step, taps in zip(node.stride, kernel, strict=True)
-    )
+    short = all(step <= min(taps, 2) for step, taps in zip(node.stride, kernel, strict=True))
+    return (node.groups == 1 or short) and 1 in (max(node.stride), max(node.dilation))
 
 
 def _widen(graph: Builder, value: Value, axis: int) -> Value:

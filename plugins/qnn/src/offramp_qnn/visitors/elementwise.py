@@ -147,4 +147,4 @@ def cast(node: ops.Cast, graph: Builder) -> None:
         emit.copy(graph, node.input, node.output)
     else:
         graph.require(node.input.dtype == "bool", "integers above 2048 are not exact in fp16")
-        graph.add("Cast", [node.input], [node.output])
+        elementwise(graph, "Select", node.input, 1, 0, output=node.output)
