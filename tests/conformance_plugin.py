@@ -71,7 +71,7 @@ def misbehave(fault, slope, after_conv, graph):
         os._exit(0)
     if fault == "hang":
         time.sleep(600)
-    wrong = {"wrong": True, "fusion": after_conv, "crowd": len(graph.ops) > 2}
+    wrong = {"wrong": True, "fusion": after_conv, "crowd": len(graph.ops) > 3}
     return abs(slope) if wrong.get(fault) else slope
 
 

@@ -210,3 +210,21 @@ def test_the_guides_example_passes():
         exec(block.replace('"acme"', '"toy"'), scope)
     scope["test_operator"]("view.LeakyRelu")
     scope["test_a_steep_slope"]()
+
+
+@pytest.mark.slow
+def test_several_jobs_give_the_same_report():
+    names = [*LEAKY, "view.Flip", "view.Full"]
+    assert conform(toy("wrong"), names, jobs=2) == conform(toy("wrong"), names)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_interrupted_keeps_its_results_and_spoils_no_later_run(tmp_path):
+    def interrupt(operator):
+        raise KeyboardInterrupt
+
+    path = tmp_path / "results.jsonl"
+    with pytest.raises(KeyboardInterrupt):
+        conform("toy", [*LEAKY, "view.Permute"], results=path, progress=interrupt)
+    assert "view.LeakyRelu" in path.read_text()
+    assert conform("toy", LEAKY).counts("toy")["delegated"] == 9

@@ -92,7 +92,7 @@ def _slice_scatter(
 
 def _arange(out: Result, *, start: float, step: float) -> Array:
     (count,) = out.shape
-    wide = np.float64 if out.dtype.kind == "f" else np.int64
+    wide: Any = np.float64 if out.dtype.kind == "f" else np.int64
     return arithmetic.cast(wide(start) + wide(step) * np.arange(count, dtype=wide), out.dtype)
 
 

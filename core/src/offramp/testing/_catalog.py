@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from offramp._errors import OfframpError
 from offramp.testing._grids import GRIDS
 from offramp.testing._results import AFTER_CONV, GRID
-from offramp.testing._sample import Sample, seeded
+from offramp.testing._sample import Sample, is_image, seeded
 
 # A model holds these operators' further tensors as weights, so their samples do too.
 _LAYERS = re.compile(
@@ -45,7 +45,8 @@ def samples_of(operator: str) -> dict[str, Sample]:
     samples = {}
     for number, sample in enumerate(seeded(list, source)):
         samples[str(number)] = sample
-        if _can_follow_conv(sample, ranks=(3, 4, 5) if is_grid else (4,)):
+        first = next(iter(sample.inputs(lambda x: x)), None)
+        if is_image(first, ranks=(3, 4, 5) if is_grid else (4,)):
             samples[f"{number}{AFTER_CONV}"] = dataclasses.replace(sample, after_conv=True)
     return samples
 
@@ -59,14 +60,3 @@ def _opinfo_samples(operator: str) -> Any:
         yield Sample(
             op, (sample.input, *rest[0]), rest[1], undefined=op.has_nondeterministic_output
         )
-
-
-def _can_follow_conv(sample: Sample, ranks: tuple[int, ...]) -> bool:
-    x = next(iter(sample.inputs(lambda x: x)), None)
-    return (
-        x is not None
-        and (x.dtype, x.layout) == (torch.float32, torch.strided)
-        and x.ndim in ranks
-        and x.numel() > 0
-        and bool(x.isfinite().all())
-    )

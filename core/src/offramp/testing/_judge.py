@@ -103,7 +103,7 @@ def _array(item: Any) -> Array:
         return np.asarray(item)
     if item.is_floating_point() or item.is_complex():
         item = item.to(torch.complex128 if item.is_complex() else torch.float64)
-    return item.numpy(force=True)
+    return np.asarray(item.numpy(force=True))
 
 
 def _epsilon(item: Any) -> float:

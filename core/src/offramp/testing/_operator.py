@@ -66,7 +66,11 @@ class OperatorRun:
             reason = f"in PyTorch, {error}"
         if not reason or len(names) == 1:
             return [(names, reason)]
-        return [group for name in names for group in self._exports((name,))]
+        singles = [group for name in names for group in self._exports((name,))]
+        good = tuple(group[0] for group, why in singles if not why)
+        if 1 < len(good) < len(names):
+            return [*self._exports(good), *(single for single in singles if single[1])]
+        return singles
 
     def _run(self, backend: ConfiguredBackend, names: Names) -> list[Result]:
         try:

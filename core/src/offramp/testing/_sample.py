@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,14 +22,15 @@ class Sample:
     """`function(*args, **kwargs)`. An `nn.Parameter` is a constant; other tensors are inputs.
 
     `after_conv` passes the first input through a convolution that changes no value, so that a
-    backend meets it in the layout of its convolutions. `undefined` says that only the types of the
-    results are defined.
+    backend meets it in the layout of its convolutions; the results at the positions `into_conv`
+    then enter another. `undefined` says that only the types of the results are defined.
     """
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     after_conv: bool = False
+    into_conv: tuple[int, ...] = ()
     undefined: bool = False
 
     def tensors(self) -> list[Tensor]:
@@ -43,6 +44,17 @@ class Sample:
         """PyTorch's results on changed copies of the tensors, then what the inputs hold."""
         module, inputs = Call(self, change), self.inputs(change)
         return [*seeded(module, inputs), *inputs]
+
+    def between_convs(self) -> Sample:
+        """A sample that follows a convolution, with one more after each result that can take it.
+
+        Only then can the permutes of a channels-last backend cancel across the operator.
+        """
+        if not self.after_conv or self.undefined:
+            return self
+        results = seeded(Call(self), self.inputs())
+        images = tuple(n for n, y in enumerate(results) if is_image(y, ranks=(4,)))
+        return replace(self, into_conv=images)
 
     def __str__(self) -> str:
         def show(x: Any) -> Any:
@@ -68,14 +80,22 @@ def seeded(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-class _IdentityConv(nn.Module):
-    def __init__(self, x: Tensor) -> None:
-        super().__init__()
-        identity = torch.eye(x.shape[1], dtype=x.dtype)
-        self.weight = nn.Buffer(identity.reshape(*identity.shape, *[1] * (x.ndim - 2)))
+def is_image(x: Any, ranks: Collection[int]) -> bool:
+    """Whether a convolution can take `x` and change none of its values."""
+    return (
+        isinstance(x, Tensor)
+        and (x.dtype, x.layout) == (torch.float32, torch.strided)
+        and x.ndim in ranks
+        and x.numel() > 0
+        and bool(x.isfinite().all())
+    )
 
+
+class _IdentityConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3](x, self.weight)
+        identity = torch.eye(x.shape[1], dtype=x.dtype)
+        weight = identity.reshape(*identity.shape, *[1] * (x.ndim - 2))
+        return (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3](x, weight)
 
 
 class Call(nn.Module):
@@ -86,21 +106,22 @@ class Call(nn.Module):
         self.sample = sample
         function = sample.function
         self.function = copy.deepcopy(function) if isinstance(function, nn.Module) else function
-        self.conv = _IdentityConv(sample.inputs(change)[0]) if sample.after_conv else None
+        self.conv = _IdentityConv()
         constants = (x for x in sample.tensors() if isinstance(x, nn.Parameter))
         for position, constant in enumerate(constants):
             self.register_buffer(f"constant{position}", change(constant.detach()))
         self.eval()
 
     def forward(self, inputs: list[Tensor]) -> list[Any]:
-        given = iter([self.conv(inputs[0]), *inputs[1:]] if self.conv else inputs)
+        given = iter([self.conv(inputs[0]), *inputs[1:]] if self.sample.after_conv else inputs)
         constants = iter(self._buffers.values())
         args, kwargs = pytree.tree_map_only(
             Tensor,
             lambda x: next(constants if isinstance(x, nn.Parameter) else given),
             (self.sample.args, self.sample.kwargs),
         )
-        return pytree.tree_leaves(self.function(*args, **kwargs))
+        results = pytree.tree_leaves(self.function(*args, **kwargs))
+        return [self.conv(y) if n in self.sample.into_conv else y for n, y in enumerate(results)]
 
 
 class Batch(nn.Module):

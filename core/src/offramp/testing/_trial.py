@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import traceback
 from collections import defaultdict
@@ -38,9 +37,9 @@ class Trial:
     """The export and PyTorch's results, which all backends share."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self.samples = samples
         try:
             _require_dense([x for sample in samples for x in sample.tensors()])
+            self.samples = samples = [sample.between_convs() for sample in samples]
             self.expected = [sample.eager() for sample in samples]
             _require_dense([x for results in self.expected for x in results])
             self.exported = export(Batch(samples), (self._inputs(),))
@@ -51,7 +50,7 @@ class Trial:
         )
         if len(samples) > 1 and torch.Tag.nondeterministic_seeded in tags:
             raise Unexportable("random calls would share one generator")
-        self._identities = [is_identity(dataclasses.replace(s, after_conv=False)) for s in samples]
+        self._identities = [is_identity(s) for s in samples]
         self._without_vendor: list[Verdict] | None = None
 
     def run(self, backend: ConfiguredBackend) -> list[Finding]:
@@ -103,7 +102,7 @@ class Trial:
         return [[*result, *given] for result, given in zip(results, inputs, strict=True)]
 
     def _place(self, module: str) -> tuple[int, bool]:
-        """The sample that a node belongs to, and whether it is the convolution before it."""
+        """The sample that a node belongs to, and whether it is a convolution around it."""
         found = _PATH.match(module)
         if found:
             return int(found[1]), bool(found[2])

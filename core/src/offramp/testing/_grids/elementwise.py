@@ -1,6 +1,8 @@
 """Grids for the views that compute each element on its own."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +37,7 @@ _BROADCASTS = [
 
 def unary() -> Samples:
     activations = [F.silu, F.gelu, F.hardswish, F.hardsigmoid]
-    typical = [
+    typical: list[tuple[Any, torch.Tensor]] = [
         *((getattr(torch, name), x(*IMAGE)) for name in _ANY_INPUT.split()),
         *((function, x(*IMAGE)) for function in activations),
         *((getattr(torch, name), positive(*IMAGE)) for name in _POSITIVE_INPUT.split()),
@@ -76,6 +78,7 @@ def elu() -> Samples:
 
 
 def binary() -> Samples:
+    function: Callable[..., Any]
     for function in (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum):
         for left, right in _BROADCASTS:
             yield call(function, x(*left), positive(*right) * x(*right).sign())
@@ -100,15 +103,11 @@ def binary() -> Samples:
     yield call(F.prelu, x(4, 3), x(3))
 
     divisors = torch.tensor([-4, -2, -1, 2, 3])
-    for left, right in [
-        (x(3, 5), x(5)),
-        (whole(3, 5) * 2, divisors.float()),
-        (integers(3, 5), divisors),
-    ]:
-        yield call(torch.remainder, left, right)
-        yield call(torch.fmod, left, right)
-        yield call(torch.div, left, right, rounding_mode="floor")
-        yield call(torch.div, left, right, rounding_mode="trunc")
+    for pair in [(x(3, 5), x(5)), (whole(3, 5) * 2, divisors.float()), (integers(3, 5), divisors)]:
+        yield call(torch.remainder, *pair)
+        yield call(torch.fmod, *pair)
+        yield call(torch.div, *pair, rounding_mode="floor")
+        yield call(torch.div, *pair, rounding_mode="trunc")
     for name in ("add", "sub", "mul", "maximum", "pow", "bitwise_and", "bitwise_or", "bitwise_xor"):
         yield call(getattr(torch, name), integers(3, 5), divisors)
     for function in (torch.logical_and, torch.logical_or, torch.logical_xor):

@@ -43,7 +43,8 @@ def conv() -> Samples:
     yield call(F.conv2d, x(*_PICTURE), x(3, 4, 3, 3), x(3))
     yield call(F.conv2d, x(*_PICTURE), weight(3, 4, 3, 3), x(3))
     yield call(_conv_relu, x(*_PICTURE), weight(3, 4, 3, 3))
-    for options in [{}, {"stride": 2, "padding": 1}, {"dilation": 2, "padding": "same"}]:
+    for stride, padding, dilation in [(1, 0, 1), (2, 1, 1), (1, "same", 2)]:
+        options = {"stride": stride, "padding": padding, "dilation": dilation}
         yield call(F.conv1d, x(2, 4, 9), weight(6, 2, 4), weight(6), groups=2, **options)
         yield call(F.conv3d, x(1, 2, 4, 5, 6), weight(3, 2, 2, 3, 2), weight(3), **options)
 
@@ -104,8 +105,8 @@ def adaptive_avg_pool() -> Samples:
 
 
 def resize() -> Samples:
-    targets = [{"size": size} for size in [(8, 10), (7, 6), (2, 3), (1, 1), (4, 9)]]
-    for target in [*targets, {"scale_factor": 3.0}, {"scale_factor": 1.7}]:
+    sizes = [(8, 10), (7, 6), (2, 3), (1, 1), (4, 9)]
+    for target in [*product(size=sizes), *product(scale_factor=(3.0, 1.7))]:
         yield call(F.interpolate, x(*IMAGE), mode="nearest", **target)
         for align in (False, True):
             yield call(F.interpolate, x(*IMAGE), mode="bilinear", align_corners=align, **target)
@@ -195,7 +196,10 @@ def attention() -> Samples:
     shut_row = allowed.index_fill(0, torch.tensor([1]), False)
     additive = x(3, 5).masked_fill(~shut_row, -math.inf)
     masks = [allowed, constant(allowed), shut_row, x(2, 1, 3, 5), weight(4, 1, 5), additive]
-    for options in [{}, {"is_causal": True}, {"scale": 0.3}, *({"attn_mask": m} for m in masks)]:
+    for options in [
+        *product(is_causal=(False, True), scale=(None, 0.3)),
+        *product(attn_mask=masks),
+    ]:
         yield call(function, x(*query) / 2, x(2, 4, 5, 6) / 2, x(2, 4, 5, 7), **options)
     for heads in (1, 2):
         key, value = x(2, heads, 3, 6) / 2, x(2, heads, 3, 6)
