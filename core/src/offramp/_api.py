@@ -16,6 +16,9 @@ from offramp._lowering.job import Job
 from offramp._lowering.recording import Target
 from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend
+from offramp._quantize.adopt import adopt_pt2e
+from offramp._quantize.groups import fold_clamps
+from offramp._quantize.quantizer import Quantizer, check_request
 from offramp._report.plan import Plan
 from offramp._runtime.program import Program
 
@@ -32,6 +35,9 @@ def partition(
     exclude_ops: Iterable[Any] = (),
     exclude_modules: Iterable[Any] = (),
     fallback: bool = True,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
 ) -> Plan:
     """Decide what runs where. This needs no engine and no vendor's SDK.
 
@@ -45,6 +51,10 @@ def partition(
         exclude_ops: Ops to run in PyTorch, such as "aten.gelu" or `torch.ops.aten.add.Tensor`.
         exclude_modules: Modules to run in PyTorch: paths (`*` is a wildcard), classes or objects.
         fallback: If False, any `torch` partition is an error.
+        quantize: One of the first backend's schemes, such as "int8", "int8-dynamic" or "int4".
+        calibration: Argument tuples of real inputs. Static schemes and `max_error` need them.
+        max_error: A budget for the outputs' relative L2 error against float, on the calibration
+            data. The most sensitive layers stay in float until it holds.
     """
     return make_plan(
         model,
@@ -55,6 +65,9 @@ def partition(
         exclude_ops=exclude_ops,
         exclude_modules=exclude_modules,
         fallback=fallback,
+        quantize=quantize,
+        calibration=calibration,
+        max_error=max_error,
     )
 
 
@@ -68,6 +81,9 @@ def lower(
     exclude_ops: Iterable[Any] = (),
     exclude_modules: Iterable[Any] = (),
     fallback: bool = True,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
     threads: int | None = None,
     simulate: bool = False,
     verify: bool | None = None,
@@ -82,6 +98,9 @@ def lower(
         exclude_ops=exclude_ops,
         exclude_modules=exclude_modules,
         fallback=fallback,
+        quantize=quantize,
+        calibration=calibration,
+        max_error=max_error,
     )
     return plan.lower(threads=threads, simulate=simulate, verify=verify)
 
@@ -96,10 +115,17 @@ def make_plan(
     exclude_ops: Iterable[Any] = (),
     exclude_modules: Iterable[Any] = (),
     fallback: bool = True,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
     keep_all: bool = False,
 ) -> Plan:
     """`partition`. With `keep_all`, even masks and lone shape ops stay on the backend."""
     *targets, host = _targets(backends)
+    if quantize is not None:
+        check_request(targets, quantize, max_error)
+    elif calibration is not None or max_error is not None:
+        raise OfframpError('calibration and max_error need a scheme: add quantize="int8"')
     excluded = Exclusions(exclude_ops, exclude_modules, model)
     if not isinstance(model, ExportedProgram):
         imported = import_program(
@@ -113,8 +139,13 @@ def make_plan(
             "dynamic_shapes, or pass the module"
         )
     excluded.warn_of_unused(imported.graph)
+    adopt_pt2e(imported.graph)
+    fold_clamps(imported.graph)
     fold_batch_norms(imported.graph, lambda node: bool(excluded(node)))
-    job = Job(imported, Policy(targets, host, excluded, keep_all), fallback)
+    quantizer = None
+    if quantize is not None:
+        quantizer = Quantizer(imported, targets, excluded, quantize, calibration, max_error)
+    job = Job(imported, Policy(targets, host, excluded, keep_all), fallback, quantizer)
     return Plan(job.summary, job)
 
 

@@ -6,6 +6,9 @@ import numpy as np
 
 from offramp._ir.values import Array
 
+# Engines round integer arithmetic in ways of their own, which moves a result by a few of its steps.
+QUANTIZED_TOLERANCE = 0.02
+
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The largest difference over the largest finite expected magnitude.

@@ -30,6 +30,7 @@ def fold(node: Node) -> tuple[Value | None, ...] | None:
     if (
         node.ordered
         or node.bodies
+        or "dequantize" in node.op
         or not all(value.is_constant for value in node.values())
         or any(value.is_dynamic or value.dtype in SCALAR_DTYPES for value in results)
         or sizes_in(node)

@@ -128,4 +128,4 @@ def _is_ordered(op: Any, args: Mapping[str, Any]) -> bool:
         chance = args.get("dropout_p", args.get("dropout", 1))
         return bool(chance and args.get("train", args.get("training", True)) is not False)
     # Nothing says that a custom op is pure, or gives the same result twice.
-    return not op._schema.returns or op.namespace not in ("aten", "prims", "quantized_decomposed")
+    return not op._schema.returns or op.namespace not in ("aten", "prims", "quantized_decomposed", "torchao")

@@ -21,7 +21,7 @@ def offramp_backend() -> Backend:
 
 @hookimpl
 def offramp_node_visitors() -> list[NodeVisitor]:
-    return visitors_in("offramp._host.visitors")
+    return visitors_in("offramp._host.visitors") + visitors_in("offramp._host.quantized")
 
 
 @hookimpl

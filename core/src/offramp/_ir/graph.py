@@ -52,6 +52,8 @@ class Node:
     bodies: tuple[Graph, ...] = ()
     # The nodes that were folded into this one.
     absorbed: tuple[Origin, ...] = ()
+    # For a quantized group: the nodes that compute it. Its own `args` then only list its operands.
+    members: tuple[Node, ...] = ()
 
     def values(self) -> Iterator[Value]:
         """Every tensor operand, constants and repeats included."""

@@ -50,6 +50,22 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class QuantizationReport:
+    """What `quantize=` did.
+
+    `layers` counts the quantized ones. `float_layers` names the nodes that `max_error` kept in
+    float, the most sensitive first. `error` is the relative L2 error on the calibration data.
+    """
+
+    scheme: str
+    layers: int
+    float_layers: tuple[str, ...]
+    error: float | None
+    max_error: float | None
+
+
+@dataclass(frozen=True)
 class Summary:
     partitions: tuple[Partition, ...]
     refusals: tuple[Refusal, ...]
+    quantization: QuantizationReport | None = None

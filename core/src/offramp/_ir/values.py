@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from offramp._errors import Refused
 from offramp._ir.dims import Dim, Shape, Sym
+from offramp._ir.quantization import Quantization as Quantization
 
 Array: TypeAlias = NDArray[Any]
 
@@ -38,20 +39,6 @@ def storage_dtype(dtype: str) -> np.dtype[Any]:
 
 def is_float(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat"))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Quantization:
-    """How a value's integers stand for reals: `real = scale * (integer - zero_point)`.
-
-    `scale` (float32) and `zero_point` (int32) have the value's rank. On each axis their size
-    divides the value's: 1 shares them along the axis, the full size is per channel, and anything
-    between is block-wise. `bits` may be less than the dtype's width.
-    """
-
-    scale: Array
-    zero_point: Array
-    bits: int = 8
 
 
 class Value:
@@ -117,13 +104,27 @@ class Value:
         return f"{'const ' * self.is_constant}{self.dtype}{list(self.shape)}"
 
 
+def _rearranged(how: Quantization | None, change: Callable[[Array], Array]) -> Quantization | None:
+    return how and replace(how, scale=change(how.scale), zero_point=change(how.zero_point))
+
+
 def permuted(value: Value, axes: tuple[int, ...]) -> Value:
     """A new value whose axis `i` is `value`'s axis `axes[i]`. A constant keeps its data."""
     data = (lambda: value.data.transpose(axes)) if value.is_constant else None
-    return Value(value.dtype, tuple(value.shape[axis] for axis in axes), data)
+    how = _rearranged(value.quantization, lambda part: part.transpose(axes))
+    return Value(value.dtype, tuple(value.shape[axis] for axis in axes), data, quantization=how)
 
 
 def reshaped(value: Value, shape: Shape) -> Value:
     """A new value with another shape. A constant keeps its data."""
+
+    def reshape(part: Array) -> Array:
+        if part.size == 1:
+            return part.reshape((1,) * len(shape))
+        if [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
+            raise Refused("a reshape would mix values that have different scales")
+        counts = (count for count, size in zip(part.shape, value.shape, strict=True) if size != 1)
+        return part.reshape([1 if size == 1 else next(counts) for size in shape])
+
     data = (lambda: value.data.reshape([int(n) for n in shape])) if value.is_constant else None
-    return Value(value.dtype, shape, data)
+    return Value(value.dtype, shape, data, quantization=_rearranged(value.quantization, reshape))

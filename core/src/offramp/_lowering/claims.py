@@ -18,9 +18,12 @@ from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Where
 from offramp._lowering.recording import Claim, Target, claim_node, fallback_claim
 from offramp._plugin.discovery import HOST
+from offramp._quantize.groups import Groups, in_float
+from offramp._quantize.nodes import quantization_view
 from offramp._runtime.interpreter import sizes_in
 
 _DEEPEST = 12
+_IN_PIECES = "in its decomposition, "
 _LOOK_UPS = (movement.Gather, movement.GatherElements, movement.Index)
 
 
@@ -60,6 +63,8 @@ class Claimer:
         self._decomposer = Decomposer(sizes, self._assembler)
         self._claims: dict[Node, Claim] = {}
         self._replaced: dict[Value, Value] = {}
+        # The roundings that a quantized group has taken over.
+        self._grouped: set[Node] = set()
         # Values that exist outside every vendor's engine, so that `host` reads them for free.
         self._on_host: set[Value] = set()
         # Of those, the masks, the integers, and what `host` has made of them alone.
@@ -68,10 +73,17 @@ class Claimer:
     def claim_graph(self, graph: Graph) -> tuple[list[Claim], list[Value]]:
         """The claims in a topological order, and the values that stand for the graph's outputs."""
         self._outside(graph.inputs)
+        groups = Groups(graph)
         for node in graph.nodes:
+            if node in self._grouped:
+                continue
+            if stand_in := in_float(node):
+                self._replaced[node.results()[0]] = self._replaced.get(stand_in, stand_in)
+                continue
+            offers = list(groups.offers(node, self._replaced))
             remaining = self._rewired(node, self._replaced)
             if remaining is not None:
-                self._place(remaining)
+                self._place(remaining, offers, groups.is_meant_to_be_integer(node))
         outputs = [self._replaced.get(value, value) for value in graph.outputs]
         needed, live = set(outputs), []
         for claim in reversed(self._claims.values()):
@@ -98,7 +110,8 @@ class Claimer:
             return None
         return node
 
-    def _place(self, node: Node) -> None:
+    def _place(self, node: Node, offers: Sequence[tuple[Node, View]], integer: bool) -> None:
+        """`offers` are its forms as a quantized group; `integer` says that one should be taken."""
         obstacle = None if node.bodies else self.policy.excluded(node) or _obstacle(node)
         targets = [] if obstacle or node.bodies else [*self.policy.targets, self.policy.host]
         if obstacle:
@@ -112,12 +125,16 @@ class Claimer:
             try:
                 if veto := self.policy.vetoes.get((node.origin.name, target.name)):
                     raise Refused(veto)
-                self._take(node, attempt, ())
-                self._require_worthwhile(attempt)
+                in_floats = self._take_group(offers, attempt)
+                if in_floats:
+                    self._take(node, attempt, ())
+                    self._require_worthwhile(attempt)
             except Refused as refusal:
                 if target.name != HOST or not self.policy.targets:
                     self.refusals.append((node, target.name, str(refusal)))
                 continue
+            if in_floats and integer:
+                self.refusals.append((node, target.name, f"ran in float: {in_floats}"))
             self._claims |= attempt.claims
             self._replaced |= attempt.replaced
             self._on_host |= attempt.on_host
@@ -125,6 +142,22 @@ class Claimer:
             return
         self._claims[node] = fallback_claim(node, node)
         self._outside(node.results())
+
+    def _take_group(self, offers: Sequence[tuple[Node, View]], attempt: _Attempt) -> str:
+        """Claim one of the node's quantized forms, or say why not."""
+        reasons = []
+        for group, view in offers:
+            try:
+                self._accept(claim_node(attempt.target, group, view, group), attempt)
+            except Refused as refusal:
+                # `host` looks rows up in a quantized table, which then never exists as floats.
+                if isinstance(view, movement.Gather) and attempt.target.name != HOST:
+                    raise
+                reasons.append(str(refusal))
+            else:
+                self._grouped.update(group.members)
+                return ""
+        return reasons[0] if reasons else "its operands and result are not all quantized"
 
     def _belongs_to_host(self, node: Node, in_chain: Callable[[Value], bool]) -> bool:
         """Masks and integer arithmetic stay on `host`, where they cut no partition."""
@@ -135,7 +168,7 @@ class Claimer:
 
     def _take(self, node: Node, attempt: _Attempt, ancestors: tuple[Hashable, ...]) -> None:
         """Claim the node or all its pieces for the attempt's backend, or raise `Refused`."""
-        view = view_of(node)
+        view = view_of(node) or quantization_view(node)
         try:
             self._accept(claim_node(attempt.target, node, view, attempt.root), attempt)
             return
@@ -150,10 +183,13 @@ class Claimer:
             for piece in expansion.nodes:
                 self._take_piece(piece, attempt, (*ancestors, key))
         except Refused as refusal:
-            if attempt.target.has_visitor(node, view):
+            own, deepest = str(direct), str(refusal).rpartition(_IN_PIECES)[2]
+            if deepest == own or (
+                attempt.target.has_visitor(node, view) and "no visitor" in deepest
+            ):
                 raise direct from None
-            reason = str(refusal).removeprefix("in its decomposition, ")
-            raise Refused(f"in its decomposition, {reason}") from None
+            lead = f"{own}; " if attempt.target.has_visitor(node, view) else ""
+            raise Refused(f"{lead}{_IN_PIECES}{deepest}") from None
         attempt.replaced |= {
             old: self._current(new, attempt)
             for old, new in expansion.results.items()

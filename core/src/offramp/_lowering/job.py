@@ -18,23 +18,44 @@ from offramp._lowering.reference import reference_values
 from offramp._lowering.summarize import summarize
 from offramp._lowering.veto import Examiner
 from offramp._plugin.discovery import HOST, TORCH, plugin
+from offramp._quantize.quantizer import Quantizer
 
 
 class Job:
-    def __init__(self, model: Model, policy: Policy, fallback: bool) -> None:
-        self.model, self.policy, self.fallback = model, policy, fallback
+    def __init__(
+        self, model: Model, policy: Policy, fallback: bool, quantizer: Quantizer | None
+    ) -> None:
+        self.model, self.policy, self.fallback, self.quantizer = model, policy, fallback, quantizer
         torch = Target(plugin(TORCH), plugin(TORCH).options({}))
         self.targets = {target.name: target for target in (*policy.targets, policy.host, torch)}
-        self.region, self.summary = self._partition(policy)
+        self._start()
+
+    def _start(self) -> None:
+        if self.quantizer:
+            self.model = self.quantizer.model
+        self.region, self.summary = self._partition(self.policy)
+
+    def _reported(self, summary: Summary) -> Summary:
+        return dataclasses.replace(summary, quantization=self.quantizer and self.quantizer.report())
 
     def _partition(self, policy: Policy) -> tuple[Region, Summary]:
         region = partition_graph(self.model.graph, policy, self.model.sizes)
         summary = summarize(region, self.model.sizes, {})
         if not self.fallback:
             _require_no_torch(summary)
-        return region, summary
+        return region, self._reported(summary)
 
     def lower(self, verify: bool | None) -> Executable:
+        """Build the program. With `max_error`, hold it to the budget on the engine, if that is here."""
+        while True:
+            executable = self._build(verify)
+            engines = (self.targets[part.backend].plugin for part in executable.summary.partitions)
+            measurable = self.quantizer and all(plugin.availability().native for plugin in engines)
+            if not (self.quantizer and measurable) or self.quantizer.accepts(executable):
+                return dataclasses.replace(executable, summary=self._reported(executable.summary))
+            self._start()
+
+    def _build(self, verify: bool | None) -> Executable:
         """Build every partition. Nodes that fail go to the next backend, and it starts over."""
         policy, region = self.policy, self.region
         while True:

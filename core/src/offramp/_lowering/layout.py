@@ -14,11 +14,12 @@ from offramp._ir.values import Value
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Binary, Cast, Clamp, Compare, Elu, LeakyRelu, Unary, Where
 from offramp._ir.views.movement import Concat, Pad, Slice, Split
+from offramp._ir.views.quantized import Dequantize, Quantize
 from offramp._ir.views.reduction import Reduce, Softmax
 
 Order = tuple[int, ...]
 
-_ELEMENTWISE = (Unary, Clamp, LeakyRelu, Elu, Binary, Compare, Where, Cast)
+_ELEMENTWISE = (Unary, Clamp, LeakyRelu, Elu, Binary, Compare, Where, Cast, Quantize, Dequantize)
 SINKABLE = (*_ELEMENTWISE, Concat, Pad, Slice, Split, Reduce, Softmax)
 
 

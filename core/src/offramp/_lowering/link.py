@@ -36,6 +36,13 @@ def _subgraph(ops: Sequence[Op], outputs: Sequence[Value]) -> Subgraph:
     return Subgraph(inputs, tuple(outputs), tuple(ops))
 
 
+def _only_moves(view: Permute | Reshape) -> bool:
+    """False if it also changes the scale, or has a constant to move."""
+    a, b = view.input.quantization, view.output.quantization
+    same = a is b if a is None or b is None else a.is_same_as(b)
+    return same and not view.input.is_constant
+
+
 def _identity(rank: int) -> Order:
     return tuple(range(rank))
 
@@ -96,7 +103,7 @@ class _Linker:
     def add(self, claim: Claim) -> None:
         self._origin = claim.root.origin.name
         view = claim.view
-        if isinstance(view, Permute) and not view.input.is_constant:
+        if isinstance(view, Permute) and _only_moves(view):
             stored, axes = self._holding(view.input)
             self._held[view.output] = stored, tuple(axes[axis] for axis in view.axes)
         elif claim.recording.inner is not None:
@@ -112,7 +119,7 @@ class _Linker:
         """Emit the claim on its operands as they are stored, if that saves a permute."""
         view = claim.view
         try:
-            if isinstance(view, Reshape) and not view.input.is_constant:
+            if isinstance(view, Reshape) and _only_moves(view):
                 return self._sink_reshape(view)
             if not any(value in self._held for value in claim.operands):
                 return False
@@ -185,7 +192,7 @@ class _Linker:
             source = self._reshaped_from.get(result, result)
             is_input = result not in written and result in (stored, self._reshaped_from.get(stored))
             if result in results or is_input:
-                result = Value(output.dtype, output.shape)
+                result = Value(output.dtype, output.shape, quantization=output.quantization)
                 self._emit(Reshape(input=source, output=result))
             results[result] = None
         needed, live = set(results), []

@@ -62,7 +62,8 @@ def partition_graph(graph: Graph, policy: Policy, sizes: Mapping[str, int]) -> R
     idle = {
         claim
         for group in groups
-        if group[0].backend in vendors and all(isinstance(c.view, _ONLY_MOVES) for c in group)
+        if group[0].backend in vendors
+        and all(isinstance(c.view, _ONLY_MOVES) and not c.node.members for c in group)
         for claim in group
     }
     if idle and not policy.keep_all:

@@ -10,7 +10,7 @@ from offramp._errors import PluginError, Refused
 from offramp._ir.dims import Sym
 from offramp._ir.graph import Node, leaves
 from offramp._ir.subgraph import Op
-from offramp._ir.values import SCALAR_DTYPES, Value, permuted
+from offramp._ir.values import Value, permuted
 from offramp._ir.views import layers
 from offramp._ir.views.base import Call, View, call_of
 from offramp._ir.views.movement import Permute, PixelShuffle
@@ -83,10 +83,14 @@ class Target:
     def record(self, view: View, origin: str) -> Recording:
         """The first recording of `view` that one of its visitors completes."""
         kind = view.op if isinstance(view, Call) else type(view)
-        visitors = self.plugin.visitors.get(kind)
+        values = (*view._operands(), *view._results())
+        quantized = any(value.quantization for value in values)
+        visitors = [v for v in self.plugin.visitors.get(kind, ()) if v[0].quantized == quantized]
         if not visitors:
-            raise Refused(f"no visitor for {getattr(kind, '__name__', kind)}")
-        self._require_within_limits((*view._operands(), *view._results()))
+            raise Refused(
+                f"no visitor for {'quantized ' * quantized}{getattr(kind, '__name__', kind)}"
+            )
+        self._require_within_limits(values)
         reason = None
         for visitor, package in visitors:
             try:
@@ -127,9 +131,7 @@ class Target:
     def _require_within_limits(self, values: Sequence[Value]) -> None:
         limits = self.plugin.backend
         for value in values:
-            if not value.is_constant and value.dtype not in limits.dtypes:
-                if self.name == HOST and value.dtype in SCALAR_DTYPES:
-                    continue
+            if not (value.is_constant or value.quantization or value.dtype in limits.dtypes):
                 raise Refused(
                     f"dtype {value.dtype}: the backend takes {', '.join(sorted(limits.dtypes))}"
                 )
@@ -171,11 +173,10 @@ def _require_complete(ops: Sequence[Op], view: View, who: str) -> None:
 
 def claim_node(target: Target, node: Node, view: View | None, root: Node) -> Claim:
     """The backend's claim on the node as it is: by its name, or else by its view."""
-    candidates: list[View] = (
-        [call_of(node)] if node.op in target.plugin.visitors or not view else []
-    )
-    for candidate in candidates + [view] * (view is not None):
-        assert candidate is not None
+    candidates = [] if view is None else [view]
+    if view is None or (node.op in target.plugin.visitors and not node.members):
+        candidates.insert(0, call_of(node))
+    for candidate in candidates:
         try:
             recording = target.record(candidate, root.origin.name)
             target.validate(recording.ops)

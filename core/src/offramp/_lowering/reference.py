@@ -1,65 +1,106 @@
-"""What PyTorch computes for every value of a partitioned graph, on the example inputs."""
+"""Runs a whole graph in PyTorch, as the oracle for verification and calibration."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from offramp._errors import OfframpError
+from offramp._ir.graph import Graph, Node
 from offramp._ir.values import Value
-from offramp._lowering.partitioner import Part, Region
+from offramp._lowering.partitioner import Region
 from offramp._runtime.interpreter import run_node, to_torch
+
+Observe = Callable[[Value, Any], object]
+
+
+def graph_of(region: Region) -> Graph:
+    """The partitioned graph's nodes, in the pieces that backends have claimed."""
+    nodes = [
+        dataclasses.replace(claim.node, bodies=tuple(map(graph_of, part.bodies)))
+        if part.bodies
+        else claim.node
+        for part in region.parts
+        for claim in part.claims
+    ]
+    return Graph(list(region.inputs), nodes, list(region.outputs))
 
 
 def reference_values(
     region: Region, inputs: Sequence[Any], sizes: Mapping[str, int]
 ) -> dict[Value, Any]:
-    """Tensors and numbers. In a loop's body they are those of the first round."""
+    """Every value as a tensor or a number. In a loop's body they are those of the first round."""
     kept: dict[Value, Any] = {}
-    with torch.random.fork_rng(devices=[]):
-        _run(region, inputs, sizes, kept)
+    evaluate(graph_of(region), inputs, sizes, kept.setdefault)
     return kept
 
 
-def _run(
-    region: Region, inputs: Sequence[Any], sizes: Mapping[str, int], kept: dict[Value, Any]
+def evaluate(
+    graph: Graph, inputs: Sequence[Any], sizes: Mapping[str, int], observe: Observe | None = None
 ) -> list[Any]:
-    known = dict(zip(region.inputs, inputs, strict=True))
+    """The graph's outputs. `observe` sees each value. The random number generator is left as it is."""
+    with torch.random.fork_rng(devices=[]):
+        return _run(graph, inputs, sizes, observe)
+
+
+def _run(
+    graph: Graph, inputs: Sequence[Any], sizes: Mapping[str, int], observe: Observe | None
+) -> list[Any]:
+    known: dict[Value, Any] = {}
+    last_use: dict[Value, Node | None] = {
+        value: node for node in graph.nodes for value in node.values()
+    }
+    last_use |= dict.fromkeys(graph.outputs)
+
+    def keep(values: Sequence[Value | None], results: Sequence[Any]) -> None:
+        for value, result in zip(values, results, strict=False):
+            if value is not None:
+                known[value] = result
+                if observe:
+                    observe(value, result)
 
     def get(value: Value) -> Any:
         return known[value] if value in known else to_torch(value, value.data)
 
-    for part in region.parts:
-        for node in (claim.node for claim in part.claims):
-            if part.bodies:
-                results = _control(part, [get(value) for value in node.values()], sizes, kept)
-            else:
-                results = run_node(node, known, sizes)
-            known |= {value: r for value, r in zip(node.outputs, results, strict=False) if value}
-    for value, result in known.items():
-        kept.setdefault(value, result)
-    return [get(value) for value in region.outputs]
+    keep(graph.inputs, inputs)
+    for node in graph.nodes:
+        if node.bodies:
+            keep(node.outputs, _control(node, list(map(get, node.values())), sizes, observe))
+        elif node.members:
+            operands = node.operands()
+            group = Graph(operands, list(node.members), node.results())
+            keep(node.outputs, _run(group, list(map(get, operands)), sizes, None))
+        else:
+            keep(node.outputs, run_node(node, known, sizes))
+        for value in node.operands():
+            if last_use[value] is node:
+                del known[value]
+    return list(map(get, graph.outputs))
 
 
 def _control(
-    part: Part, operands: list[Any], sizes: Mapping[str, int], kept: dict[Value, Any]
+    node: Node, operands: list[Any], sizes: Mapping[str, int], observe: Observe | None
 ) -> list[Any]:
-    node = part.claims[0].node
+    def call(body: Graph, inputs: Sequence[Any]) -> list[Any]:
+        return _run(body, inputs, sizes, observe)
+
     if node.op == "control.cond":
-        taken, other = part.bodies if operands[0] else part.bodies[::-1]
-        with suppress(OfframpError):  # The other branch need not work on these operands.
-            _run(other, operands[1:], sizes, kept)
-        return _run(taken, operands[1:], sizes, kept)
+        taken, other = node.bodies if operands[0] else node.bodies[::-1]
+        if observe:
+            with suppress(OfframpError):  # The other branch need not work on these operands.
+                call(other, operands[1:])
+        return call(taken, operands[1:])
     if node.op == "control.while_loop":
         count = len(node.outputs)
-        while _run(part.bodies[0], operands, sizes, kept)[0]:
-            operands[:count] = _run(part.bodies[1], operands, sizes, kept)
+        while call(node.bodies[0], operands)[0]:
+            operands[:count] = call(node.bodies[1], operands)
         return operands[:count]
     carried, end = node.args["carried"], node.args["carried"] + node.args["count"]
     state, rows = operands[:carried], []
     for entries in zip(*operands[carried:end], strict=True):
-        results = _run(part.bodies[0], [*state, *entries, *operands[end:]], sizes, kept)
+        results = call(node.bodies[0], [*state, *entries, *operands[end:]])
         state = results[:carried]
         rows.append(results[carried:])
     return [*state, *(torch.stack(column) for column in zip(*rows, strict=True))]

@@ -80,10 +80,11 @@ def summarize(
             tuple(notes.get(part, ())),
         )
 
+    named = {node.name: node for node in nodes.values()}
     refusals = tuple(
-        Refusal(nodes[node], backend, reason)
+        Refusal(named[node.origin.name], backend, reason)
         for inner in region.walk()
         for node, backend, reason in inner.refusals
-        if node in nodes
+        if node.origin.name in named
     )
     return Summary(tuple(map(partition, parts)), refusals)

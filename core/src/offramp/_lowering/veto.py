@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offramp._compare import relative_error
+from offramp._compare import QUANTIZED_TOLERANCE, relative_error
 from offramp._errors import EngineError
 from offramp._ir.executable import Step
 from offramp._ir.values import Array, Value, is_float
@@ -16,6 +16,7 @@ from offramp._lowering.build import build_step
 from offramp._lowering.partitioner import Part
 from offramp._lowering.recording import Claim, Target
 from offramp._plugin.discovery import blame
+from offramp._quantize.nodes import QUANTIZE
 from offramp._runtime.interpreter import from_torch, to_torch
 from offramp._runtime.steps import open_step, settings_for
 
@@ -41,6 +42,8 @@ class Examiner:
     ) -> None:
         self.part, self.target, self.reference, self.sizes = part, target, reference, sizes
         self.tolerance = float(target.setting("tolerance"))
+        if any(c.node.members or c.node.op == QUANTIZE for c in part.claims):
+            self.tolerance = max(self.tolerance, QUANTIZED_TOLERANCE)
         self._last_read = {v: i for i, claim in enumerate(part.claims) for v in claim.operands}
         self._last_read |= dict.fromkeys(part.outputs, len(part.claims))
         self._tried: dict[range, tuple[float, str]] = {}
@@ -65,6 +68,9 @@ class Examiner:
     def _difference(self, value: Value, actual: Array, inputs: Sequence[Array]) -> float:
         assert self.reference is not None
         expected = from_torch(value, self.reference[value])
+        if value.quantization and actual.shape == expected.shape:
+            steps = np.abs(actual.astype(np.int64) - expected).max(initial=0)
+            return float(steps / 2**value.quantization.bits)
         if is_float(value.dtype) and actual.shape == expected.shape:
             if value.dtype == "bfloat16":
                 actual, expected = (to_torch(value, a).float().numpy() for a in (actual, expected))

@@ -1,7 +1,7 @@
 """How a plugin describes its backend."""
 
-from collections.abc import Callable, Collection
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,20 @@ class Availability:
     stand_in: str | None = None
     compiles: bool = True
     reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """One way of quantizing that a backend has kernels for, which users ask for by name.
+
+    Weights become symmetric int8 with a scale per output channel. With `weight_bits=4`, matrices
+    whose rows split into runs of `block` have a scale per run instead, exact in bfloat16.
+    `activations` is an integer dtype for calibrated per-tensor ranges, "dynamic", or None for float.
+    """
+
+    activations: str | None = None
+    weight_bits: int = 8
+    block: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,7 @@ class Backend:
         dynamic_shapes: Whether visitors and the adapter handle `Sym` sizes.
         propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, comparisons with
             PyTorch leave out the calls that hold them.
+        schemes: The values of `quantize=` that it takes, and what each means.
         verify: The default of `lower(verify=...)`.
         availability: Says quickly, and without importing torch, what works on this machine.
     """
@@ -60,5 +75,6 @@ class Backend:
     max_rank: int | None = None
     dynamic_shapes: bool = False
     propagates_nan: bool = True
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
     verify: bool = False
     availability: Callable[[], Availability] = Availability

@@ -12,7 +12,7 @@ from offramp._errors import Refused
 from offramp._ir.dims import Dim
 from offramp._ir.graph import map_leaves
 from offramp._ir.subgraph import Op
-from offramp._ir.values import Array, Value, permuted, reshaped, storage_dtype
+from offramp._ir.values import Array, Quantization, Value, permuted, reshaped, storage_dtype
 from offramp._ir.views.base import View
 from offramp._ir.views.movement import Permute, Reshape
 
@@ -50,9 +50,15 @@ class Builder:
         self.add(type, inputs, [result], **attributes)
         return result
 
-    def value(self, shape: Sequence[Dim], dtype: str = "float32") -> Value:
+    def value(
+        self,
+        shape: Sequence[Dim],
+        dtype: str = "float32",
+        *,
+        quantization: Quantization | None = None,
+    ) -> Value:
         """A new intermediate, for a later operation to write."""
-        return Value(dtype, tuple(shape))
+        return Value(dtype, tuple(shape), quantization=quantization)
 
     def constant(self, data: ArrayLike, dtype: str = "float32") -> Value:
         """A constant made now, such as a scalar. For transformed weights use `derive`."""
@@ -65,6 +71,8 @@ class Builder:
         sources: Sequence[Value],
         shape: Sequence[Dim],
         dtype: str = "float32",
+        *,
+        quantization: Quantization | None = None,
     ) -> Value:
         """The constant `function(*arrays of sources)`, computed only when it is serialized.
 
@@ -80,7 +88,22 @@ class Builder:
             result = function(*(source.data for source in sources))
             return np.asarray(result, storage_dtype(dtype)).reshape(sizes)
 
-        return Value(dtype, sizes, compute)
+        return Value(dtype, sizes, compute, quantization=quantization)
+
+    def integer_bias(self, bias: Value | None, input: Value, weight: Value) -> Value:
+        """A float bias, or zeros, as int32 at the scale of `input * weight`, for each channel.
+
+        `input` is quantized per tensor. `weight` is per tensor, or per channel on its first axis.
+        """
+        if input.quantization is None or weight.quantization is None:
+            self.refuse("an integer bias needs a quantized input and weight")
+        scale = input.quantization.scale.reshape(1) * weight.quantization.scale.reshape(-1)
+        how = Quantization(scale=scale, zero_point=np.zeros(1, np.int32), bits=32)
+        real = np.zeros(int(weight.shape[0])) if bias is None else bias.data
+        integers = np.rint(real / scale.astype(np.float64))
+        # The accumulator must still have room for the products.
+        self.require(np.all(np.abs(integers) < 2**30), "the bias does not fit 32 bits at its scale")
+        return Value("int32", integers.shape, integers.astype(np.int32), quantization=how)
 
     def visit(self, view: View) -> None:
         """Record what this backend's own visitors make of `view`, such as an `ops.Pad`."""

@@ -24,6 +24,9 @@ class NodeVisitor:
         target: One or several op views, or op names such as "mylib.swish.default".
         channels_last: Receive the view's `input` and `output` as (N, *spatial, C). The core adds
             the permutes, through the backend's own `Permute` visitor, and cancels those it can.
+        quantized: Receive only the views in which some value has a `quantization`; others receive
+            none of those. Any operand or result may be integer or float, but a bias is float.
+            Refuse the mixes that the engine lacks: the node is then offered in float.
 
     A visitor may run more than once for a node, and must change nothing outside its builder.
     Visitors with one target are tried in order until one accepts.
@@ -31,6 +34,7 @@ class NodeVisitor:
 
     target: Target | tuple[Target, ...] = ()
     channels_last: bool = False
+    quantized: bool = False
 
     def define_node(self, node: Any, graph: Builder) -> None:
         """Refuse through `graph.require`, or add operations that write all the node's results."""
@@ -49,21 +53,31 @@ class _FunctionVisitor(NodeVisitor):
 def register_node_visitor(visitor: _T, /) -> _T: ...
 @overload
 def register_node_visitor(
-    *, target: Target | tuple[Target, ...] = (), channels_last: bool = False
+    *,
+    target: Target | tuple[Target, ...] = (),
+    channels_last: bool = False,
+    quantized: bool = False,
 ) -> Callable[[_T], _T]: ...
 def register_node_visitor(
-    visitor: Any = None, /, *, target: Target | tuple[Target, ...] = (), channels_last: bool = False
+    visitor: Any = None,
+    /,
+    *,
+    target: Target | tuple[Target, ...] = (),
+    channels_last: bool = False,
+    quantized: bool = False,
 ) -> Any:
     """Mark a `NodeVisitor` class, or a function `(node, graph)`, for `visitors_in` to find.
 
     A function's target defaults to the annotation of its first parameter, which may be a union.
+    Mark a function twice, once with `quantized=True`, if it serves floats and integers.
     """
 
     def mark(marked: Any) -> Any:
         made: NodeVisitor = marked() if isinstance(marked, type) else _FunctionVisitor(marked)
         made.target = target or made.target or _annotated_target(marked)
         made.channels_last = channels_last or made.channels_last
-        marked._offramp_visitor = made
+        made.quantized = quantized or made.quantized
+        marked._offramp_visitors = [*vars(marked).get("_offramp_visitors", ()), made]
         return marked
 
     return mark if visitor is None else mark(visitor)
@@ -84,9 +98,10 @@ def visitors_in(module: str) -> list[NodeVisitor]:
     """The visitors marked in the named module and, for a package, its submodules, in order."""
     loaded = importlib.import_module(module)
     found = [
-        vars(item)["_offramp_visitor"]
+        visitor
         for item in vars(loaded).values()
-        if "_offramp_visitor" in getattr(item, "__dict__", ()) and item.__module__ == module
+        for visitor in getattr(item, "__dict__", {}).get("_offramp_visitors", ())
+        if item.__module__ == module
     ]
     for child in pkgutil.iter_modules(getattr(loaded, "__path__", ()), f"{module}."):
         found += visitors_in(child.name)

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from offramp._errors import OfframpError
-from offramp._ir.summary import Partition, Refusal, Summary
+from offramp._ir.summary import Partition, QuantizationReport, Refusal, Summary
 from offramp._plugin import discovery
 from offramp._report.text import render
 
@@ -32,6 +32,11 @@ class Plan:
     def refusals(self) -> list[Refusal]:
         """Each with `.node`, `.backend` and `.reason`."""
         return list(self._summary.refusals)
+
+    @property
+    def quantization(self) -> QuantizationReport | None:
+        """What `quantize=` did: `.scheme`, `.layers`, `.float_layers`, `.error`, `.max_error`."""
+        return self._summary.quantization
 
     def lower(
         self, *, threads: int | None = None, simulate: bool = False, verify: bool | None = None
@@ -62,6 +67,7 @@ class Plan:
             },
             "partitions": [_plain(partition) for partition in self._summary.partitions],
             "refusals": [_plain(refusal) for refusal in self._summary.refusals],
+            "quantization": _plain(self._summary.quantization),
         }
 
     def _shares(self) -> dict[str, float]:

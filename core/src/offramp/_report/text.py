@@ -51,13 +51,7 @@ def _partitions(summary: Summary) -> Iterator[str]:
     # That a partition passed is the least of the news.
     ranked = sorted(notes, key=lambda note: note.startswith("verified"))
     for note in ranked[:_MOST_NOTES]:
-        yield from textwrap.wrap(
-            f"{notes[note]}: {note}",
-            _WIDTH,
-            initial_indent="  ",
-            subsequent_indent="    ",
-            max_lines=2,
-        )
+        yield from _wrapped(f"{notes[note]}: {note}")
 
 
 def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
@@ -75,6 +69,23 @@ def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
         yield f"  ... and {_count(len(ranked) - _MOST_REASONS, 'more reason')}: see plan.refusals"
 
 
+def _quantization(summary: Summary) -> Iterator[str]:
+    report = summary.quantization
+    if report is None:
+        return
+    error = "" if report.error is None else f", error {report.error:.3g} on the calibration data"
+    budget = "" if report.max_error is None else f" (budget {report.max_error:g})"
+    yield f"Quantized to {report.scheme}: {_count(report.layers, 'layer')}{error}{budget}"
+    if report.float_layers:
+        modules = {n.name: n.module or n.name for part in summary.partitions for n in part.nodes}
+        names = ", ".join(modules.get(name, name) for name in report.float_layers)
+        yield from _wrapped(f"{len(report.float_layers)} in float, most sensitive first: {names}")
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="    ", max_lines=2)
+
+
 def _one_line(text: str) -> str:
     """Names from the user's model cannot move the cursor or break the layout."""
     printable = "".join(char if char.isprintable() else " " for char in text[: _WIDTH + 1])
@@ -86,6 +97,7 @@ def render(summary: Summary, shares: Mapping[str, float], engines: Mapping[str, 
     lines = [f"Plan: {_count(nodes, 'node')} in {_count(len(summary.partitions), 'partition')}"]
     if summary.partitions:
         lines += [*_backends(summary, shares, engines), "Partitions:", *_partitions(summary)]
+    lines += _quantization(summary)
     if summary.refusals:
         lines += ["Refusals, costliest first:", *_refusals(summary.refusals)]
     return "\n".join(map(_one_line, lines))

@@ -12,6 +12,7 @@ from offramp._errors import FormatError, OfframpError
 from offramp._ir.dims import Sym, evaluate
 from offramp._ir.graph import Named, Node, leaves
 from offramp._ir.values import SCALAR_DTYPES, Value
+from offramp._runtime.quantized import QUANTIZED_OPS
 from offramp._runtime.tensors import to_array, to_tensor
 
 
@@ -79,6 +80,8 @@ def find_op(name: str) -> Any:
 def _function(name: str) -> Callable[[dict[str, Any]], Any]:
     if name.startswith("python.") and name[7:] in PYTHON_OPS:
         return lambda args: PYTHON_OPS[name[7:]](*args.values())
+    if name in QUANTIZED_OPS:
+        return lambda args: QUANTIZED_OPS[name](**args)
     if name in WRAPPERS:
         wrapper = getattr(torch.ops.higher_order, name.partition(".")[2])
         return lambda args: wrapper(args.pop("_op"), **args)

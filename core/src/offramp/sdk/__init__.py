@@ -3,10 +3,11 @@
 from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
 from offramp._ir.dims import Dim, Sym, evaluate
 from offramp._ir.executable import Compiled
+from offramp._ir.quantization import Quantization, pack_int4, unpack_int4
 from offramp._ir.subgraph import Op, Subgraph
-from offramp._ir.values import Array, Quantization, Value
+from offramp._ir.values import Array, Value
 from offramp._ir.weights import Weights
-from offramp._plugin.backend import Availability, Backend
+from offramp._plugin.backend import Availability, Backend, Scheme
 from offramp._plugin.builder import Builder
 from offramp._plugin.child import ChildProcess
 from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter, Serializer
@@ -33,6 +34,7 @@ __all__ = [
     "Refused",
     "RunSettings",
     "RuntimeAdapter",
+    "Scheme",
     "Serializer",
     "Subgraph",
     "Sym",
@@ -41,6 +43,8 @@ __all__ = [
     "evaluate",
     "hookimpl",
     "ops",
+    "pack_int4",
     "register_node_visitor",
+    "unpack_int4",
     "visitors_in",
 ]

@@ -37,6 +37,7 @@ from offramp._ir.views.movement import (
     SliceScatter,
     Split,
 )
+from offramp._ir.views.quantized import Dequantize, Quantize
 from offramp._ir.views.reduction import ArgReduce, Cumsum, Reduce, Softmax, TopK
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Cumsum",
+    "Dequantize",
     "Elu",
     "Expand",
     "Flip",
@@ -72,6 +74,7 @@ __all__ = [
     "Pad",
     "Permute",
     "PixelShuffle",
+    "Quantize",
     "Reduce",
     "Reshape",
     "Resize",

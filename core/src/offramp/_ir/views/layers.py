@@ -13,7 +13,8 @@ from offramp._ir.views.base import View, Window
 class Conv(Window):
     """Convolution. `weight` is (out channels, in channels / groups, *kernel).
 
-    `padding` is `(before, after)` for each spatial axis, and is zeros.
+    `padding` is `(before, after)` for each spatial axis, and is zeros. `dynamic` is as in `Linear`,
+    with one range for each image.
     """
 
     input: Value
@@ -24,12 +25,13 @@ class Conv(Window):
     padding: tuple[tuple[int, int], ...] = ()
     dilation: tuple[int, ...] = ()
     groups: int = 1
+    dynamic: bool = False
 
 
 class ConvTranspose(Window):
     """Transposed convolution. `weight` is (in channels, out channels / groups, *kernel).
 
-    `padding` is cut from the result as `(before, after)`; `output_padding` is then added at the end.
+    `padding` is cut from the result as `(before, after)`; then `output_padding` is appended.
     """
 
     input: Value
@@ -104,13 +106,15 @@ class Resize(View):
 class Linear(View):
     """`input @ weight.T + bias`: `input` is (..., in), `weight` (out, in) and `bias` (out,).
 
-    Also every matrix product whose right side is a constant matrix.
+    Also every matrix product whose right side is a constant matrix. With `dynamic`, the weight is
+    quantized, and each row of the float input is to be rounded to 8 bits over its own range.
     """
 
     input: Value
     weight: Value
     output: Value
     bias: Value | None = None
+    dynamic: bool = False
 
 
 class MatMul(View):

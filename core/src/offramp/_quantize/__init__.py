@@ -1,0 +1,1 @@
+"""Quantization: the groups that backends claim, and the schemes that `quantize=` applies."""

@@ -1,0 +1,76 @@
+"""The user's calibration data, checked as a call's arguments would be."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from offramp._errors import InputError, OfframpError
+from offramp._frontend.model import Model
+from offramp._ir.executable import Block, Executable
+from offramp._ir.summary import Summary
+from offramp._ir.weights import Weights
+from offramp._runtime.calling import Convention
+from offramp._runtime.interpreter import to_torch
+
+_EXAMPLE = "such as calibration=[(x1,), (x2,)], made of real inputs"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The graph's inputs for one call, state included."""
+
+    inputs: list[Any]
+    sizes: Mapping[str, int]
+
+
+def read_batches(model: Model, calibration: Iterable[Any] | None, needed_for: str) -> list[Batch]:
+    """Each item is a tuple of positional arguments, or a dict of keyword ones."""
+    if (
+        calibration is None
+        or isinstance(calibration, torch.Tensor | str)
+        or not isinstance(calibration, Iterable)
+    ):
+        raise OfframpError(f"{needed_for} needs an iterable of argument tuples, {_EXAMPLE}")
+    graph = model.graph
+    block = Block(tuple(graph.inputs), tuple(graph.outputs), ())
+    convention = Convention(
+        Executable(model.signature, block, model.state, Weights(), Summary((), ()))
+    )
+    batches = []
+    for position, item in enumerate(calibration):
+        if not isinstance(item, tuple | list | Mapping):
+            raise OfframpError(
+                f"calibration item {position} is a {type(item).__name__}; each must be a tuple of arguments, {_EXAMPLE}"
+            )
+        args, kwargs = ((), item) if isinstance(item, Mapping) else (item, {})
+        try:
+            arrays, sizes, _ = convention.arrays(convention.leaves(args, kwargs))
+        except InputError as error:
+            raise InputError(
+                f"calibration item {position} does not fit the model: {error}"
+            ) from None
+        # A data loader may fill the same tensor again for its next item.
+        arrays = [a.copy() if hasattr(a, "copy") else a for a in arrays]
+        arrays += [value.data for value in model.state.values()]
+        batches.append(Batch(list(map(to_torch, graph.inputs, arrays)), sizes))
+    if not batches:
+        raise OfframpError(
+            f"calibration is empty; {needed_for} needs at least one item, {_EXAMPLE}"
+        )
+    return batches
+
+
+def relative_l2(actual: Iterable[Sequence[Any]], expected: Iterable[Sequence[Any]]) -> float:
+    """Over all the calls together, for the float result that fares worst."""
+    sums: dict[int, torch.Tensor] = {}
+    for got, wanted in zip(actual, expected, strict=False):
+        for position, (a, b) in enumerate(zip(got, wanted, strict=False)):
+            if isinstance(b, torch.Tensor) and b.is_floating_point():
+                finite = b.isfinite()
+                squares = [x.where(finite, 0).double().square().sum() for x in (a - b, b)]
+                sums[position] = sums.get(position, 0) + torch.stack(squares)
+    errors = [float((off / size).sqrt()) if size else float(off) for off, size in sums.values()]
+    return max((math.inf if math.isnan(error) else error for error in errors), default=0.0)

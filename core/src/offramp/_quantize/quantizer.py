@@ -1,0 +1,174 @@
+"""`quantize=`: calibrates, and keeps the most sensitive layers in float until a budget holds."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from offramp._errors import OfframpError
+from offramp._frontend.model import Model
+from offramp._ir.executable import Executable
+from offramp._ir.graph import Graph, Node
+from offramp._ir.quantization import Quantization
+from offramp._ir.summary import QuantizationReport
+from offramp._ir.values import Value, is_float
+from offramp._lowering.recording import Target
+from offramp._lowering.reference import evaluate
+from offramp._progress import tracked
+from offramp._quantize.calibration import Batch, read_batches, relative_l2
+from offramp._quantize.groups import fold_clamps
+from offramp._quantize.ranges import Observer
+from offramp._quantize.rewrite import Rewriter
+from offramp._runtime.interpreter import from_torch, to_torch
+from offramp._runtime.session import Session
+
+# An engine rounds a little differently from the simulation, so the search stays under the budget.
+_MARGIN = 0.95
+
+
+def check_request(targets: Sequence[Target], name: str, budget: float | None) -> None:
+    if not targets:
+        raise OfframpError(f"quantize={name!r} needs a vendor's backend; install one and list it")
+    schemes = targets[0].plugin.backend.schemes
+    if not isinstance(name, str) or name not in schemes:
+        offer = f"it takes {', '.join(map(repr, schemes))}" if schemes else "it takes none"
+        raise OfframpError(
+            f"backend {targets[0].name!r} has no quantization scheme {name!r}; {offer}"
+        )
+    if budget is not None and (type(budget) not in (int, float) or not budget > 0):
+        raise OfframpError(f"max_error must be a positive number, such as 0.02, not {budget!r}")
+
+
+class Quantizer:
+    """Holds the float model, and the quantized `model` that is current."""
+
+    def __init__(
+        self,
+        model: Model,
+        targets: Sequence[Target],
+        excluded: Callable[[Node], object],
+        name: str,
+        calibration: Iterable[Any] | None,
+        budget: float | None,
+    ) -> None:
+        self._float, self._name, self.budget = model, name, budget
+        self._rewriter = Rewriter(model.graph, targets[0].plugin.backend.schemes[name], excluded)
+        self._ranges: dict[Value, Quantization] = {}
+        self.batches: list[Batch] = []
+        self._expected: list[list[Any]] = []
+        # The layers that stay in float are the first `_kept` of these.
+        self._ranked, self._kept = self._rewriter.layers, 0
+        self.error: float | None = None
+
+        if self._rewriter.is_static or budget is not None or calibration is not None:
+            needed_for = "max_error" if not self._rewriter.is_static else f"quantize={name!r}"
+            self.batches = read_batches(model, calibration, needed_for)
+            self._calibrate()
+            self.error = self._simulated_error(0)
+        if budget is not None:
+            if not any(is_float(value.dtype) for value in model.graph.outputs):
+                raise OfframpError(
+                    "max_error needs a float output; lower the model up to its scores"
+                )
+            if self.error is not None and self.error > budget * _MARGIN:
+                self._tighten(budget * _MARGIN)
+
+    @property
+    def model(self) -> Model:
+        graph = self._graph(self._ranked[self._kept :])
+        fold_clamps(graph)
+        return dataclasses.replace(self._float, graph=graph)
+
+    def report(self) -> QuantizationReport:
+        kept = tuple(node.origin.name for node in self._ranked[: self._kept])
+        return QuantizationReport(
+            self._name, len(self._ranked) - len(kept), kept, self.error, self.budget
+        )
+
+    def _graph(self, layers: Sequence[Node]) -> Graph:
+        return self._rewriter.rewrite(set(layers), self._ranges)
+
+    def _results(self, outputs: list[Any]) -> list[Any]:
+        """Without the new state, which the caller never sees."""
+        return outputs[: len(outputs) - len(self._float.state)]
+
+    def _calibrate(self) -> None:
+        rewriter, graph = self._rewriter, self._float.graph
+        places = {v: n.origin.module or n.origin.name for n in graph.nodes for v in n.results()}
+        wanted = rewriter.activations() if rewriter.is_static else []
+        observers = {value: Observer(places.get(value, "an input")) for value in wanted}
+
+        def observe(value: Value, tensor: Any) -> None:
+            if value in observers:
+                observers[value].see(tensor)
+
+        for batch in tracked(self.batches, "Calibrating"):
+            self._expected.append(
+                self._results(evaluate(graph, batch.inputs, batch.sizes, observe))
+            )
+        dtype = str(rewriter.scheme.activations)
+        self._ranges = {
+            v: observer.quantization(dtype, v.rank) for v, observer in observers.items()
+        }
+
+    def accepts(self, executable: Executable) -> bool:
+        """Measure the lowered model on its engine. If it misses the budget, keep more in float."""
+        if self.budget is None or self.error is None:
+            return True
+        outputs, session = executable.main.outputs, Session(executable, None, False)
+
+        def results(batch: Batch) -> list[Any]:
+            arrays = list(map(from_torch, executable.main.inputs, batch.inputs))
+            return list(
+                map(to_torch, outputs, (session.run or session.open())(arrays, batch.sizes))
+            )
+
+        try:
+            simulated, self.error = (
+                self.error,
+                relative_l2(map(results, self.batches), self._expected),
+            )
+        finally:
+            session.close()
+        return self.error <= self.budget or not self._tighten(
+            _MARGIN * simulated * self.budget / self.error
+        )
+
+    def _simulated_error(self, kept: int) -> float:
+        graph = self._graph(self._ranked[kept:])
+        results = (evaluate(graph, batch.inputs, batch.sizes) for batch in self.batches)
+        return relative_l2(results, self._expected)
+
+    def _rank(self) -> None:
+        """Most sensitive first, by the error that each layer causes alone on the first item."""
+        batch, clean = self.batches[0], dict[Value, Any]()
+        evaluate(self._float.graph, batch.inputs, batch.sizes, clean.__setitem__)
+
+        def sensitivity(layer: Node) -> float:
+            graph = self._graph([layer])
+            # All that comes before the layer is as in the float run.
+            pairs = zip(graph.nodes, self._float.graph.nodes, strict=False)
+            start = next(i for i, (new, old) in enumerate(pairs) if new is not old)
+            known = [*graph.inputs, *(v for node in graph.nodes[:start] for v in node.results())]
+            rest = Graph(known, graph.nodes[start:], graph.outputs)
+            return relative_l2(
+                [evaluate(rest, [clean[v] for v in known], batch.sizes)], self._expected
+            )
+
+        errors = {layer: sensitivity(layer) for layer in tracked(self._ranked, "Ranking layers")}
+        self._ranked = sorted(errors, key=lambda layer: -errors[layer])
+
+    def _tighten(self, goal: float) -> bool:
+        """Keep as few more layers in float as bring the simulated error to `goal`, if any are left."""
+        low, high = self._kept, len(self._ranked)
+        if low == high:
+            return False
+        if not self._kept:
+            self._rank()
+        errors = {high: 0.0}
+        for _ in tracked(range((high - low).bit_length()), "Fitting the error budget"):
+            if high - low > 1:
+                middle = (low + high) // 2
+                errors[middle] = self._simulated_error(middle)
+                low, high = (low, middle) if errors[middle] <= goal else (middle, high)
+        self._kept, self.error = high, errors[high]
+        return True

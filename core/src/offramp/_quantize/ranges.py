@@ -1,0 +1,61 @@
+"""Chooses the range of each activation from what it holds on the calibration data."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offramp._errors import OfframpError
+from offramp._ir.quantization import Quantization
+
+_BINS = 2048
+_CANDIDATES = 24
+
+
+class Observer:
+    """A histogram of one activation, in memory that does not grow with the data."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._low = self._high = 0.0
+        self._counts = torch.zeros(_BINS, dtype=torch.float64)
+
+    def _centres(self) -> Tensor:
+        edges = torch.linspace(self._low, self._high, _BINS + 1, dtype=torch.float64)
+        return (edges[:-1] + edges[1:]) / 2
+
+    def see(self, x: Tensor) -> None:
+        if not x.numel():
+            return
+        low, high = map(float, x.aminmax())
+        if not np.isfinite([low, high]).all():
+            raise OfframpError(
+                f"calibration gives NaN or infinity at {self._name}: check the data, or exclude that module"
+            )
+        centres, counts = self._centres(), self._counts
+        self._low, self._high = min(self._low, low), max(self._high, high)
+        if self._low < self._high:
+            limits = self._low, self._high
+            self._counts = torch.histogram(centres, _BINS, range=limits, weight=counts).hist
+            self._counts += torch.histc(x, _BINS, *limits)
+
+    def quantization(self, dtype: str, rank: int) -> Quantization:
+        """Over the range with the least squared error: outliers are clipped only if that pays."""
+        limits = np.iinfo(dtype)
+        steps = limits.max - limits.min
+        shares = torch.logspace(0, -0.75, _CANDIDATES, dtype=torch.float64)
+        ranges = torch.cartesian_prod(
+            self._low * shares if self._low else shares[:1] * 0, self._high * shares
+        )
+        centres = self._centres()
+        clipped = (centres.clamp(ranges[:, :1], ranges[:, 1:]) - centres).square() @ self._counts
+        # Zeros are exact at any scale, and after a ReLU they are the most of it.
+        rounded = self._counts.sum() - self._counts[centres.abs().argmin()]
+        errors = clipped + rounded * ((ranges[:, 1] - ranges[:, 0]) / steps).square() / 12
+        low, high = ranges[errors.argmin()].tolist()
+        scale = max((high - low) / steps, 1e-9)
+        zero_point = min(limits.min + round(-low / scale), limits.max)
+        return Quantization(
+            scale=np.full((1,) * rank, scale, np.float32),
+            zero_point=np.full((1,) * rank, zero_point, np.int32),
+            bits=limits.bits,
+        )

@@ -1,0 +1,48 @@
+"""Rounds weights to symmetric integers, per output channel or in blocks."""
+
+import numpy as np
+import torch
+
+from offramp._ir.quantization import Quantization
+from offramp._ir.values import Value
+from offramp._runtime.tensors import to_tensor
+
+# With 16 levels, clipping a block's largest weight often costs less than the coarser step.
+_CLIPPINGS = (1.0, 0.9, 0.8)
+_ROWS_AT_ONCE = 1 << 18
+
+
+def quantize_weight(weight: Value, bits: int, block: int | None) -> Value:
+    """`weight` has its output channels first. Matrices whose rows split into blocks get `bits`."""
+    real = to_tensor(weight.data, "float32").reshape(int(weight.shape[0]), -1)
+    if bits == 4 and block and weight.rank == 2 and real.shape[1] % block == 0:
+        blocks = real.reshape(-1, block)
+        pieces = [_four_bits(piece) for piece in blocks.split(_ROWS_AT_ONCE // block)]
+        integers, scale = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+    else:
+        bits, low, high = 8, *real.aminmax(dim=1, keepdim=True)
+        scale = _usable(torch.maximum(-low, high) / 127)
+        integers = (real / scale).round_().to(torch.int8)
+    shape = (len(real), -1, *[1] * (weight.rank - 2))
+    zero_point = np.zeros((1,) * weight.rank, np.int32)
+    how = Quantization(scale=scale.reshape(shape).numpy(), zero_point=zero_point, bits=bits)
+    return Value(
+        "int8", weight.shape, integers.numpy().reshape(weight.data.shape), quantization=how
+    )
+
+
+def _usable(scale: torch.Tensor) -> torch.Tensor:
+    """Engines take only normal positive scales, and a channel of zeros has none."""
+    return scale.clamp(min=1e-12)
+
+
+def _four_bits(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    low, high = blocks.aminmax(dim=1, keepdim=True)
+    full = torch.maximum(low / -8, high / 7)
+    # Block scales are bfloat16 numbers, so that an engine can store them in 16 bits exactly.
+    scales = _usable(torch.stack([full * clip for clip in _CLIPPINGS])).bfloat16().float()
+    errors = (
+        ((blocks / scales).round_().clamp_(-8, 7).mul_(scales).sub_(blocks)).square_().sum(-1, True)
+    )
+    scale = scales.gather(0, errors.argmin(0, True))[0]
+    return (blocks / scale).round_().clamp_(-8, 7).to(torch.int8), scale
