@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import traceback
 from pathlib import Path
 
 import click
@@ -71,15 +72,24 @@ def main(sections, models, engines, threads, rounds, cache, output):
     run = Run(Cache(cache), list(models), list(engines), list(threads), rounds)
     setting = machine(engines)
     parts = ["# Benchmarks", "; ".join(f"{name} {value}" for name, value in setting.items())]
-    results = {"machine": setting, "tables": []}
+    results = {"machine": setting, "tables": [], "failed": []}
     click.echo("\n\n".join(parts))
+    cache.mkdir(parents=True, exist_ok=True)
     for section in sections:
-        for table in SECTIONS[section](run):
-            parts.append(table.markdown())
-            results["tables"].append({"section": section} | dataclasses.asdict(table))
-            click.echo(f"\n{parts[-1]}")
-            (cache / f"{output}.md").write_text("\n\n".join(parts) + "\n")
-            (cache / f"{output}.json").write_text(json.dumps(results, indent=1) + "\n")
+        try:
+            for table in SECTIONS[section](run):
+                parts.append(table.markdown())
+                results["tables"].append({"section": section} | dataclasses.asdict(table))
+                click.echo(f"\n{parts[-1]}")
+        except Exception:
+            # A run is long, so one section's fault should not cost the others.
+            traceback.print_exc()
+            results["failed"].append(section)
+            parts.append(f"**The section {section} failed.**")
+        (cache / f"{output}.md").write_text("\n\n".join(parts) + "\n")
+        (cache / f"{output}.json").write_text(json.dumps(results, indent=1) + "\n")
+    if results["failed"]:
+        raise click.ClickException(f"these sections failed: {', '.join(results['failed'])}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Prepared files. Exports and the peers' files are kept between runs; ours are built once a run."""
 
-import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -34,7 +33,7 @@ class Cache:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._ours: dict[str, dict[str, Any]] = {}
+        self._rebuilt: set[str] = set()
 
     def example(self, model: str) -> Path:
         """Eager's inputs and output."""
@@ -59,12 +58,13 @@ class Cache:
         program = self.exported(model)
         path = program.with_suffix(ENGINES[engine].suffix)
         record = path.with_name(f"{path.name}.json")
-        if self._ours.get(model) if engine == US else record.exists():
+        current = model in self._rebuilt if engine == US else record.exists()
+        if current:
             return json.loads(record.read_text())
         print(f"writing {path}", file=sys.stderr)
+        record.unlink(missing_ok=True)
         result = in_new_process(_write, engine, program, path)
-        result["version"] = importlib.metadata.version(ENGINES[engine].package)
         record.write_text(json.dumps(result))
         if engine == US:
-            self._ours[model] = result
+            self._rebuilt.add(model)
         return result
