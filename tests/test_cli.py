@@ -1,5 +1,6 @@
 """The `offramp` command, on real files."""
 
+import dataclasses
 import json
 import os
 import pty
@@ -190,16 +191,41 @@ def test_nested_and_keyword_inputs_and_outputs(inputs):
     assert results == {"file": [18, 36], "parts.0": [18.5, 36.25]}
 
 
-def test_a_model_output_keeps_its_field_names_in_a_new_process():
+def in_new_process(command):
+    command = [sys.executable, "-m", "offramp", *command.split()]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_classes_keep_their_field_names_in_a_process_that_lacks_them():
+    @dataclasses.dataclass
+    class Batch:
+        pixels: torch.Tensor
+        mask: torch.Tensor | None = None
+
+    class Model(nn.Module):
+        def forward(self, batch):
+            return Batch(batch.pixels.relu())
+
+    torch.export.register_dataclass(Batch, serialized_type_name="test_cli.Batch")
+    offramp.lower(Model().eval(), (Batch(torch.ones(3, 4)),)).save("fields.offramp")
+    assert in_new_process("run fields.offramp batch.pixels=input.npy -o y.npz").stderr == ""
+    np.testing.assert_equal(dict(np.load("y.npz")), {"pixels": np.load("input.npy").clip(0)})
+
+
+@pytest.mark.slow
+def test_a_transformers_result_needs_its_module_imported():
     from transformers.modeling_outputs import BaseModelOutput
 
     class Model(nn.Module):
         def forward(self, x):
             return BaseModelOutput(last_hidden_state=x.relu())
 
-    save(Model(), "fields", torch.ones(3, 4))
-    command = [sys.executable, "-m", "offramp", "run", "fields.offramp", "input.npy", "-o", "y.npz"]
-    subprocess.run(command, check=True)
+    torch.export.save(torch.export.export(Model().eval(), (torch.ones(3, 4),)), "fields.pt2")
+    cause, advice = in_new_process("lower fields.pt2").stderr.splitlines()
+    assert "transformers.modeling_outputs.BaseModelOutput" in cause
+    assert "--import" in advice
+    assert in_new_process("lower fields.pt2 --import transformers.modeling_outputs").returncode == 0
+    cli("run", "fields.offramp", "input.npy", "-o", "y.npz")
     np.testing.assert_equal(np.load("y.npz")["last_hidden_state"], np.load("input.npy").clip(0))
 
 
