@@ -98,6 +98,17 @@ def test_products():
     lowers(products, randn(2, 1, 3, 4, 6), randn(3, 1, 6, 5), randn(7, 6), randn(7))
 
 
+def test_activations_after_a_product_keep_fp16s_precision():
+    weight, x = randn(256, 64) * 0.2, randn(32, 64)
+    functions = F.gelu, torch.sigmoid, torch.tanh
+
+    def layers(x):
+        return [f(F.linear(x, weight.roll(n, 0))) for n, f in enumerate(functions)]
+
+    for actual, expected in zip(lowers(layers, x)(x), layers(x), strict=True):
+        assert (actual - expected).std() < 1e-3
+
+
 def test_norms_survive_squares_beyond_fp16():
     gain, shift = randn(5), randn(5)
 

@@ -16,6 +16,8 @@ _ARITHMETIC = {
     "minimum": "Minimum",
 }
 _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
+# Fused into a matrix product or a convolution, these have 3 to 10 times the error.
+_COARSE_WHEN_FUSED = ("gelu", "sigmoid", "tanh")
 _JUMPS = "rounding the operands to fp16 could move the result by a whole step"
 _POLES = "rounding the operand to fp16 changes the result too much where the slope is steep"
 _REFUSED = {
@@ -38,7 +40,8 @@ def unary(node: ops.Unary, graph: Builder) -> None:
     require_float(graph, node.input)
     if node.function not in FUNCTIONS:
         _refuse(graph, node.function)
-    FUNCTIONS[node.function](graph, node.input, node.output)
+    x = emit.unfused(graph, node.input) if node.function in _COARSE_WHEN_FUSED else node.input
+    FUNCTIONS[node.function](graph, x, node.output)
 
 
 @register_node_visitor

@@ -120,6 +120,11 @@ def copy(graph: Builder, x: Value, output: Value) -> Value:
     return record(graph, "Reshape", [x], dims(output), output)
 
 
+def unfused(graph: Builder, x: Value) -> Value:
+    """`x` through an op that changes nothing, so that the compiler cannot fuse across it."""
+    return elementwise(graph, "Maximum", x, -LARGEST)
+
+
 def pad(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
     """Pad every axis by `(before, after)`."""
     if not any(map(any, padding)):
@@ -127,9 +132,8 @@ def pad(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
     shape = [size + sum(ends) for size, ends in zip(dims(x), padding, strict=True)]
     fill = float(np.clip(fill, -LARGEST, LARGEST))
     x = graph.emit("Pad", [x], shape, scheme=0, pad_amount=padding, pad_constant_value=fill)
-    # The compiler merges a Pad into the pool or convolution after it, whose own padding is often
-    # wrong. An op that changes nothing keeps the two apart.
-    return elementwise(graph, "Maximum", x, -LARGEST)
+    # Merged into the pool or convolution after it, the padding would often be wrong.
+    return unfused(graph, x)
 
 
 def pad_image(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
