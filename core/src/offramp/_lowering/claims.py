@@ -94,7 +94,7 @@ class Claimer:
 
     def _outside(self, values: Sequence[Value]) -> None:
         self._on_host.update(values)
-        self._chain.update(value for value in values if not is_float(value.dtype))
+        self._chain.update(filter(_is_discrete, values))
 
     def _rewired(self, node: Node, replaced: dict[Value, Value]) -> Node | None:
         """The node on the values that now stand for its operands, unless it has become needless."""
@@ -226,7 +226,7 @@ class Claimer:
         owners = [attempt.target]
         if attempt.target.name != HOST:
             free = all(v in self._on_host or v in attempt.on_host for v in node.operands())
-            masks = all(map(in_chain, node.operands())) or not is_float(first.dtype)
+            masks = all(map(in_chain, node.operands())) or _is_discrete(first)
             if self._belongs_to_host(node, in_chain):
                 owners.insert(0, self.policy.host)
             elif free and masks:
@@ -256,17 +256,21 @@ class Claimer:
             derived = not looks_up and all(
                 v in self._chain or v in attempt.chain for v in claim.operands
             )
-            attempt.chain.update(v for v in claim.results if derived or not is_float(v.dtype))
+            attempt.chain.update(v for v in claim.results if derived or _is_discrete(v))
 
     def _require_worthwhile(self, attempt: _Attempt) -> None:
         """`host` takes no float arithmetic apart: PyTorch's one kernel is faster and exact."""
         node = attempt.root
         if attempt.target.name != HOST or node in attempt.claims:
             return
-        floats = all(is_float(value.dtype) for value in (*node.operands(), *node.results()))
+        floats = not any(map(_is_discrete, (*node.operands(), *node.results())))
         moves = all(_only_moves(claim.view) for claim in attempt.claims.values())
         if floats and not moves and not self._chain.issuperset(node.operands()):
             raise Refused(f"no visitor for {node.op}")
+
+
+def _is_discrete(value: Value) -> bool:
+    return not is_float(value.dtype) and value.quantization is None
 
 
 def _only_moves(view: View | None) -> bool:

@@ -77,7 +77,7 @@ class Exclusions:
             for name in given:
                 if not any(names(name, node) for node in _nodes(graph)):
                     warnings.warn(
-                        f"{argument}: {name!r} matches no node; the plan lists each node's op and module",
+                        f"{argument}: {name!r} matches no node; the plan has each op and module",
                         stacklevel=4,
                     )
 

@@ -46,7 +46,7 @@ class Job:
         return region, self._reported(summary)
 
     def lower(self, verify: bool | None) -> Executable:
-        """Build the program. With `max_error`, hold it to the budget on the engine, if that is here."""
+        """Build the program. Hold it to `max_error` on the engine, if that is here."""
         while True:
             executable = self._build(verify)
             engines = (self.targets[part.backend].plugin for part in executable.summary.partitions)
@@ -171,7 +171,8 @@ def _require_no_torch(summary: Summary) -> None:
         for refusal in summary.refusals[::-1]
     }
     lines = [
-        f"  {node.op} ({node.source or node.module or node.name}): {reasons.get(node.name, 'no backend takes it')}"
+        f"  {node.op} ({node.source or node.module or node.name}): "
+        + reasons.get(node.name, "no backend takes it")
         for node in left[:5]
     ]
     raise OfframpError(

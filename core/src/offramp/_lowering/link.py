@@ -25,7 +25,7 @@ def link(claims: Sequence[Claim], outputs: Sequence[Value], target: Target) -> S
             results = linker.finish(outputs, claims[-1].root.origin.name)
             return _subgraph(linker.ops, results)
         except Refused:
-            pass  # The backend refused a permute or reshape of our making. Each claim is right alone.
+            pass  # It refused a permute or reshape of our making. Each claim is right alone.
     return _subgraph([op for claim in claims for op in claim.recording.ops], outputs)
 
 

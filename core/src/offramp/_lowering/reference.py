@@ -40,7 +40,7 @@ def reference_values(
 def evaluate(
     graph: Graph, inputs: Sequence[Any], sizes: Mapping[str, int], observe: Observe | None = None
 ) -> list[Any]:
-    """The graph's outputs. `observe` sees each value. The random number generator is left as it is."""
+    """The graph's outputs. `observe` sees each value. PyTorch's random state is kept."""
     with torch.random.fork_rng(devices=[]):
         return _run(graph, inputs, sizes, observe)
 

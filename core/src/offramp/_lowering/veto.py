@@ -103,7 +103,8 @@ class Examiner:
                 self._tried[span] = (
                     error,
                     (
-                        f"verify: given PyTorch's inputs, the result {found} (tolerance {self.tolerance:.0e})"
+                        f"verify: given PyTorch's inputs, the result {found} "
+                        f"(tolerance {self.tolerance:.0e})"
                     ),
                 )
             except EngineError as failure:

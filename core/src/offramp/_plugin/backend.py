@@ -25,7 +25,7 @@ class Scheme:
 
     Weights become symmetric int8 with a scale per output channel. With `weight_bits=4`, matrices
     whose rows split into runs of `block` have a scale per run instead, exact in bfloat16.
-    `activations` is an integer dtype for calibrated per-tensor ranges, "dynamic", or None for float.
+    `activations` is an integer dtype for calibrated ranges, "dynamic", or None for float.
     """
 
     activations: str | None = None

@@ -43,7 +43,8 @@ def read_batches(model: Model, calibration: Iterable[Any] | None, needed_for: st
     for position, item in enumerate(calibration):
         if not isinstance(item, tuple | list | Mapping):
             raise OfframpError(
-                f"calibration item {position} is a {type(item).__name__}; each must be a tuple of arguments, {_EXAMPLE}"
+                f"calibration item {position} is a {type(item).__name__}; "
+                f"each must be a tuple of arguments, {_EXAMPLE}"
             )
         args, kwargs = ((), item) if isinstance(item, Mapping) else (item, {})
         try:

@@ -158,7 +158,7 @@ class Quantizer:
         self._ranked = sorted(errors, key=lambda layer: -errors[layer])
 
     def _tighten(self, goal: float) -> bool:
-        """Keep as few more layers in float as bring the simulated error to `goal`, if any are left."""
+        """Keep as few more layers in float as bring the simulated error to `goal`, if any."""
         low, high = self._kept, len(self._ranked)
         if low == high:
             return False

@@ -29,7 +29,8 @@ class Observer:
         low, high = map(float, x.aminmax())
         if not np.isfinite([low, high]).all():
             raise OfframpError(
-                f"calibration gives NaN or infinity at {self._name}: check the data, or exclude that module"
+                f"calibration gives NaN or infinity at {self._name}: "
+                "check the data, or exclude that module"
             )
         centres, counts = self._centres(), self._counts
         self._low, self._high = min(self._low, low), max(self._high, high)

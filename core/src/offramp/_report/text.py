@@ -35,13 +35,15 @@ def _backends(
         parts = [part for part in summary.partitions if part.backend == name]
         nodes = _count(sum(len(part.nodes) for part in parts), "node")
         engine = f" ({_ENGINES[engines[name]]})" if engines[name] in _ENGINES else ""
-        yield f"  {name:<9}{share:7.1%} of the compute, {nodes} in {_count(len(parts), 'partition')}{engine}"
+        where = f"{nodes} in {_count(len(parts), 'partition')}{engine}"
+        yield f"  {name:<9}{share:7.1%} of the compute, {where}"
 
 
 def _partitions(summary: Summary) -> Iterator[str]:
     parts = summary.partitions
     for index, part in enumerate(parts[:_MOST_PARTITIONS]):
-        yield f"  {index:>2} {part.backend:<9}{_count(len(part.nodes), 'node'):>12}  {_ops(part.nodes)}"
+        nodes = _count(len(part.nodes), "node")
+        yield f"  {index:>2} {part.backend:<9}{nodes:>12}  {_ops(part.nodes)}"
     if len(parts) > _MOST_PARTITIONS:
         yield f"     ... and {len(parts) - _MOST_PARTITIONS:,} more"
     notes: dict[str, str] = {}

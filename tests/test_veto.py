@@ -1,0 +1,99 @@
+"""A partition that fails to compile or to verify loses only the nodes at fault."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, randn
+
+import offramp
+from cases import net
+from support import as_module, assert_close, owners
+from toy import toy_installed  # noqa: F401
+
+
+def chain(x):
+    return ((x.sin() * 2).cos() + 1).tanh().sin()
+
+
+def lowered(function=chain, *, verify=True, fallback=True, x=None, **faults):
+    module, x = as_module(function), randn(8) if x is None else x
+    backends = [offramp.backend("toy", **faults), "xnnpack"]
+    program = offramp.lower(module, (x,), backends=backends, verify=verify, fallback=fallback)
+    return program, program(x), module(x)
+
+
+def vetoed(program):
+    return [refusal.node.op.split(".")[1] for refusal in program.plan.refusals]
+
+
+def notes(program):
+    return " ".join(note for part in program.plan.partitions for note in part.notes)
+
+
+def test_a_right_partition_is_kept():
+    program, actual, expected = lowered()
+    assert owners(program) == ["toy"] and "verified" in notes(program)
+    assert_close(actual, expected)
+
+
+def test_without_verify_the_fault_shows():
+    _, actual, expected = lowered(wrong="cos", verify=False)
+    assert not torch.allclose(actual, expected, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("faults", "nodes", "reason"),
+    [
+        ({"wrong": "cos"}, ["cos"], "verify: given PyTorch's inputs"),
+        ({"wrong": "sin"}, ["sin", "sin"], "is off by"),
+        ({"wrong": "add", "wrong_after": "cos"}, ["cos", "add"], "verify"),
+        ({"rejected": "tanh", "verify": False}, ["tanh"], "the toy compiler failed"),
+    ],
+)
+def test_the_nodes_at_fault_move_to_the_next_backend(faults, nodes, reason):
+    program, actual, expected = lowered(**faults)
+    assert vetoed(program) == nodes
+    assert reason in program.plan.refusals[0].reason
+    assert set(owners(program)) == {"toy", "xnnpack"}
+    assert_close(actual, expected)
+
+
+def test_rounding_that_builds_up_is_reported_and_not_vetoed():
+    def scaled(x):
+        for _ in range(60):
+            x = x * 1.01
+        return x
+
+    program, _, _ = lowered(scaled, drift=6e-4)
+    assert owners(program) == ["toy"] and "rounding that builds up" in notes(program)
+
+
+def test_the_plan_names_the_node_that_leaves_the_engines_range():
+    program, _, _ = lowered(lambda x: (x * 1e6).tanh(), largest=65504.0)
+    assert "at node mul" in notes(program) and "at most 65504" in notes(program)
+
+
+def test_a_veto_reaches_into_a_branch_that_the_example_does_not_take():
+    module = as_module(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    program, _, _ = lowered(module, wrong="cos", x=torch.ones(3))
+    assert_close(program(-torch.ones(3)), module(-torch.ones(3)))
+
+
+def test_a_veto_honours_fallback_false():
+    toy = [offramp.backend("toy", wrong="linear")]
+    with pytest.raises(offramp.OfframpError, match=r"(?s)fallback=False.*verify"):
+        offramp.lower(
+            nn.Linear(2, 2).eval(), (randn(1, 2),), backends=toy, verify=True, fallback=False
+        )
+
+
+def test_verifying_changes_neither_the_model_nor_its_inputs_nor_the_generator():
+    def forward(m, x):
+        m.total.add_(x.mul_(2).sin())
+        return m.total * torch.rand(3)
+
+    model, x = net(forward, total=torch.ones(3)).eval(), randn(3)
+    before = copy.deepcopy((model.total, x, torch.get_rng_state()))
+    offramp.lower(model, (x,), backends=["toy"], verify=True)
+    assert_close((model.total, x, torch.get_rng_state()), before, 0)
