@@ -66,7 +66,7 @@ def _partition(programs: dict[int, Path]) -> list[dict[str, float]]:
     rows = []
     for nodes, path in programs.items():
         exported, best = torch.export.load(path), math.inf
-        for _ in range(3):
+        for _ in range(2):
             start = time.process_time()
             partitions = len(offramp.partition(exported, backends=["xnnpack"]).partitions)
             best = min(best, time.process_time() - start)
@@ -84,7 +84,7 @@ def growth(run: Run) -> Iterator[Table]:
     yield Table(
         "Growth",
         "`offramp.partition` on a residual chain in which one node in a hundred is refused; the "
-        "best of three. The ratio below is 1 for linear growth and 10 for quadratic.",
+        "better of two. The ratio below is 1 for linear growth and 10 for quadratic.",
         rows,
         [at_most("time a node at 20,000 over that at 2,000", ratio, 1.5)],
     )

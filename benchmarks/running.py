@@ -88,13 +88,14 @@ def titled(values: dict[str, float], scale: float = 1) -> dict[str, float]:
 
 def latency(run: Run) -> Iterator[Table]:
     errors = {model: dict.fromkeys(run.engines, 0.0) for model in run.models}
+    times: dict[int, dict[str, dict[str, float]]] = {threads: {} for threads in run.threads}
     with contenders(run) as field:
-        for threads in run.threads:
-            times = {}
-            for model in run.models:
-                times[model], found = race(run, field, model, threads)
+        for model in run.models:
+            for threads in run.threads:
+                times[threads][model], found = race(run, field, model, threads)
                 errors[model] = {name: max(errors[model][name], found[name]) for name in found}
-            yield _latency_table(run, threads, times)
+    for threads in run.threads:
+        yield _latency_table(run, threads, times[threads])
     targets = []
     if US in run.engines:
         targets.append(at_most("Offramp's error", max(row[US] for row in errors.values()), 1e-4))
