@@ -114,12 +114,13 @@ def _gather(sources: Sequence[tuple[str | None, Path]], takes: Mapping[str, Valu
 
     given: dict[str, Array] = {}
     for name, array in found:
+        if name is None:
+            continue
+        if name not in takes:
+            raise mismatch(f"there is no input named {name!r}")
         if name in given:
             raise mismatch(f"input {name!r} is given twice")
-        if name in takes:
-            given[name] = array
-        elif name is not None:
-            raise mismatch(f"there is no input named {name!r}")
+        given[name] = array
     if len(found) > len(takes):
         raise mismatch(f"{len(found)} arrays are too many")
     unclaimed = (name for name in takes if name not in given)
