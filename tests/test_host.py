@@ -127,6 +127,17 @@ def test_integer_division_by_zero_is_an_error(position):
         program(a, torch.tensor([1, 0]))
 
 
+def test_an_assertion_of_the_model_is_checked_on_each_call():
+    def function(x):
+        torch._assert_async((x >= 0).all(), "no negative ids")
+        return x + 1
+
+    program = on_host(function, torch.tensor([1, 2]))
+    assert program(torch.tensor([0, 5])).tolist() == [1, 6]
+    with pytest.raises(InputError, match="no negative ids"):
+        program(torch.tensor([0, -5]))
+
+
 def test_a_bad_index_is_named_with_its_range():
     table, ids = torch.randn(5, 2), torch.tensor([0, 4])
     embed = on_host(F.embedding, ids, table)

@@ -110,6 +110,12 @@ def _reduce(out: Result, x: Array, *, function: str, axis: int | tuple[int, ...]
     return arithmetic.REDUCE[function, x.dtype.kind](x, axis).reshape(out.shape)
 
 
+def _check(out: Result, x: Array, *, message: str) -> Array:
+    if not x.all():
+        raise InputError(f"the model's assertion failed: {message[:500]}")
+    return x
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "reshape": lambda out, x: x.reshape(out.shape),
     "permute": lambda out, x, *, axes: x.transpose(axes),
@@ -132,5 +138,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "reduce": _reduce,
     "cumsum": _cumsum,
     "top_values": _top_values,
+    "check": _check,
 }
-ALIASING = frozenset(["reshape", "permute", "expand", "slice", "flip", "top_values"])
+ALIASING = frozenset(["reshape", "permute", "expand", "slice", "flip", "top_values", "check"])

@@ -40,6 +40,11 @@ def python_value(node: Any, graph: Builder) -> None:
     graph.add("size", [], [node.output], value=node["value"])
 
 
+@register_node_visitor(target="aten._assert_async.msg")
+def check(node: Any, graph: Builder) -> None:
+    graph.emit("check", [node["self"]], node["self"].shape, message=node["assert_msg"])
+
+
 @register_node_visitor
 def reshape(node: ops.Reshape, graph: Builder) -> None:
     graph.add("reshape", [node.input], [node.output])

@@ -22,15 +22,15 @@ class Sample:
     """`function(*args, **kwargs)`. An `nn.Parameter` is a constant; other tensors are inputs.
 
     `after_conv` passes the first input through a convolution that changes no value, so that a
-    backend meets it in the layout of its convolutions; the results at the positions `into_conv`
-    then enter another. `undefined` says that only the types of the results are defined.
+    backend meets it in the layout of its convolutions; the results in `into_conv`, by position
+    and shape, then enter another. `undefined` says that only the types of the results are defined.
     """
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     after_conv: bool = False
-    into_conv: tuple[int, ...] = ()
+    into_conv: tuple[tuple[int, torch.Size], ...] = ()
     undefined: bool = False
 
     def tensors(self) -> list[Tensor]:
@@ -53,7 +53,7 @@ class Sample:
         if not self.after_conv or self.undefined:
             return self
         results = seeded(Call(self), self.inputs())
-        images = tuple(n for n, y in enumerate(results) if is_image(y, ranks=(4,)))
+        images = tuple((n, y.shape) for n, y in enumerate(results) if is_image(y, ranks=(4,)))
         return replace(self, into_conv=images)
 
     def __str__(self) -> str:
@@ -92,9 +92,15 @@ def is_image(x: Any, ranks: Collection[int]) -> bool:
 
 
 class _IdentityConv(nn.Module):
+    """Its weight is made beforehand, since every traced node adds to the time of an export."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        identity = torch.eye(shape[1])
+        self.weight = nn.Buffer(identity.reshape(*identity.shape, *[1] * (len(shape) - 2)))
+
     def forward(self, x: Tensor) -> Tensor:
-        identity = torch.eye(x.shape[1], dtype=x.dtype)
-        weight = identity.reshape(*identity.shape, *[1] * (x.ndim - 2))
+        weight = self.weight if x.dtype == self.weight.dtype else self.weight.to(x.dtype)
         return (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3](x, weight)
 
 
@@ -106,14 +112,18 @@ class Call(nn.Module):
         self.sample = sample
         function = sample.function
         self.function = copy.deepcopy(function) if isinstance(function, nn.Module) else function
-        self.conv = _IdentityConv()
+        self.convs = nn.ModuleDict({str(n): _IdentityConv(shape) for n, shape in sample.into_conv})
+        if sample.after_conv:
+            self.convs["first"] = _IdentityConv(sample.inputs()[0].shape)
         constants = (x for x in sample.tensors() if isinstance(x, nn.Parameter))
         for position, constant in enumerate(constants):
             self.register_buffer(f"constant{position}", change(constant.detach()))
         self.eval()
 
     def forward(self, inputs: list[Tensor]) -> list[Any]:
-        given = iter([self.conv(inputs[0]), *inputs[1:]] if self.sample.after_conv else inputs)
+        if self.sample.after_conv:
+            inputs = [self.convs["first"](inputs[0]), *inputs[1:]]
+        given = iter(inputs)
         constants = iter(self._buffers.values())
         args, kwargs = pytree.tree_map_only(
             Tensor,
@@ -121,7 +131,9 @@ class Call(nn.Module):
             (self.sample.args, self.sample.kwargs),
         )
         results = pytree.tree_leaves(self.function(*args, **kwargs))
-        return [self.conv(y) if n in self.sample.into_conv else y for n, y in enumerate(results)]
+        for position, _ in self.sample.into_conv:
+            results[position] = self.convs[str(position)](results[position])
+        return results
 
 
 class Batch(nn.Module):

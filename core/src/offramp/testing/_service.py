@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import torch
+import torch.fx.config
 
 from offramp._errors import OfframpError
 from offramp._plugin.discovery import ConfiguredBackend, backend
@@ -93,6 +94,8 @@ def _serve(connection: Connection[object, tuple[str, tuple[object, ...], float]]
 def main(descriptor: int, with_opinfo: bool) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
+    # Source lines would all be the kit's own, and they take a good part of an export's time.
+    torch.fx.config.do_not_emit_stack_traces = True
     # A thread pool would not survive the fork.
     torch.set_num_threads(1)
     connection: Connection[object, tuple[str, tuple[object, ...], float]] = Connection(descriptor)

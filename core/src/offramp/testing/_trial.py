@@ -20,7 +20,7 @@ from offramp.testing._judge import Precision, Verdict, is_identity, judge
 from offramp.testing._results import Outcome
 from offramp.testing._sample import Batch, Sample, seeded
 
-_PATH = re.compile(r"calls\.(\d+)(\.conv$)?")
+_PATH = re.compile(r"calls\.(\d+)(\.convs\.)?")
 
 
 class Finding(NamedTuple):
