@@ -26,6 +26,8 @@ def test_reference_model(name):
 
     model, args = MODELS[name]()
     program = offramp.lower(model, args, backends=["mps"], simulate=True)
-    assert [partition.backend for partition in program.plan.partitions] == ["mps"]
+    # An attention mask is prepared on the host, before the partition.
+    assert support.owners(program) in (["mps"], ["host", "mps"])
+    assert not program.plan.refusals
     with torch.no_grad():
         support.assert_close(program(*args), model(*args))

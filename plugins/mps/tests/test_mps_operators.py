@@ -97,6 +97,7 @@ def test_sixteen_bit_floats_are_computed_as_pytorch_does(dtype):
         (lambda: nn.ConvTranspose3d(2, 3, (1, 2, 3), 2, (0, 0, 1), (1, 0, 1)), (1, 2, 2, 3, 4)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolutions(make, shape):
     assert_lowers(make(), randn(shape))
 
@@ -211,7 +212,7 @@ def test_large_integers_are_moved_exactly():
 
 def test_indexing():
     def reads(x, i, j, places):
-        several = x[i, j], x[:, i, j], x[i, :, j], x[:, i, :, j], x[:, j], x[j[0]]
+        several = x[i, j], x[:, i, j], x[i, :, j], x[:, i, :, j], x[:, j], x[j[:1]]
         return several, x.index_select(2, j.abs()), x.gather(1, places)
 
     i, j = tensor([[0], [-1]]), tensor([2, -3, 1])
@@ -234,8 +235,8 @@ def test_writing_by_index():
     ("function", "inputs", "reason"),
     [
         (torch.sin, [randn(2).double()], "float64"),
-        (F.conv1d, [randn(1, 1, 300), randn(1, 1, 256)], "sides above 255"),
-        (F.conv1d, [randn(1, 1, 70000), randn(1, 1, 2)], "above 65536"),
+        (F.conv2d, [randn(1, 1, 1, 300), randn(1, 1, 1, 256)], "sides above 255"),
+        (F.conv2d, [randn(1, 1, 1, 70000), randn(1, 1, 1, 2)], "above 65536"),
         (torch.pow, [tensor([2]), tensor([3])], "constant exponent"),
         (lambda x, i: x.index_put([i], x[:1]), [tensor([2**30 + 1, 5]), tensor([1])], "floats"),
     ],

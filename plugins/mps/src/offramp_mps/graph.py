@@ -37,7 +37,8 @@ def compile_graph(
 ) -> Executable:
     """Compile for a Metal device. `constants` keeps weights as `NSData`, for the next graph."""
     builder = _Builder(apple, constants)
-    feeds = {builder.placeholder(value): value for value in graph.inputs if value.numel}
+    read = {value for op in graph.ops for value in op.inputs}
+    feeds = {builder.placeholder(value): value for value in graph.inputs if value in read}
     for op in graph.ops:
         builder.add(op)
     results = [value for value in (*graph.outputs, *builder.faults) if value.numel]
@@ -113,6 +114,10 @@ class _Builder:
         value = Value.of(np.array(numbers, dtype))
         return self.constant(value, self.data(value))
 
+    def positions(self, tensor: Any) -> Any:
+        """As int32: Apple does not say which integer type these have."""
+        return self.op("castTensor_toType", tensor, self.apple.data_type("int32"))
+
     def add(self, op: Op) -> None:
         made = self.make(op, [self.tensor(value) for value in op.inputs])
         for value, tensor in zip(op.outputs, made if len(op.outputs) > 1 else [made], strict=True):
@@ -151,7 +156,7 @@ class _Builder:
             case "size":
                 return self.integers([given["value"]], "int64")
             case "coordinate":
-                return self.op("coordinateAlongAxis_withShape", 0, shape)
+                return self.positions(self.op("coordinateAlongAxis_withShape", 0, shape))
             case "mean":
                 return self.op("meanOfTensor_axes", *inputs, list(given["axes"]))
             case "variance":
@@ -160,8 +165,9 @@ class _Builder:
                 method = "normalizationWithTensor_meanTensor_varianceTensor_gammaTensor_betaTensor"
                 return self.op(f"{method}_epsilon", *inputs, None, None, given["epsilon"])
             case "topK" | "bottomK":
-                axis = given["axis"]
-                return self.op(f"{op.type}WithSourceTensor_axis_k", *inputs, axis, shape[axis])
+                method, axis = f"{op.type}WithSourceTensor_axis_k", given["axis"]
+                values, places = self.op(method, *inputs, axis, shape[axis])
+                return values, self.positions(places)
             case "matrixMultiplication":
                 left, right = inputs
                 depth = int(op.inputs[0].shape[-1])

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from offramp.sdk import InputError, Op, Subgraph, Sym, Value, evaluate
+from offramp.sdk import FormatError, InputError, Op, Subgraph, Sym, Value, evaluate
 from offramp_mps import checks, limits
 
 
@@ -15,17 +15,20 @@ def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
     no operation touches one, although inputs and outputs may be empty.
     """
 
+    def plain(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(plain, item))
+        try:
+            return evaluate(item, sizes) if isinstance(item, Sym) else item
+        except (KeyError, ZeroDivisionError):
+            raise FormatError(f"the MPS payload is damaged: size {item} has no value") from None
+
     @functools.cache
     def fixed(value: Value) -> Value:
-        shape = tuple(evaluate(size, sizes) for size in value.shape) or (1,)
+        shape = plain(value.shape) or (1,)
         if shape == value.shape:
             return value
         return Value(value.dtype, shape, value.data.reshape(shape) if value.is_constant else None)
-
-    def plain(attribute: Any) -> Any:
-        if isinstance(attribute, tuple):
-            return tuple(map(plain, attribute))
-        return evaluate(attribute, sizes) if isinstance(attribute, Sym) else attribute
 
     ops = []
     for op in graph.ops:
