@@ -134,6 +134,8 @@ def test_movement():
             x.flip(1, 3),
             torch.cat(x.split([1, 3], 1)[::-1], 1),
             [F.pad(x, (1, 2, 2, 0), mode) for mode in ("constant", "reflect", "replicate")],
+            [F.pad(x[..., :n], (0, 2, 2, 1), value=1.5) for n in (3, 5, 6)],
+            [torch.cat([x] * n + [torch.zeros(2, 4, 5, n)], -1).relu() for n in (1, 2)],
             F.pixel_shuffle(x, 2),
             F.prelu(x, torch.tensor([0.1, -2, 3, 0.5])),
             [F.interpolate(x, size) for size in ((10, 18), (7, 4))],

@@ -9,6 +9,7 @@ from offramp.sdk import (
     NodeVisitor,
     Op,
     RuntimeAdapter,
+    Scheme,
     Serializer,
     hookimpl,
     visitors_in,
@@ -21,7 +22,7 @@ from offramp_qnn.options import LARGEST, QnnOptions
 def offramp_backend() -> Backend:
     return Backend(
         "qnn",
-        description="Qualcomm's Hexagon NPU, in fp16",
+        description="Qualcomm's Hexagon NPU, in fp16 or on integers",
         options=QnnOptions,
         # Rounding an input of 8 to 16 to fp16 alone moves exp or sin by up to 4e-3.
         tolerance=1e-2,
@@ -30,6 +31,7 @@ def offramp_backend() -> Backend:
         dtypes=("float32", "float16", "bool", "int32", "int64"),
         max_rank=5,
         propagates_nan=False,
+        schemes={"int8": Scheme(activations="uint8"), "int16": Scheme(activations="uint16")},
         # Qualcomm's validator accepts graphs that then compute wrongly.
         verify=True,
         availability=availability,

@@ -12,6 +12,7 @@ from offramp.sdk import (
     FormatError,
     OfframpError,
     Op,
+    Quantization,
     Value,
 )
 from offramp_qnn import installation, worker
@@ -20,7 +21,7 @@ from offramp_qnn.options import SOCS, QnnOptions
 
 CHILD = ChildProcess("Qualcomm's QNN library")
 
-_Type = tuple[str, tuple[int, ...], bool]
+_Type = tuple[str, tuple[int, ...], Quantization | None, bool]
 
 
 def target(options: QnnOptions) -> worker.Target:
@@ -31,7 +32,9 @@ def validate(op: Op, options: QnnOptions) -> str | None:
     """The validator's reason to reject `op`. Without a working library there is no opinion."""
 
     def types(values: tuple[Value, ...]) -> tuple[_Type, ...]:
-        return tuple((v.dtype, tuple(map(int, v.shape)), v.is_constant) for v in values)
+        return tuple(
+            (v.dtype, tuple(map(int, v.shape)), v.quantization, v.is_constant) for v in values
+        )
 
     attributes = tuple(op.attributes.items())
     try:
@@ -51,10 +54,10 @@ def _verdict(
     outputs: tuple[_Type, ...],
 ) -> str | None:
     def values(types: tuple[_Type, ...]) -> tuple[Value, ...]:
-        return tuple(Value(dtype, shape) for dtype, shape, _ in types)
+        return tuple(Value(dtype, shape, quantization=how) for dtype, shape, how, _ in types)
 
     op = Op(type, values(inputs), values(outputs), dict(attributes))
-    constant = [is_constant for _, _, is_constant in inputs]
+    constant = [is_constant for *_, is_constant in inputs]
     reason = CHILD.call(worker.validate, target(options), op, constant, timeout=options.timeout)
     return reason and f"Qualcomm's validator rejects {type}: {reason}"
 
@@ -80,7 +83,7 @@ def stored_binary(delegate: Delegate) -> ContextBinary | None:
     try:
         soc, sdk_version = info["soc"], info["sdk_version"]
         ports = tuple(
-            Port(int(id), str(name), *declared_type(value))
+            Port(int(id), str(name), *declared_type(value), value.quantization)
             for (id, name), value in zip(json.loads(info["ports"]), values, strict=True)
         )
     except (KeyError, TypeError, ValueError) as error:

@@ -26,6 +26,7 @@ DTYPES = {
     "int64": 0x64,
     "uint32": 0x132,
 }
+QUANTIZED_DTYPES = {"int8": 0x308, "int32": 0x332, "uint8": 0x408, "uint16": 0x416}
 
 
 class Kind(IntEnum):
@@ -35,8 +36,22 @@ class Kind(IntEnum):
     CONSTANT = 4
 
 
+class ScaleOffset(Structure):
+    """`real = scale * (integer + offset)`, so the offset is minus the zero point."""
+
+    _fields_ = (("scale", c_float), ("offset", c_int32))
+
+
+class PerAxis(Structure):
+    _fields_ = (("axis", c_int32), ("count", c_uint32), ("entries", POINTER(ScaleOffset)))
+
+
+class Encoding(Union):
+    _fields_ = (("per_tensor", ScaleOffset), ("per_axis", PerAxis), ("_widest", c_uint64 * 4))
+
+
 class Quantization(Structure):
-    _fields_ = (("definition", c_uint32), ("encoding", c_uint32), ("parameters", c_uint64 * 4))
+    _fields_ = (("defined", c_uint32), ("is_per_axis", c_uint32), ("encoding", Encoding))
 
 
 class Tensor(Structure):

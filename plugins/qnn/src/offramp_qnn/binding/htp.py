@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, EngineError, OfframpError, Op, Subgraph, Value
+from offramp.sdk import Array, EngineError, OfframpError, Op, Quantization, Subgraph, Value
 from offramp_qnn.binding import abi
 from offramp_qnn.binding.structs import Structs
 
@@ -33,6 +33,7 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Htp:
 
         def tensor(name: str, value: Value, is_constant: bool = False) -> abi.Tensor:
             kind = abi.Kind.CONSTANT if is_constant else abi.Kind.INTERMEDIATE
-            return structs.tensor(name, kind, *declared_type(value))
+            return structs.tensor(name, kind, *declared_type(value), value.quantization)
 
         inputs = [tensor(f"in{n}", value, constant[n]) for n, value in enumerate(op.inputs)]
         outputs = [tensor(f"out{n}", value) for n, value in enumerate(op.outputs)]
@@ -139,7 +140,7 @@ class Htp:
 
         def port(value: Value) -> Port:
             tensor = tensors[value]
-            return Port(tensor.id, tensor.name.decode(), *declared_type(value))
+            return Port(tensor.id, tensor.name.decode(), *declared_type(value), value.quantization)
 
         inputs, outputs = tuple(map(port, graph.inputs)), tuple(map(port, graph.outputs))
         return ContextBinary(data[: size.value].tobytes(), library.version, inputs, outputs)
@@ -156,7 +157,9 @@ class Htp:
         def declare(value: Value, name: str, kind: abi.Kind) -> None:
             dtype, shape = declared_type(value)
             data = np.ascontiguousarray(value.data, dtype) if value.is_constant else None
-            tensors[value] = register(structs.tensor(name, kind, dtype, shape, data))
+            tensors[value] = register(
+                structs.tensor(name, kind, dtype, shape, value.quantization, data)
+            )
 
         # ExecuTorch's QnnBackend binds inputs by these names, and outputs in order of creation.
         for position, value in enumerate(graph.inputs):
@@ -198,7 +201,9 @@ class Context:
             for position, (port, buffer) in enumerate(zip(ports, buffers, strict=True)):
                 # QNN reads past a buffer that is too small; the reshape rules that out.
                 data = np.ascontiguousarray(buffer, port.dtype).reshape(port.shape)
-                tensors[position] = structs.tensor(port.name, kind, port.dtype, port.shape, data)
+                tensors[position] = structs.tensor(
+                    port.name, kind, port.dtype, port.shape, port.quantization, data
+                )
                 tensors[position].id = port.id
             return tensors
 

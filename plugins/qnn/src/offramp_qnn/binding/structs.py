@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, EngineError, Op
+from offramp.sdk import Array, EngineError, Op, Quantization
 from offramp_qnn.binding import abi
 
 # Integer parameters are unsigned, but for these.
@@ -22,7 +22,13 @@ class Structs:
         self._kept: list[object] = []
 
     def tensor(
-        self, name: str, kind: abi.Kind, dtype: str, shape: Sequence[int], data: Array | None = None
+        self,
+        name: str,
+        kind: abi.Kind,
+        dtype: str,
+        shape: Sequence[int],
+        how: Quantization | None = None,
+        data: Array | None = None,
     ) -> abi.Tensor:
         """`data` must be contiguous."""
         dims = (c_uint32 * len(shape))(*shape)
@@ -30,8 +36,8 @@ class Structs:
             version=1,
             name=name.encode(),
             kind=kind,
-            dtype=abi.DTYPES[dtype],
-            quantization=abi.Quantization(abi.UNDEFINED, abi.UNDEFINED),
+            dtype=(abi.QUANTIZED_DTYPES if how else abi.DTYPES)[dtype],
+            quantization=_encode(how),
             rank=len(dims),
             dims=addressof(dims),
         )
@@ -79,7 +85,7 @@ class Structs:
         param = abi.Param(is_tensor=isinstance(item, tuple), name=key.encode())
         if param.is_tensor:
             data = np.array(item, dtype)
-            tensor = self.tensor(f"{node}_{key}", abi.Kind.CONSTANT, dtype, data.shape, data)
+            tensor = self.tensor(f"{node}_{key}", abi.Kind.CONSTANT, dtype, data.shape, data=data)
             param.value.tensor = register(tensor)
         else:
             param.value.scalar.dtype = abi.DTYPES[dtype]
@@ -92,3 +98,16 @@ class Structs:
         entry = abi.Config(0, addressof(custom))
         self._kept += (custom, entry)
         return (c_void_p * 2)(addressof(entry), None)
+
+
+def _encode(how: Quantization | None) -> abi.Quantization:
+    """`how` is per tensor, or per channel on one axis."""
+    if how is None:
+        return abi.Quantization(abi.UNDEFINED, abi.UNDEFINED)
+    scales, zeros = np.broadcast_arrays(how.scale, how.zero_point)
+    entries = [(float(s), -int(zero)) for s, zero in zip(scales.flat, zeros.flat, strict=True)]
+    if how.is_per_tensor:
+        return abi.Quantization(1, False, abi.Encoding(per_tensor=entries[0]))
+    table = (abi.ScaleOffset * len(entries))(*entries)
+    per_axis = abi.PerAxis(scales.shape.index(len(entries)), len(entries), table)
+    return abi.Quantization(1, True, abi.Encoding(per_axis=per_axis))

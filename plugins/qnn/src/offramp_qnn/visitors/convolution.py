@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,11 @@ _FEW_CHANNELS = 4
 @register_node_visitor(channels_last=True)
 def convolution(node: ops.Conv, graph: Builder) -> None:
     require_float(graph, node.input)
+    _finish(graph, node, convolve(graph, node, _constant_bias(graph, node)))
+
+
+def convolve(graph: Builder, node: ops.Conv, bias: Value) -> Value:
+    """The convolution with a constant `bias`, as a new value of the output's type."""
     graph.require(node.input.rank in (4, 5), "only 2-D and 3-D convolutions")
     x, padding, stride, dilation = node.input, node.padding, node.stride, node.dilation
     weight = graph.permute(node.weight, (*range(2, x.rank), 1, 0))
@@ -26,11 +32,11 @@ def convolution(node: ops.Conv, graph: Builder) -> None:
         stride = (1,) * len(spans)
     elif node.groups == 1 and dims(x)[-1] <= _FEW_CHANNELS and max(stride) > 1:
         x, weight = _widen(graph, x, -1), _widen(graph, weight, -2)
-    result = _convolve(graph, x, weight, _constant_bias(graph, node), stride, padding, dilation)
+    result = _native(graph, [x, weight, bias], node.output, stride, padding, dilation)
     if stride != node.stride:
         picks = map(emit.every, node.stride, dims(node.output)[1:-1])
         result = emit.strided_slice(graph, result, dict(enumerate(picks, start=1)))
-    _finish(graph, node, result)
+    return result
 
 
 def _strides_natively(node: ops.Conv) -> bool:
@@ -41,40 +47,39 @@ def _strides_natively(node: ops.Conv) -> bool:
 
 
 def _widen(graph: Builder, value: Value, axis: int) -> Value:
-    """Add channels of zeros along `axis`."""
+    """Put channels of zeros in front, along `axis`."""
     padding, shape = [(0, 0)] * value.rank, list(dims(value))
-    padding[axis], shape[axis] = (0, 2 * _FEW_CHANNELS - shape[axis]), 2 * _FEW_CHANNELS
-    if value.is_constant:
-        return graph.derive(lambda data: np.pad(data, padding), [value], shape)
-    return graph.emit("Pad", [value], shape, scheme=0, pad_amount=padding)
+    padding[axis], shape[axis] = (2 * _FEW_CHANNELS - shape[axis], 0), 2 * _FEW_CHANNELS
+    if not value.is_constant:
+        return emit.record(
+            graph, "Pad", [value], shape, scheme=0, pad_amount=padding, pad_constant_value=0.0
+        )
+    how = value.quantization
+    widen = partial(np.pad, pad_width=padding, constant_values=how.zero_point.flat[0] if how else 0)
+    return graph.derive(widen, [value], shape, value.dtype, quantization=how)
 
 
-def _convolve(
+def _native(
     graph: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value,
+    operands: Sequence[Value],
+    like: Value,
     stride: Sequence[int],
     padding: emit.Padding,
     dilation: Sequence[int],
 ) -> Value:
-    """`weight` is (*kernel, in channels / groups, out channels)."""
+    """The operands are the input, a (*kernel, inputs / groups, outputs) weight and the bias."""
+    x, weight, _ = operands
     (batch, *sizes, channels), (*kernel, inputs, outputs) = dims(x), dims(weight)
     windows = zip(sizes, padding, _spans(kernel, dilation), stride, strict=True)
     counts = [(size + sum(ends) - span) // step + 1 for size, ends, span, step in windows]
     type, params = f"Conv{len(kernel)}d", {"group": channels // inputs}
     if len(kernel) == 2 and inputs == 1 < channels == outputs:
         type, params = "DepthWiseConv2d", {}
-    shape = (batch, *counts, outputs)
-    return graph.emit(
-        type,
-        [x, weight, bias],
-        shape,
-        stride=stride,
-        pad_amount=padding,
-        dilation=dilation,
-        **params,
+    result = emit.like(graph, like, (batch, *counts, outputs))
+    graph.add(
+        type, operands, [result], stride=stride, pad_amount=padding, dilation=dilation, **params
     )
+    return result
 
 
 @register_node_visitor(channels_last=True)
@@ -92,8 +97,8 @@ def transposed_convolution(node: ops.ConvTranspose, graph: Builder) -> None:
             output_padding=node.output_padding,
         )
     else:
-        x, weight = _spread(graph, node), _mirrored(graph, node)
-        result = _convolve(graph, x, weight, bias, (1,) * axes, ((0, 0),) * axes, node.dilation)
+        operands = [_spread(graph, node), _mirrored(graph, node), bias]
+        result = _native(graph, operands, node.output, (1,) * axes, ((0, 0),) * axes, node.dilation)
     _finish(graph, node, result)
 
 

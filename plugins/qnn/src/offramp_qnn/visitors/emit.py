@@ -5,6 +5,7 @@ Each function writes `output` if it is given, and else a new value. It returns w
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,22 @@ def require_in_range(graph: Builder, *operands: Value) -> None:
                 graph.refuse(f"a constant of size {beyond.max():g}: fp16 ends at {LARGEST:g}")
 
 
+def like(graph: Builder, x: Value, shape: Sequence[int]) -> Value:
+    """A new value with the dtype and quantization of `x`, which is per tensor if it has any."""
+    how, ones = x.quantization, (1,) * len(shape)
+    if how and x.rank != len(shape):
+        how = replace(how, scale=how.scale.reshape(ones), zero_point=how.zero_point.reshape(ones))
+    return graph.value(shape, x.dtype, quantization=how)
+
+
+def limits(x: Value) -> tuple[float, float]:
+    """The least and the greatest real number that `x` can hold."""
+    if not x.quantization:
+        return -LARGEST, LARGEST
+    scale, zero = x.quantization.scale.item(), x.quantization.zero_point.item()
+    return (np.iinfo(x.dtype).min - zero) * scale, (np.iinfo(x.dtype).max - zero) * scale
+
+
 def record(
     graph: Builder,
     type: str,
@@ -49,7 +66,7 @@ def record(
     output: Value | None = None,
     **params: Any,
 ) -> Value:
-    output = output or graph.value(shape, inputs[-1].dtype)
+    output = output or like(graph, inputs[0], shape)
     graph.add(type, inputs, [output], **params)
     return output
 
@@ -63,13 +80,15 @@ def pointwise(
 ) -> Value:
     """An op that broadcasts its inputs."""
     shape = np.broadcast_shapes(*map(dims, inputs))
-    dtype = "bool" if type == "ElementWiseLess" else inputs[-1].dtype
-    output = output or graph.value(shape, dtype)
+    if output is None:
+        is_test = type == "ElementWiseLess"
+        output = graph.value(shape, "bool") if is_test else like(graph, inputs[-1], shape)
     if len(shape) <= SAFE_RANK:
         graph.add(type, inputs, [output], **params)
         return output
     inputs = [merge_leading(graph, x, shape) for x in inputs]
-    return copy(graph, pointwise(graph, type, inputs, **params), output)
+    merged = like(graph, output, (shape[0] * shape[1], *shape[2:]))
+    return copy(graph, pointwise(graph, type, inputs, merged, **params), output)
 
 
 def merge_leading(graph: Builder, x: Value, shape: Sequence[int]) -> Value:
@@ -122,16 +141,29 @@ def copy(graph: Builder, x: Value, output: Value) -> Value:
 
 def unfused(graph: Builder, x: Value) -> Value:
     """`x` through an op that changes nothing, so that the compiler cannot fuse across it."""
-    return elementwise(graph, "Maximum", x, -LARGEST)
+    if not x.quantization:
+        return elementwise(graph, "Maximum", x, -LARGEST)
+    return elementwise(graph, "Maximum", x, level(graph, x, np.iinfo(x.dtype).min))
+
+
+def level(graph: Builder, x: Value, integer: int) -> Value:
+    """A scalar constant with the dtype and scale of the quantized `x`."""
+    how = like(graph, x, ()).quantization
+    return Value(x.dtype, (), np.array(integer, x.dtype), quantization=how)
 
 
 def pad(graph: Builder, x: Value, padding: Padding, fill: float = 0) -> Value:
     """Pad every axis by `(before, after)`."""
     if not any(map(any, padding)):
         return x
+    *leading, (before, after) = padding
+    if after and not before:
+        # Padded at its end alone, the last axis is often filled with stray memory.
+        wider = pad(graph, x, [*leading, (1, after)], fill)
+        return strided_slice(graph, wider, {x.rank - 1: range(1, dims(wider)[-1])})
     shape = [size + sum(ends) for size, ends in zip(dims(x), padding, strict=True)]
-    fill = float(np.clip(fill, -LARGEST, LARGEST))
-    x = graph.emit("Pad", [x], shape, scheme=0, pad_amount=padding, pad_constant_value=fill)
+    fill = float(np.clip(fill, *limits(x)))
+    x = record(graph, "Pad", [x], shape, scheme=0, pad_amount=padding, pad_constant_value=fill)
     # Merged into the pool or convolution after it, the padding would often be wrong.
     return unfused(graph, x)
 
@@ -165,4 +197,4 @@ def every(step: int, count: int, start: int = 0) -> range:
 def take(graph: Builder, x: Value, positions: Array, axis: int) -> Value:
     """The entries of `axis` at these fixed positions."""
     shape = (*dims(x)[:axis], len(positions), *dims(x)[axis + 1 :])
-    return graph.emit("Gather", [x, graph.constant(positions, "int32")], shape, axis=axis)
+    return record(graph, "Gather", [x, graph.constant(positions, "int32")], shape, axis=axis)

@@ -52,25 +52,43 @@ def flip(node: ops.Flip, graph: Builder) -> None:
 def concat(node: ops.Concat, graph: Builder) -> None:
     _require_movable(graph, node.output)
     emit.require_in_range(graph, *node.inputs)
-    graph.add("Concat", node.inputs, [node.output], axis=node.axis)
+    *parts, last = node.inputs
+    fills = last.is_constant and last.dtype != "bool" and last.data.min() == last.data.max()
+    if not (fills and node.axis == last.rank - 1):
+        graph.add("Concat", node.inputs, [node.output], axis=node.axis)
+        return
+    # The compiler would turn this into the padding that it gets wrong.
+    *leading, width = dims(node.output)
+    extra = dims(last)[-1]
+    x = (
+        graph.emit("Concat", parts, (*leading, width - extra), axis=node.axis)
+        if parts[1:]
+        else parts[0]
+    )
+    padding = [*[(0, 0)] * len(leading), (0, extra)]
+    emit.copy(graph, emit.pad(graph, x, padding, float(last.data.flat[0])), node.output)
 
 
 @register_node_visitor
 def pad(node: ops.Pad, graph: Builder) -> None:
     require_float(graph, node.input)
-    padding = [(int(before), int(after)) for before, after in node.padding]
     if node.mode == "constant":
         emit.require_in_range(graph, graph.constant(node.value))
-        emit.copy(graph, emit.pad(graph, node.input, padding, node.value), node.output)
-        return
+    emit.copy(graph, padded(graph, node), node.output)
+
+
+def padded(graph: Builder, node: ops.Pad) -> Value:
+    """The padded input, of the input's own type."""
+    x, padding = node.input, [(int(before), int(after)) for before, after in node.padding]
+    if node.mode == "constant":
+        return emit.pad(graph, x, padding, node.value)
     # The native edge mode reads stray memory on the last axis, so both modes are look-ups.
     graph.require(node.mode in _NUMPY_PAD_MODES, f"mode={node.mode!r}: QNN has no such padding")
-    x = node.input
     for axis, ends in enumerate(padding):
         if any(ends):
             picks = np.pad(np.arange(dims(x)[axis]), ends, _NUMPY_PAD_MODES[node.mode])
             x = emit.take(graph, x, picks, axis)
-    emit.copy(graph, x, node.output)
+    return x
 
 
 @register_node_visitor(channels_last=True)

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from offramp.sdk import Array, Builder, Value, ops, register_node_visitor
-from offramp_qnn.options import LARGEST
 from offramp_qnn.visitors import emit
 from offramp_qnn.visitors.emit import dims, elementwise, require_float
 
@@ -61,6 +60,7 @@ _Pool2d = Callable[[Value, Axis, Axis], Value]
 @register_node_visitor(channels_last=True)
 def average_pool(node: ops.AvgPool, graph: Builder) -> None:
     """Take the mean of whole windows over zeros, then correct it to PyTorch's divisor."""
+    require_float(graph, node.input)
     axes = _axes(node, graph)
     if node.divisor is None and _pads_natively(node.input, axes):
         _native(
@@ -109,6 +109,12 @@ def _window_mean(graph: Builder, x: Value, *axes: Axis) -> Value:
 
 @register_node_visitor(channels_last=True)
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
+    require_float(graph, node.input)
+    emit.copy(graph, maxima(graph, node), node.output)
+
+
+def maxima(graph: Builder, node: ops.MaxPool) -> Value:
+    """The pooled input, of the input's own type."""
     graph.require(
         node.indices_output is None,
         "return_indices=True: values that round alike in fp16 could give another position",
@@ -117,18 +123,17 @@ def max_pool(node: ops.MaxPool, graph: Builder) -> None:
         dataclasses.replace(axis, dilation=dilation)
         for axis, dilation in zip(_axes(node, graph), node.dilation, strict=True)
     ]
-    result = _in_planes(graph, node.input, axes, functools.partial(_window_max, graph))
-    emit.copy(graph, result, node.output)
+    return _in_planes(graph, node.input, axes, functools.partial(_window_max, graph))
 
 
 def _window_max(graph: Builder, x: Value, *axes: Axis) -> Value:
     dense = all(axis.dilation == 1 for axis in axes)
     if dense and all(axis.is_whole for axis in axes):
-        return graph.emit("ReduceMax", [x], _pooled(x, axes), axes=(1, 2), keep_dims=True)
+        return emit.record(graph, "ReduceMax", [x], _pooled(x, axes), axes=(1, 2), keep_dims=True)
     forms = {(axis.kernel, axis.stride, end) for axis in axes for end in axis.ends}
     if dense and len(forms) == 1 and forms <= _SAFE_PADDED_MAX_POOLS:
         return _native(graph, "PoolMax2d", x, axes)
-    x = emit.pad_image(graph, x, [axis.ends for axis in axes], -LARGEST)
+    x = emit.pad_image(graph, x, [axis.ends for axis in axes], -math.inf)
     if dense and all(axis.kernel in _SAFE_MAX_KERNELS for axis in axes):
         return _native(graph, "PoolMax2d", x, _unpadded(axes))
     for position, axis in enumerate(axes, start=1):
@@ -141,7 +146,6 @@ def _window_max(graph: Builder, x: Value, *axes: Axis) -> Value:
 
 
 def _axes(node: ops.AvgPool | ops.MaxPool, graph: Builder) -> list[Axis]:
-    require_float(graph, node.input)
     graph.require(len(node.kernel) in (2, 3), "only 2-D and 3-D pooling")
     node.ceil_mode  # noqa: B018 (the output's sizes already reflect it)
     sizes, counts = dims(node.input)[1:-1], dims(node.output)[1:-1]

@@ -1,0 +1,163 @@
+"""Integer kernels: 8- or 16-bit activations with one scale each, and 8-bit weights."""
+
+import math
+
+import numpy as np
+
+from offramp.sdk import Builder, Quantization, Value, ops, register_node_visitor
+from offramp_qnn.visitors import convolution, emit, movement, pooling
+from offramp_qnn.visitors.emit import dims, record
+
+_ACTIVATIONS = ("int8", "uint8", "uint16")
+_ARITHMETIC = {"add": "Add", "sub": "Subtract", "mul": "Multiply"}
+_FUNCTIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "hardswish": "HardSwish", "gelu": "Gelu"}
+
+
+def _encoding(graph: Builder, value: Value) -> Quantization:
+    if value.quantization is None:
+        graph.refuse("QNN's integer kernels need every operand and the result quantized")
+    return value.quantization
+
+
+def _require_activations(graph: Builder, *values: Value) -> None:
+    for value in values:
+        how = _encoding(graph, value)
+        graph.require(
+            value.dtype in _ACTIVATIONS and how.is_per_tensor,
+            f"{value.dtype} activations: only int8, uint8 and uint16, with one scale",
+        )
+        graph.require(value.dtype == values[0].dtype, "the activations have different dtypes")
+        graph.require(value.rank <= emit.SAFE_RANK, "integer kernels stop at rank 4")
+
+
+def _bias(graph: Builder, node: ops.Conv | ops.Linear) -> Value:
+    """Check a layer's types, and give its bias as integers."""
+    _require_activations(graph, node.input, node.output)
+    weight, how = node.weight, _encoding(graph, node.weight)
+    symmetric = weight.dtype == "int8" and how.is_per_channel(0) and not how.zero_point.any()
+    graph.require(
+        weight.is_constant and (symmetric or (weight.dtype == "uint8" and how.is_per_tensor)),
+        "the weight must be a constant: symmetric int8, or uint8 with one scale",
+    )
+    return graph.integer_bias(node.bias, node.input, weight)
+
+
+def _write(
+    graph: Builder, result: Value, output: Value, low: float = -math.inf, high: float = math.inf
+) -> None:
+    """Bring `result` to the output's scale, limits and shape, clamped to `low` and `high`."""
+    have, want, full = _encoding(graph, result), _encoding(graph, output), np.iinfo(output.dtype)
+    if (have.scale.item(), have.zero_point.item()) != (want.scale.item(), want.zero_point.item()):
+        result = record(graph, "Convert", [result], (), emit.like(graph, output, dims(result)))
+    # The compiler drops a ReluMinMax that follows a kernel with the same scale.
+    for name, real, unlimited in (("Maximum", low, full.min), ("Minimum", high, full.max)):
+        limit = want.quantize(np.full(want.scale.shape, real), output.dtype).item()
+        if limit != unlimited:
+            result = emit.elementwise(graph, name, result, emit.level(graph, result, limit))
+    emit.copy(graph, result, output)
+
+
+def _compute(
+    graph: Builder, type: str, inputs: list[Value], output: Value, **params: object
+) -> None:
+    """One op from activations to activations."""
+    _require_activations(graph, *inputs, output)
+    result = emit.like(graph, output, dims(output))
+    graph.add(type, inputs, [result], **params)
+    _write(graph, result, output)
+
+
+@register_node_visitor(quantized=True)
+def quantize(node: ops.Quantize, graph: Builder) -> None:
+    emit.require_float(graph, node.input)
+    _require_activations(graph, node.output)
+    result = emit.like(graph, node.output, dims(node.output))
+    graph.add("Quantize", [node.input], [result])
+    _write(graph, result, node.output)
+
+
+@register_node_visitor(quantized=True)
+def dequantize(node: ops.Dequantize, graph: Builder) -> None:
+    _require_activations(graph, node.input)
+    emit.require_float(graph, node.output)
+    graph.add("Dequantize", [node.input], [node.output])
+
+
+@register_node_visitor(channels_last=True, quantized=True)
+def conv(node: ops.Conv, graph: Builder) -> None:
+    _write(graph, convolution.convolve(graph, node, _bias(graph, node)), node.output)
+
+
+@register_node_visitor(quantized=True)
+def linear(node: ops.Linear, graph: Builder) -> None:
+    bias, (*batch, features) = _bias(graph, node), dims(node.input)
+    rows = graph.reshape(node.input, (math.prod(batch), features))
+    result = emit.like(graph, node.output, (math.prod(batch), dims(node.weight)[0]))
+    graph.add("FullyConnected", [rows, node.weight, bias], [result])
+    _write(graph, result, node.output)
+
+
+@register_node_visitor(quantized=True)
+def matmul(node: ops.MatMul, graph: Builder) -> None:
+    graph.require(node.left.rank == node.right.rank, "the operands have different ranks")
+    sides = [node.left, node.right]
+    _compute(graph, "MatMul", sides, node.output, transpose_in1=node.transpose_right)
+
+
+@register_node_visitor(quantized=True)
+def binary(node: ops.Binary, graph: Builder) -> None:
+    graph.require(node.function in _ARITHMETIC, f"{node.function}: no integer kernel")
+    type = f"ElementWise{_ARITHMETIC[node.function]}"
+    _compute(graph, type, [node.left, node.right], node.output)
+
+
+@register_node_visitor(quantized=True)
+def unary(node: ops.Unary, graph: Builder) -> None:
+    graph.require(node.function in _FUNCTIONS, f"{node.function}: no integer kernel")
+    _compute(graph, _FUNCTIONS[node.function], [node.input], node.output)
+
+
+@register_node_visitor(quantized=True)
+def clamp(node: ops.Clamp, graph: Builder) -> None:
+    _require_activations(graph, node.input, node.output)
+    low = -math.inf if node.minimum is None else node.minimum
+    high = math.inf if node.maximum is None else node.maximum
+    _write(graph, node.input, node.output, low, high)
+
+
+@register_node_visitor(quantized=True)
+def mean(node: ops.Reduce, graph: Builder) -> None:
+    graph.require(node.function == "mean", f"{node.function}: no integer kernel")
+    _compute(graph, "ReduceMean", [node.input], node.output, axes=node.axes, keep_dims=node.keepdim)
+
+
+@register_node_visitor(quantized=True)
+def concat(node: ops.Concat, graph: Builder) -> None:
+    _compute(graph, "Concat", list(node.inputs), node.output, axis=node.axis)
+
+
+@register_node_visitor(channels_last=True, quantized=True)
+def max_pool(node: ops.MaxPool, graph: Builder) -> None:
+    _require_activations(graph, node.input, node.output)
+    _write(graph, pooling.maxima(graph, node), node.output)
+
+
+@register_node_visitor(quantized=True)
+def pad(node: ops.Pad, graph: Builder) -> None:
+    _require_activations(graph, node.input, node.output)
+    least, greatest = emit.limits(node.input)
+    graph.require(least <= node.value <= greatest, f"value={node.value}: beyond the input's range")
+    _write(graph, movement.padded(graph, node), node.output)
+
+
+@register_node_visitor(quantized=True)
+def permute(node: ops.Permute, graph: Builder) -> None:
+    _require_activations(graph, node.input, node.output)
+    moved = record(graph, "Transpose", [node.input], dims(node.output), perm=node.axes or (0,))
+    _write(graph, moved, node.output)
+
+
+@register_node_visitor(quantized=True)
+def reshape(node: ops.Reshape, graph: Builder) -> None:
+    _require_activations(graph, node.input, node.output)
+    _write(graph, node.input, node.output)
