@@ -70,7 +70,11 @@ class _Windows:
         counts = self.counts(padded)
         for cell in np.ndindex(*self.kernel):
             axes = zip(cell, self.dilation, self.stride, counts, strict=True)
-            yield padded[(..., *(slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, s, n in axes))]
+            yield _crop(padded, [slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, s, n in axes])
+
+
+def _crop(image: Array, parts: Sequence[slice]) -> Array:
+    return image[(slice(None),) * 2 + tuple(parts)]
 
 
 def _wide(x: Array) -> Array:
@@ -131,7 +135,7 @@ def conv_transpose(
     kept = [slice(a, n - b) for (a, b), n in zip(windows.padding, full.shape[2:], strict=True)]
     if any(part.start >= part.stop for part in kept):
         raise ValueError(f"padding {padding} leaves nothing of {list(full.shape[2:])}")
-    return full[(..., *kept)].astype(x.dtype, copy=False)
+    return _crop(full, kept).astype(x.dtype, copy=False)
 
 
 def avg_pool(

@@ -25,7 +25,7 @@ from offramp_mps.simulator.tensors import (
 
 METHODS: Methods = {}
 _method = functools.partial(graph_method, METHODS)
-_Table = dict[tuple[str, ...], dict[str, Callable[..., Any]]]
+_Table = dict[tuple[str, ...], dict[str, Any]]
 
 
 def _divide(a: Array, b: Array) -> Any:

@@ -110,7 +110,7 @@ def _depthwise(graph: Object, x: Object, weights: Object, descriptor: Object) ->
     sizes = _counts(sizes, kernel, window)
     sizes.insert(axis, channels)
 
-    def compute(a: Array, w: Array) -> Array:
+    def compute(a: Array, w: Array) -> Any:
         volume, filters = np.moveaxis(a, axis, 0)[None], np.moveaxis(w, axis, 0)[:, None]
         return np.moveaxis(kernels.conv(volume, filters, groups=channels, **window)[0], 0, axis)
 

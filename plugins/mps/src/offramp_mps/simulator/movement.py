@@ -80,7 +80,7 @@ def _concat(graph: Object, xs: list[Object], axis: int) -> Object:
 @_method("reverseTensor:axes:")
 def _reverse(graph: Object, x: Object, axes: list[int]) -> Object:
     check_axes(x, axes)
-    return node(graph, kind(ANY, x), shape(x), lambda a: np.flip(a, axes), x)
+    return node(graph, kind(ANY, x), shape(x), lambda a: np.flip(a, tuple(axes)), x)
 
 
 @_method("coordinateAlongAxis:withShape:")
