@@ -94,8 +94,6 @@ def test_unary(unary, name):
     # The README lists these differences.
     if name in ("sin", "cos", "tan"):
         kept = ((x.abs() < 1e6) & (expected.abs() < 1e7)) | ~x.isfinite()
-    elif name == "rsqrt":
-        kept = (x != 0) | ~x.signbit()
     absolute = ABSOLUTE_ERROR.get(name, 2e-38)
     assert_each_close(results[name][kept], expected[kept], [x[kept]], absolute)
 

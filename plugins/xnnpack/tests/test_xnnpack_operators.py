@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_lowers, assert_refused
 
 import offramp
 from cases import net
+from support import assert_close, assert_lowers, assert_refused
 
 INF, NAN = math.inf, math.nan
 CONSTANTS = torch.randn(40_000, generator=torch.Generator().manual_seed(0))

@@ -24,7 +24,8 @@ def graph():
     """The partition of a model that has every kind of node."""
 
     def forward(m, x):
-        y = m.depthwise(m.conv(F.pad(x, (1, 0, 0, 1))).relu())
+        y = m.depthwise(m.conv(x).relu())
+        y = m.mix(F.pad(y, (1, 0, 0, 1)))
         y = F.avg_pool2d(F.max_pool2d(m.up(y), 2), 2, padding=1)
         y = F.interpolate(y, (3, 5), mode="bilinear").flatten(2)
         z = F.elu(m.fc(y)).softmax(-1) @ torch.cat([y, y], 1)[:, :6]
@@ -34,6 +35,7 @@ def graph():
         forward,
         conv=nn.Conv2d(2, 4, 3),
         depthwise=nn.Conv2d(4, 4, 7, padding=3, groups=4),
+        mix=nn.Conv2d(4, 4, 2),
         up=nn.ConvTranspose2d(4, 4, 3, 2),
         fc=nn.Linear(15, 6),
     )
@@ -63,9 +65,9 @@ def run(graph):
 
 
 def test_rewrites(graph):
-    first, *pieces = (op for op in graph.ops if op.type == "convolution_2d")
+    first, *pieces, last = (op for op in graph.ops if op.type == "convolution_2d")
     assert first.attributes["output_min"] == 0
-    assert first.attributes["padding"] == (0, 0, 1, 1)
+    assert last.attributes["padding"] == (0, 0, 1, 1)
     assert [op.inputs[1].shape[1:3] for op in pieces] == [(3, 7), (1, 7), (3, 7)]
     assert len({op.origin for op in pieces}) == 1
     assert all(op.origin for op in graph.ops)

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close
 from torch import nn
 from torch.export import Dim
 
@@ -21,6 +20,7 @@ import offramp
 from cases import net
 from offramp_xnnpack import binding, selftest
 from offramp_xnnpack.runtime import adapter, packing
+from support import assert_close
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

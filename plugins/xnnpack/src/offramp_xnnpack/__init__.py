@@ -6,11 +6,12 @@ from offramp.sdk import (
     EngineError,
     NodeVisitor,
     RuntimeAdapter,
+    Scheme,
     Serializer,
     hookimpl,
     visitors_in,
 )
-from offramp_xnnpack.binding import MAX_RANK
+from offramp_xnnpack.binding import BLOCK_MULTIPLE, MAX_RANK
 
 
 def _availability() -> Availability:
@@ -32,6 +33,11 @@ def offramp_backend() -> Backend:
         dtypes=("float32", "bool"),
         max_rank=MAX_RANK,
         dynamic_shapes=True,
+        schemes={
+            "int8": Scheme(activations="int8"),
+            "int8-dynamic": Scheme(activations="dynamic"),
+            "int4": Scheme(activations="dynamic", weight_bits=4, block=BLOCK_MULTIPLE),
+        },
         availability=_availability,
     )
 

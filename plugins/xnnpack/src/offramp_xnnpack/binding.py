@@ -14,11 +14,24 @@ LIBRARY_VARIABLE = "OFFRAMP_XNNPACK_LIBRARY"
 
 MAX_RANK = 6
 MAX_CONCATENATED = 5
+# The blocks of a 4-bit weight hold a multiple of this many elements.
+BLOCK_MULTIPLE = 32
 # Kernels may read this many bytes past the end of any buffer.
 EXTRA_BYTES = 16
 NO_VALUE = 0xFFFFFFFF
 
-FP32, QUINT8 = 1, 4
+# By the kinds of `runtime.datatypes`.
+DATATYPE = {
+    "f32": 1,
+    "qs8": 3,
+    "qu8": 4,
+    "bool": 4,
+    "qc8": 6,
+    "qc32": 7,
+    "qc4": 8,
+    "qd8": 9,
+    "qb4": 12,
+}
 EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
 TRANSPOSE_B, ALIGN_CORNERS, KEEP_DIMS = 0x1, 0x8, 0x40
 DONT_SPIN_WORKERS, NO_OPERATOR_FUSION = 0x10, 0x80000000
@@ -65,6 +78,9 @@ _SIGNATURES = {
     "delete_runtime": "p",
     "define_tensor_value": "p i zp p uu p",
     "define_quantized_tensor_value": "p i if zp p uu p",
+    "define_channelwise_quantized_tensor_value_v2": "p i ip zzp p uu p",
+    "define_blockwise_quantized_tensor_value": "p i ip zzzp p uu p",
+    "define_dynamically_quantized_tensor_value": "p i zzp uu p",
     "define_unary": "p ip uu u",
     "define_binary": "p ip uuu u",
     "define_static_reduce": "p i zp uu u",

@@ -5,15 +5,15 @@ from itertools import product
 
 from offramp.sdk import Dim, Op, Value
 
-_MOST_TAPS = 25
+MOST_TAPS = 25
 
 
 def split_depthwise(op: Op) -> list[Op]:
     """Operations that together do what `op` does."""
-    if op.type != "convolution_2d":
+    if op.type != "convolution_2d" or op.inputs[1].quantization:
         return [op]
     channels, height, width, inputs = map(int, op.inputs[1].shape)
-    if inputs > 1 or not 1 < channels == op.attributes["groups"] or height * width <= _MOST_TAPS:
+    if inputs > 1 or not 1 < channels == op.attributes["groups"] or height * width <= MOST_TAPS:
         return [op]
 
     ops: list[Op] = []
@@ -23,9 +23,9 @@ def split_depthwise(op: Op) -> list[Op]:
         ops.append(Op(name, operands, (result,), attributes, op.origin))
         return result
 
-    columns = min(width, _MOST_TAPS)
+    columns = min(width, MOST_TAPS)
     total = None
-    for tile in product(_tiles(height, _MOST_TAPS // columns), _tiles(width, columns)):
+    for tile in product(_tiles(height, MOST_TAPS // columns), _tiles(width, columns)):
         piece, offsets = _piece(op, *tile, biased=total is None)
         ops.append(piece)
         (part,) = piece.outputs

@@ -7,6 +7,7 @@ from dataclasses import replace
 from offramp.sdk import Op, Serializer, Subgraph, Value, Weights
 from offramp_xnnpack.depthwise import split_depthwise
 from offramp_xnnpack.runtime.nodes import BIASED
+from offramp_xnnpack.visitors.integers import DISGUISED
 
 # Given an operation and the one that writes its first input for it alone, one that does both.
 Fusion = Callable[[Op, Op], Op | None]
@@ -24,15 +25,14 @@ def optimize(graph: Subgraph) -> Subgraph:
 
 
 def _without_copies(ops: Iterable[Op]) -> list[Op]:
-    """Read through reshapes that change nothing, chains of them, and round trips through bool."""
+    """Read through reshapes that change nothing, chains of them, and round trips through bytes."""
     writers: dict[Value, Op] = {}
     same: dict[Value, Value] = {}
     kept = []
     for op in ops:
         op = replace(op, inputs=tuple(same.get(value, value) for value in op.inputs))
         (result,), writer = op.outputs, writers.get(op.inputs[0])
-        if writer and op.type == writer.type == "convert" and result.dtype == "float32":
-            # Visitors convert only zeros and ones to bool.
+        if writer and op.type == writer.type == "convert" and op.inputs[0].dtype in DISGUISED:
             op = replace(op, type="static_reshape", attributes={"shape": result.shape})
             op = replace(op, inputs=writer.inputs)
         elif writer and op.type == writer.type == "static_reshape":

@@ -1,6 +1,5 @@
 """One XNNPACK runtime: a partition at fixed sizes."""
 
-import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from offramp.sdk import Array, InputError, Subgraph, Value
 from offramp_xnnpack import binding
+from offramp_xnnpack.runtime.datatypes import Definer
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.nodes import BIASED, PACKING, Shape
 from offramp_xnnpack.runtime.packing import padded_bytes
@@ -49,9 +49,10 @@ class Network:
 
         subgraph = binding.create(library.xnn_create_subgraph, len(externals), 0)
         try:
-            _define(engine, subgraph, sized, externals, set(graph.inputs))
+            scales = _define(engine, subgraph, sized, externals, set(graph.inputs))
             parallel = sized.largest > _SERIAL_ELEMENTS
             self._runtime = engine.create_runtime(subgraph, parallel=parallel)
+            del scales
         finally:
             library.xnn_delete_subgraph(subgraph)
         try:
@@ -111,43 +112,33 @@ def _define(
     sized: SizedGraph,
     externals: list[Value],
     inputs: set[Value],
-) -> None:
+) -> Definer:
     """Put the values and the nodes into an empty subgraph."""
-    library = engine.library
-    new_id = c_uint32()
-
-    def tensor(
-        value: Value, data: Array | None = None, external: int = binding.NO_VALUE, flags: int = 0
-    ) -> int:
-        shape = sized.shapes[value]
-        address = None if data is None else data.ctypes.data
-        rest = len(shape), binding.size_array(shape), address, external, flags, ctypes.byref(new_id)
-        if value.dtype == "bool":
-            library.xnn_define_quantized_tensor_value(subgraph, binding.QUINT8, 0, 1.0, *rest)
-        else:
-            library.xnn_define_tensor_value(subgraph, binding.FP32, *rest)
-        return new_id.value
-
+    values, shapes = Definer(engine.library, subgraph), sized.shapes
     ids: dict[Value, int] = {}
     for number, value in enumerate(externals):
         role = binding.EXTERNAL_INPUT if value in inputs else binding.EXTERNAL_OUTPUT
-        ids[value] = tensor(value, None, number, role)
+        ids[value] = values.activation(value, shapes[value], number, role)
 
     def id_of(value: Value) -> int:
         if value not in ids:
-            ids[value] = tensor(value, value.data if value.is_constant else None)
+            ids[value] = values.activation(value, shapes[value])
         return ids[value]
 
     for op, node in sized.nodes:
-        operands: list[object] = [
-            tensor(value, engine.weights.weight_of(op))
-            if position == 1 and op.type in PACKING and value.is_constant
-            else id_of(value)
-            for position, value in enumerate(op.inputs)
-        ]
+        x, *others = op.inputs
+        operands: list[object] = [id_of(x)]
+        if node.rounded_axes:
+            operands = [values.rounded(ids[x], shapes[x], node.rounded_axes)]
+        if op.type in PACKING and others[0].is_constant:
+            arrays = [engine.weights.weight_of(op), *(bias.data for bias in others[1:])]
+            operands += map(values.parameter, others, map(shapes.__getitem__, others), arrays)
+        else:
+            operands += map(id_of, others)
         if op.type == "concatenate":
             operands = [len(operands), (c_uint32 * len(operands))(*operands)]
         elif op.type in BIASED and len(operands) == 2:
             operands.append(binding.NO_VALUE)
-        define = getattr(library, f"xnn_define_{node.function}")
+        define = getattr(engine.library, f"xnn_define_{node.function}")
         define(subgraph, *node.parameters, *operands, id_of(op.outputs[0]), node.flags)
+    return values

@@ -5,7 +5,7 @@ takes the operands' shapes and the attributes, raises `ValueError` or `TypeError
 sense, and works out the shape that the library will really write.
 
 Images are (N, H, W, C), filters (out, H, W, in / groups), and `padding` is
-(top, right, bottom, left).
+(top, right, bottom, left). With `dynamic`, a float input is first rounded to 8 bits.
 """
 
 import math
@@ -33,6 +33,8 @@ class Node(NamedTuple):
     flags: int = 0
     # How many pointers the operator keeps in its indirection buffer.
     pointers: int = 0
+    # How many of its last axes share a range, if the input is to be rounded on each call.
+    rounded_axes: int = 0
 
 
 def _expect(condition: object, problem: str) -> None:
@@ -94,12 +96,14 @@ def _fully_connected(
     bias: Shape | None = None,
     /,
     *,
+    dynamic: bool = False,
     output_min: float = -INF,
     output_max: float = INF,
 ) -> Node:
     rows, columns = weight
     _expect(x[-1:] == (columns,) and bias in (None, (rows,)), "its weights do not fit its input")
-    return Node((*x[:-1], rows), "fully_connected", _limits(output_min, output_max))
+    limits = _limits(output_min, output_max)
+    return Node((*x[:-1], rows), "fully_connected", limits, rounded_axes=int(dynamic is True))
 
 
 def _batch_matrix_multiply(a: Shape, b: Shape, /, *, transpose_b: bool) -> Node:
@@ -152,6 +156,7 @@ def _convolution(
     stride: Shape,
     dilation: Shape,
     groups: int,
+    dynamic: bool = False,
     output_min: float = -INF,
     output_max: float = INF,
 ) -> Node:
@@ -160,7 +165,8 @@ def _convolution(
     channels, limits = _channels(x, weight, bias, groups), _limits(output_min, output_max)
     parameters = (*padding, *kernel, *stride, *dilation, *channels, *limits)
     pointers = math.prod(size + kernel)
-    return Node((x[0], *size, weight[0]), "convolution_2d", parameters, pointers=pointers)
+    shape, axes = (x[0], *size, weight[0]), 3 * (dynamic is True)
+    return Node(shape, "convolution_2d", parameters, pointers=pointers, rounded_axes=axes)
 
 
 def _deconvolution(

@@ -81,7 +81,12 @@ class WeightsCache:
         """
         data = op.inputs[1].data
         settings = [item for item in op.attributes.items() if not item[0].startswith("output_")]
-        use = op.type, data.shape, repr(settings)
+        # Integer kernels pack the scales of all the operands, and the input's zero point, too.
+        hows = [value.quantization for value in (*op.inputs, *op.outputs)]
+        scales = [
+            how and (how.scale.ctypes.data, how.scale.shape, how.zero_point.item(0)) for how in hows
+        ]
+        use = op.type, data.shape, data.dtype, repr(settings), *scales
         uses = self._uses.setdefault(data.ctypes.data, {})
         if use not in uses:
             if uses:

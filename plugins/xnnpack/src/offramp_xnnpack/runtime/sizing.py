@@ -10,6 +10,7 @@ import numpy as np
 
 from offramp.sdk import EngineError, FormatError, InputError, Op, Subgraph, Sym, Value, evaluate
 from offramp_xnnpack.binding import MAX_RANK
+from offramp_xnnpack.runtime.datatypes import is_packed, is_well_typed
 from offramp_xnnpack.runtime.nodes import BIASED, NODES, Node, Shape
 
 _POINTER_BYTES = 8
@@ -45,19 +46,14 @@ def check_types(graph: Subgraph) -> None:
 
 def _type_problem(op: Op) -> str | None:
     values = (*op.inputs, *op.outputs)
-    dtypes = [value.dtype for value in values]
     if op.type not in NODES:
         return "is unknown"
     if len(op.outputs) != 1 or not op.inputs:
         return "needs operands, and one result"
-    if op.type == "convert":
-        typed = sorted(dtypes) == ["bool", "float32"]
-    else:
-        typed = set(dtypes) == {"float32"}
-    if not typed or any(value.quantization or value.rank > MAX_RANK for value in values):
+    if any(value.rank > MAX_RANK for value in values) or not is_well_typed(op):
         return f"does not take {list(values)}"
-    unbiased_product = op.type == "fully_connected" and len(op.inputs) == 2
-    if op.type in BIASED and not (unbiased_product or all(v.is_constant for v in op.inputs[1:])):
+    plain_product = op.type == "fully_connected" and [v.dtype for v in op.inputs[1:]] == ["float32"]
+    if op.type in BIASED and not (plain_product or all(v.is_constant for v in op.inputs[1:])):
         return "needs constant weights"
     return None
 
@@ -82,6 +78,8 @@ def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
             for value in (*op.inputs, *op.outputs):
                 if value not in shapes:
                     shapes[value] = fixed(value.shape)
+                    if is_packed(value):
+                        shapes[value] = shapes[value][0], 2 * shapes[value][1]
                     if min(shapes[value], default=0) < 0:
                         raise ValueError("a size is negative")
             declared = shapes[op.outputs[0]]
@@ -114,7 +112,8 @@ def _without_empty_inputs(op: Op, shapes: dict[Value, Shape]) -> Op:
         if len(inputs) == 1:
             return replace(op, type="static_reshape", inputs=inputs, attributes={"shape": shape})
         return replace(op, inputs=inputs)
-    if op.type not in ("static_constant_pad", "reduce_sum", "reduce_sum_squared") or not shape:
+    fills = op.type in ("static_constant_pad", "reduce_sum", "reduce_sum_squared")
+    if not (fills and shape and op.outputs[0].dtype == "float32"):
         raise ValueError("its input is empty")
     fill = float(op.attributes.get("value", 0.0))
     corner = Value.of(np.full(8, fill, np.float32)[:1].reshape((1,) * len(shape)))

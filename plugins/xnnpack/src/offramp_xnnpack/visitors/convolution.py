@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
 from offramp_xnnpack.visitors.movement import flipped
@@ -12,7 +13,7 @@ _MOST_SLICES = 256
 
 
 @dataclass(frozen=True)
-class _Geometry:
+class Geometry:
     """Each tuple has an entry per spatial axis. `size` is the output's."""
 
     size: tuple[Dim, ...]
@@ -20,6 +21,17 @@ class _Geometry:
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
     groups: int
+
+    @classmethod
+    def of(cls, node: ops.Conv | ops.ConvTranspose) -> Self:
+        return cls(node.output.shape[1:-1], node.stride, node.padding, node.dilation, node.groups)
+
+    def lifted(self) -> Self:
+        """With a first spatial axis of size 1."""
+        padding = (0, 0), *self.padding
+        return type(self)(
+            (1, *self.size), (1, *self.stride), padding, (1, *self.dilation), self.groups
+        )
 
     def taps(self, x: Tensor, axis: int, kernel: Dim) -> list[Tensor]:
         """What each position of the kernel sees along one spatial axis."""
@@ -36,20 +48,20 @@ def sides(padding: Sequence[tuple[int, int]]) -> tuple[int, ...]:
 
 @register_node_visitor(channels_last=True)
 def conv(node: ops.Conv, graph: Builder) -> None:
-    graph.require(node.input.rank > 3, "XNNPACK has no 1-D convolution")
-    size = node.output.shape[1:-1]
-    geometry = _Geometry(size, node.stride, node.padding, node.dilation, node.groups)
     weight = Tensor.of(graph, node.weight).permute(0, *range(2, node.weight.rank), 1)
-    _convolve(Tensor.of(graph, node.input), weight, node.bias, geometry).store(node.output)
+    _convolve(Tensor.of(graph, node.input), weight, node.bias, Geometry.of(node)).store(node.output)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Value | None, geometry: _Geometry) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Value | None, geometry: Geometry) -> Tensor:
     """`weight` is (out, *kernel, in / groups)."""
     biases = [] if bias is None else [Tensor.of(x.graph, bias)]
     if not weight.is_constant:
         return sum(biases, _as_matrix_product(x, weight, geometry))
     if bias is not None and not bias.is_constant:
         return sum(biases, _convolve(x, weight, None, geometry))
+    if x.rank == 3:
+        row, kernel = (t.reshape((t.shape[0], 1, *t.shape[1:])) for t in (x, weight))
+        return _convolve(row, kernel, bias, geometry.lifted())
     if x.rank == 5:
         return _by_planes(x, weight, bias, geometry)
     return x.op(
@@ -63,7 +75,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Value | None, geometry: _Geometry
     )
 
 
-def _by_planes(x: Tensor, weight: Tensor, bias: Value | None, geometry: _Geometry) -> Tensor:
+def _by_planes(x: Tensor, weight: Tensor, bias: Value | None, geometry: Geometry) -> Tensor:
     """A 3-D convolution is the sum of a 2-D one for each plane of the kernel."""
     outputs, depth, *rest = weight.shape
     flat = replace(
@@ -83,7 +95,7 @@ def _by_planes(x: Tensor, weight: Tensor, bias: Value | None, geometry: _Geometr
     return sum(planes, next(planes)).reshape((x.shape[0], *geometry.size, outputs))
 
 
-def _as_matrix_product(x: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
+def _as_matrix_product(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """For weights that are computed at run time: lay each window out as a row."""
     outputs, *kernel, inputs = weight.shape
     x.graph.require(
@@ -138,7 +150,5 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
         x = x.slice(axis, max(-head, 0), size * stride + head + tail)
         weight = flipped(weight, axis)
     ones = (1,) * len(kernel)
-    geometry = _Geometry(
-        node.output.shape[1:-1], ones, ((0, 0),) * len(ones), node.dilation, groups
-    )
+    geometry = Geometry(node.output.shape[1:-1], ones, ((0, 0),) * len(ones), node.dilation, groups)
     _convolve(x, weight, node.bias, geometry).store(node.output)

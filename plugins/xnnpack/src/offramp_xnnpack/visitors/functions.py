@@ -55,6 +55,10 @@ def _sqrt(x: Tensor) -> Tensor:
     return x.clamp(-1) ** 0.5
 
 
+def _rsqrt(x: Tensor) -> Tensor:
+    return (x.clamp(-1) ** -0.5).binary("copysign", x)
+
+
 def _reduce_turns(x: Tensor) -> tuple[Tensor, Tensor]:
     """A moderate angle and a small one, whose sum is `x` less whole turns."""
     angle = x.binary("modulus", _TURNS)
@@ -147,7 +151,7 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "trunc": _trunc,
     "reciprocal": lambda x: 1 / x,
     "sqrt": _sqrt,
-    "rsqrt": lambda x: x.clamp(-1) ** -0.5,
+    "rsqrt": _rsqrt,
     "exp": exp,
     "exp2": lambda x: x.like(2) ** x,
     "expm1": _expm1,
@@ -212,6 +216,10 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
             return base.apply("square")
         case 3:
             return base.apply("square") * base
+        case 0.5:
+            return _sqrt(base)
+        case -0.5:
+            return _rsqrt(base)
         case -1:
             return 1 / base
     return base**exponent

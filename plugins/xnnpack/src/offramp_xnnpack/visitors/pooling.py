@@ -12,7 +12,7 @@ from offramp_xnnpack.visitors.reduction import total
 from offramp_xnnpack.visitors.tensor import INF, Tensor
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """How windows move along one spatial axis. Padded cells do not count."""
 
     size: Dim
@@ -22,8 +22,7 @@ class _Axis(NamedTuple):
     padding: tuple[int, int] = (0, 0)
 
 
-def _axes(node: ops.AvgPool | ops.MaxPool, graph: Builder, dilation: Sequence[int]) -> list[_Axis]:
-    graph.require(len(node.kernel) > 1, "XNNPACK has no 1-D pooling")
+def axes_of(node: ops.AvgPool | ops.MaxPool, graph: Builder, dilation: Sequence[int]) -> list[Axis]:
     if node.ceil_mode and any(not isinstance(n, int) for n in node.input.shape[1:-1]):
         # This much rounds up at every size, provided that no window starts in the padding.
         beyond = tuple(stride - 1 for stride in node.stride)
@@ -37,15 +36,18 @@ def _axes(node: ops.AvgPool | ops.MaxPool, graph: Builder, dilation: Sequence[in
     else:
         beyond = ops.overhang(node, channels_last=True)
     padding = [(pad, pad + extra) for pad, extra in zip(node.padding, beyond, strict=True)]
-    return list(map(_Axis, node.output.shape[1:-1], node.kernel, node.stride, dilation, padding))
+    return list(map(Axis, node.output.shape[1:-1], node.kernel, node.stride, dilation, padding))
 
 
-def _pool(x: Tensor, name: str, axes: Sequence[_Axis]) -> Tensor:
+def pool(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
+    if len(axes) == 1:
+        row = pool(x.reshape((x.shape[0], 1, *x.shape[1:])), name, [Axis(1), *axes])
+        return row.reshape(x.resized(1, axes[0].size))
     if len(axes) == 3:  # Windows are boxes: pool each plane, then across the planes.
         batch, depth, height, width, channels = x.shape
-        planes = _pool(x.reshape((batch * depth, height, width, channels)), name, axes[1:])
+        planes = pool(x.reshape((batch * depth, height, width, channels)), name, axes[1:])
         area = axes[1].size * axes[2].size
-        x = _pool(planes.reshape((batch, depth, area, channels)), name, [axes[0], _Axis(area)])
+        x = pool(planes.reshape((batch, depth, area, channels)), name, [axes[0], Axis(area)])
         return x.reshape((batch, *(axis.size for axis in axes), channels))
     size, kernel, stride, dilation, padding = zip(*axes, strict=True)
     if kernel == (1, 1):
@@ -60,22 +62,22 @@ def _pool(x: Tensor, name: str, axes: Sequence[_Axis]) -> Tensor:
     return x.op(name, [], (x.shape[0], *size, x.shape[3]), **attributes)
 
 
-def _pool_keeping_nan(x: Tensor, name: str, axes: Sequence[_Axis]) -> Tensor:
+def _pool_keeping_nan(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
     """XNNPACK's pooling turns NaN into a number, so find the windows that hold one."""
     marks = x.clamp(-1, -1).apply("sign")
-    return _pool(x, name, axes) + 0 / _pool(marks, "max_pooling_2d", axes)
+    return pool(x, name, axes) + 0 / pool(marks, "max_pooling_2d", axes)
 
 
 @register_node_visitor(channels_last=True)
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
-    axes = _axes(node, graph, node.dilation)
+    axes = axes_of(node, graph, node.dilation)
     _pool_keeping_nan(Tensor.of(graph, node.input), "max_pooling_2d", axes).store(node.output)
 
 
 @register_node_visitor(channels_last=True)
 def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
-    axes = _axes(node, graph, (1,) * len(node.kernel))
+    axes = axes_of(node, graph, (1,) * len(node.kernel))
     if node.count_include_pad or node.divisor is not None:
         # XNNPACK never counts its own padding, so turn what must count into zeros.
         for position, axis in enumerate(axes):

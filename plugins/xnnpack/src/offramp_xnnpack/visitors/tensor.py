@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, Builder, Dim, Sym, Value
+from offramp.sdk import Array, Builder, Dim, Quantization, Sym, Value
 from offramp_xnnpack.binding import MAX_CONCATENATED, MAX_RANK
+from offramp_xnnpack.visitors.integers import DISGUISED, real_limits, signed, unlimited
 
 INF = math.inf
 _STORED_FILL = 4096
@@ -24,23 +25,32 @@ _ON_CONSTANTS: dict[str, Callable[..., Array]] = {
 
 
 class Tensor:
-    """A float32 value, or the operation that will write one when it is read or stored.
+    """A value, or the operation that will write one when it is read or stored.
 
-    XNNPACK has no bools. Here they are 0.0 and 1.0, converted on the way in and out.
+    It is float32, or int8 if `how` says how it is quantized. XNNPACK has no bools, and few kernels
+    for uint8: those become 0.0 or 1.0, and int8, on the way in and out.
     """
 
-    def __init__(self, graph: Builder, shape: Sequence[Dim]) -> None:
+    def __init__(self, graph: Builder, shape: Sequence[Dim], how: Quantization | None) -> None:
         graph.require(len(shape) <= MAX_RANK, f"it would need more than {MAX_RANK} axes")
         self.graph = graph
         self.shape = tuple(shape)
+        self.how = how
         self._source: Value | tuple[str, list[Value], dict[str, Any]]
 
     @classmethod
     def of(cls, graph: Builder, value: Value) -> Tensor:
         if value.dtype == "bool" and value.is_constant:
             value = graph.derive(np.asarray, [value], value.shape)
-        tensor = cls(graph, value.shape)
-        tensor._source = ("convert", [value], {}) if value.dtype == "bool" else value
+        tensor = cls(graph, value.shape, value.quantization and signed(value, graph))
+        tensor._source = ("convert", [value], {}) if value.dtype in DISGUISED else value
+        return tensor
+
+    @classmethod
+    def parameter(cls, graph: Builder, value: Value) -> Tensor:
+        """A weight or a bias as it is, however it is quantized."""
+        tensor = cls(graph, value.shape, None)
+        tensor._source = value
         return tensor
 
     @classmethod
@@ -62,18 +72,43 @@ class Tensor:
 
     @property
     def value(self) -> Value:
-        if not isinstance(self._source, Value):
+        if isinstance(self._source, Value):
+            return self._source
+        if self.how is None:
             return self._record(self.graph.value(self.shape))
-        return self._source
+        scale, zero = (
+            np.reshape(x, (1,) * self.rank) for x in (self.how.scale, self.how.zero_point)
+        )
+        how = Quantization(scale=scale, zero_point=zero)
+        return self._record(self.graph.value(self.shape, "int8", quantization=how))
 
     def store(self, output: Value) -> None:
         """Make this the node's result `output`, which has as many elements."""
-        tensor = self.reshape(output.shape)
-        if output.dtype == "bool":
+        wanted = output.quantization and signed(output, self.graph)
+        tensor = self.reshape(output.shape).converted(wanted)
+        if wanted and tensor.how:
+            (low, high), (least, most) = real_limits(wanted), real_limits(tensor.how)
+            if least < low or most > high:
+                tensor = tensor.clamp(low, high)
+        if output.dtype in DISGUISED:
             tensor = tensor.apply("convert")
         elif isinstance(tensor._source, Value):
             tensor = tensor.apply("static_reshape", shape=output.shape)
         tensor._record(output)
+
+    def converted(self, how: Quantization | None) -> Tensor:
+        """As floats, or as integers with the scale of `how` but not yet within its limits."""
+        if how is None:
+            return self.apply("convert").rescaled(None) if self.how else self
+        if self.how and unlimited(self.how).is_same_as(unlimited(how)):
+            return self
+        # XNNPACK's direct conversion between two scales keeps only 8 bits of their ratio.
+        return self.converted(None).apply("convert").rescaled(unlimited(how))
+
+    def rescaled(self, how: Quantization | None) -> Tensor:
+        """Say how the operation that has just been made is to quantize its result."""
+        self.how = how
+        return self
 
     def _record(self, output: Value) -> Value:
         assert not isinstance(self._source, Value)
@@ -86,7 +121,7 @@ class Tensor:
         self, name: str, others: Sequence[Tensor], shape: Sequence[Dim], /, **attributes: Any
     ) -> Tensor:
         """Any operation on this and `others`, whose result has `shape`."""
-        result = Tensor(self.graph, shape)
+        result = Tensor(self.graph, shape, self.how)
         result._source = name, [tensor.value for tensor in (self, *others)], attributes
         return result
 
@@ -200,7 +235,8 @@ class Tensor:
         if all(amount == 0 for amount in before + after):
             return self
         shape = [a + n + b for a, n, b in zip(before, self.shape, after, strict=True)]
-        return self.op("static_constant_pad", [], shape, before=before, after=after, value=fill)
+        result = self.op("static_constant_pad", [], shape, before=before, after=after, value=fill)
+        return result.rescaled(self.how and unlimited(self.how))
 
     def expand(self, shape: Sequence[Dim]) -> Tensor:
         """A product with ones. XNNPACK's own broadcast node exists only for its optimizer."""
