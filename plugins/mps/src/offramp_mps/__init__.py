@@ -10,6 +10,7 @@ from offramp.sdk import (
     NodeVisitor,
     Op,
     RuntimeAdapter,
+    Scheme,
     Serializer,
     hookimpl,
     visitors_in,
@@ -42,6 +43,7 @@ def offramp_backend() -> Backend:
         dtypes=tuple(vocabulary.DATA_TYPES),
         max_rank=limits.MAX_RANK,
         dynamic_shapes=True,
+        schemes={"int8": Scheme(), "int4": Scheme(weight_bits=4, block=32)},
         availability=frameworks.availability,
     )
 

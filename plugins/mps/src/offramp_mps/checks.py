@@ -111,6 +111,12 @@ def _guard(_: Type, x: Type, failed: Type, *, fault: str) -> Type:
     return x
 
 
+def _dequantize(_: Type, x: Type, scale: Type) -> Type:
+    _typed(("int8",), x)
+    _need(scale == ("float32", x.shape[:1]), "it takes one float32 scale for each row")
+    return scale.sized(x.shape)
+
+
 def _reshape(out: Type, x: Type) -> Type:
     _need(math.prod(out.shape) == math.prod(x.shape), "the element counts differ")
     return x.sized(out.shape)
@@ -249,6 +255,7 @@ _RULES: dict[str, Callable[..., Type | list[Type]]] = {
     **{name: functools.partial(_scan, t) for name, t in vocabulary.SCANS.items()},
     "select": _select,
     "cast": lambda out, x: out.sized(x.shape),
+    "dequantize": _dequantize,
     "guard": _guard,
     "size": lambda out, *, value: Type("int64", (1,)),
     "coordinate": lambda out: Type("int32", out.shape[:1]),

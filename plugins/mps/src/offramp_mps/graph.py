@@ -150,6 +150,9 @@ class _Builder:
             case "cast":
                 data_type = self.apple.data_type(op.outputs[0].dtype)
                 return self.op("castTensor_toType", *inputs, data_type)
+            case "dequantize":
+                method = "dequantizeTensor_scaleTensor_zeroPoint_dataType_axis"
+                return self.op(method, *inputs, 0.0, self.apple.data_type("float32"), 0)
             case "guard":
                 self.faults[op.inputs[1]] = f"{given['fault']} in node {op.origin}"
                 return self.op("identityWithTensor", inputs[0])

@@ -176,6 +176,22 @@ def _cast(graph: Object, x: Object, data_type: Constant) -> Object:
     return node(graph, target, shape(x), compute, x)
 
 
+@_method("dequantizeTensor:scaleTensor:zeroPoint:dataType:axis:")
+def _dequantize(
+    graph: Object, x: Object, scale: Object, zero: float, data_type: Constant, axis: int
+) -> Object:
+    kind(("Int8", "UInt8"), x)
+    check_axes(x, [axis])
+    require(shape(scale) == (shape(x)[axis],), "the scales do not fit the axis")
+    require(kind(FLOATS, scale) == kind_of(data_type), "the scales have another type")
+    spread = (-1, *[1] * (len(shape(x)) - axis - 1))
+
+    def compute(a: Array, scales: Array) -> Any:
+        return (a.astype(scales.dtype) - zero) * scales.reshape(spread)
+
+    return node(graph, kind_of(data_type), shape(x), compute, x, scale)
+
+
 @_method("varianceOfTensor:meanTensor:axes:")
 def _variance(graph: Object, x: Object, mean: Object, axes: list[int]) -> Object:
     require(shape(mean) == _reduced(x, axes), "the mean has another shape")

@@ -12,7 +12,7 @@ from offramp_mps.visitors.tensor import Tensor, broadcast
 from offramp_mps.vocabulary import INDEX
 
 
-def _in_range(graph: Builder, indices: Value, size: Dim, *, wraps: bool) -> Tensor:
+def in_range(graph: Builder, indices: Value, size: Dim, *, wraps: bool) -> Tensor:
     """The indices as int32, none of them negative."""
     graph.require(indices.dtype in INDEX, f"indices of {indices.dtype}: only int32 and int64")
     if indices.is_constant and isinstance(size, int):
@@ -29,14 +29,14 @@ def _in_range(graph: Builder, indices: Value, size: Dim, *, wraps: bool) -> Tens
 
 @register_node_visitor
 def gather(node: ops.Gather, graph: Builder) -> None:
-    indices = _in_range(graph, node.indices, node.input.shape[node.axis], wraps=node.wraps)
+    indices = in_range(graph, node.indices, node.input.shape[node.axis], wraps=node.wraps)
     Tensor(graph, node.input).take(indices, node.axis).store(node.output)
 
 
 @register_node_visitor
 def gather_elements(node: ops.GatherElements, graph: Builder) -> None:
     x = Tensor(graph, node.input)
-    indices = _in_range(graph, node.indices, x.shape[node.axis], wraps=False)
+    indices = in_range(graph, node.indices, x.shape[node.axis], wraps=False)
     for other, size in enumerate(indices.shape):
         if other != node.axis:
             x = x.slice(other, 0, size)
@@ -55,7 +55,7 @@ class _Selection:
         self.matrix = x.permute(self.order).reshape(
             (math.prod(x.shape[axis] for axis in axes), math.prod(rest))
         )
-        self.rows, *later = (_in_range(x.graph, given[a], x.shape[a], wraps=True) for a in axes)
+        self.rows, *later = (in_range(x.graph, given[a], x.shape[a], wraps=True) for a in axes)
         for axis, index in zip(axes[1:], later, strict=True):
             self.rows = self.rows * x.shape[axis] + index
         self.shape = (*broadcast(*(index.shape for index in given.values())), *rest)
@@ -106,7 +106,7 @@ def scatter(node: ops.Call, graph: Builder) -> None:
     x = Tensor.real(graph, node["self"])
     x = x.with_rank(max(x.rank, 1))
     axis = node["dim"] % x.rank
-    indices = _in_range(graph, node["index"], x.shape[axis], wraps=False).with_rank(x.rank)
+    indices = in_range(graph, node["index"], x.shape[axis], wraps=False).with_rank(x.rank)
     if node.op == "aten.scatter.value":
         updates = x.like(node["value"]).expand(indices.shape)
     else:
