@@ -2,7 +2,7 @@
 
     python tests/fuzz_reader.py CORPUS_DIRECTORY -max_total_time=1200 -max_len=8192 -timeout=60
 
-Anything but an `OfframpError` is a finding. The tests replay those kept in tests/fuzz_findings/.
+Anything but an `OfframpError` is a finding. The tests run a short, seeded sample of the same.
 """
 
 import contextlib
@@ -71,6 +71,8 @@ def edited(data, generator):
             return (*item[:at], *new, *item[at + 1 :])
         if isinstance(item, int):
             return generator.choice([item // 2, *range(-2, 12), 2**31, 2**63 - 1, -(2**63)])
+        if isinstance(item, float):
+            return generator.choice([-1.0, float("inf"), float("nan")])
         if isinstance(item, str):
             return generator.choice(
                 [part for part in parts(table) if isinstance(part, str)] + WORDS

@@ -11,7 +11,7 @@ from offramp._format import codec, container, oplist, schema
 from offramp._ir.dims import apply, symbol
 from offramp._ir.executable import Block, Control, Executable, Signature, Step, Symbol, Tree
 from offramp._ir.graph import Named
-from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
+from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal, Summary
 from offramp.sdk import (
     Availability,
     Backend,
@@ -31,6 +31,7 @@ CROSSING = Crossing(0, "float32[3]", 12)
 SUMMARY = Summary(
     (Partition("handmade", (NODE,), (CROSSING,), (CROSSING,), ("a note",)),),
     (Refusal(NODE, "other", "a reason"),),
+    QuantizationReport("int8", 2, ("add",), 0.0, None, (("add", 0.125, -3),)),
 )
 
 
@@ -129,7 +130,7 @@ def rich_graph():
     n = symbol("n")
     x, hidden, y = f32(n, 3), f32(apply("//", n + 1, 2), 3), f32(n, 3)
     quantization = Quantization(
-        scale=np.float32([[0.5], [0.25]]), zero_point=np.int32([[1], [-1]]), bits=4
+        scale=np.float32([[0.5], [0.25]]), zero_point=np.int32([[1], [-1]]), bits=4, minimum=0
     )
     weight = Value("int8", (2, 3), np.int8([[1, 2, 3], [4, 5, 6]]), quantization=quantization)
     attributes = {

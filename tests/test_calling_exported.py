@@ -61,12 +61,12 @@ def test_a_model_output_keeps_its_fields_with_or_without_torch(reloaded, tmp_pat
 
 
 def test_derived_sizes_and_dynamic_ints(reloaded):
-    module, n = net(lambda m, x, y, k: x + y[1::2] * k), Dim("n", min=2, max=6)
+    module, n = net(lambda m, x, y, k: x + y[1::2] * k), Dim("n", min=3, max=6)
     shapes = ({0: n}, {0: 2 * n + 1}, Dim.DYNAMIC)
-    program = reloaded(module, torch.randn(3), torch.randn(7), 4, dynamic_shapes=shapes)
+    program = reloaded(module, torch.randn(4), torch.randn(9), 4, dynamic_shapes=shapes)
     args = torch.randn(5), torch.randn(11), 9
     torch.testing.assert_close(program(*args), module(*args))
-    with pytest.raises(OfframpError, match=r"'x' has size 7 on axis 0, .* 2 to 6"):
+    with pytest.raises(OfframpError, match=r"'x' has size 7 on axis 0, .* 3 to 6"):
         program(torch.randn(7), torch.randn(15), 9)
 
 

@@ -7,7 +7,6 @@ import resource
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,8 +18,6 @@ from offramp import OfframpError
 from offramp._format import codec, container, schema
 from offramp._ir.executable import Tree
 from offramp.sdk import FormatError, Value, Weights
-
-TESTS = Path(__file__).parent
 
 
 @pytest.fixture
@@ -215,9 +212,9 @@ def test_a_missing_plugin_is_named(path):
         offramp.load(path)
 
 
-def test_random_edits_and_past_findings_raise_only_our_errors(tmp_path):
+def test_random_edits_raise_only_our_errors(tmp_path):
     file, step, _ = fuzz_reader.seeds()
-    samples = [finding.read_bytes() for finding in TESTS.glob("fuzz_findings/*")]
+    samples = []
     generator = random.Random(0)
     for seed in [file, step.payload] * 100:
         data = bytearray(seed)

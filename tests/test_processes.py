@@ -16,6 +16,7 @@ import torch
 
 import handmade
 import offramp
+from cases import net
 from handmade import executable, f32, one_step, step
 from offramp import Program
 from offramp._ir.dims import symbol
@@ -76,7 +77,7 @@ def test_a_child_forked_during_a_call_opens_its_own_adapters(engine):
 
 
 def test_a_forked_child_runs_pytorch_after_the_parent_used_its_thread_pool():
-    model, x = torch.nn.Tanh().eval(), torch.randn(512, 512)
+    model, x = net(lambda m, x: x.lgamma()).eval(), torch.rand(512, 512)
     program, threads = offramp.lower(model, (x,), backends=[]), torch.get_num_threads()
     assert [partition.backend for partition in program.plan.partitions] == ["torch"]
     torch.set_num_threads(2)

@@ -2,9 +2,10 @@
 
 | annotation | FlatBuffers type |
 |---|---|
-| `int` | `long` |
+| `int`, `float` | `long`, `double` |
 | `str` | `string` |
-| a table, or `Table \\| None` | that table |
+| a table | that table |
+| `X \\| None` | `X`, optional |
 | `tuple[X, ...]` | a vector of `long`, `double`, strings or tables |
 
 A field without a default is required. The official builder writes. Python's flatbuffers has no
@@ -16,6 +17,7 @@ from __future__ import annotations
 import functools
 import struct
 import typing
+from collections.abc import Callable
 from types import UnionType
 from typing import Any, TypeVar
 
@@ -32,7 +34,9 @@ MAX_ITEMS = 1 << 23
 # stand for a huge structure.
 _SHARED_ITEMS = 64
 
-_I32, _U32, _U16, _I64 = (struct.Struct(f"<{code}").unpack_from for code in "iIHq")
+_I32, _U32, _U16 = (struct.Struct(f"<{code}").unpack_from for code in "iIH")
+# The types that a table holds in place, as formats of `struct`.
+_SCALARS = {int: "<q", float: "<d"}
 _REQUIRED = object()
 
 
@@ -43,7 +47,7 @@ def encode(root: tuple[Any, ...], identifier: bytes) -> bytes:
     return bytes(writer.builder.Output())
 
 
-def decode(table: type[T], data: bytes, identifier: bytes) -> T:
+def decode(table: Callable[..., T], data: bytes, identifier: bytes) -> T:
     """The root table of bytes that nobody vouches for. Raises `FormatError`."""
     if data[4:8] != identifier:
         raise FormatError(f"the identifier {identifier.decode()} is missing")
@@ -181,10 +185,10 @@ class _Table(_Kind):
         self._table = table
 
     @functools.cached_property
-    def _fields(self) -> list[tuple[_Kind | None, Any]]:
-        """Each field's kind (None for an int) and default. Lazy, since tables may be recursive."""
+    def _fields(self) -> list[tuple[_Kind | str, Any]]:
+        """Each field's kind or format, and its default. Lazy, since tables may be recursive."""
         return [
-            (None if hint is int else _kind(hint), self._table._field_defaults.get(name, _REQUIRED))
+            (_field(hint), self._table._field_defaults.get(name, _REQUIRED))
             for name, hint in typing.get_type_hints(self._table).items()
         ]
 
@@ -205,46 +209,53 @@ class _Table(_Kind):
         slots = reader.vtables.get((self, vtable))
         if slots is None:
             slots = reader.vtables[self, vtable] = self._slots(data, vtable)
-        values = []
+        values: list[Any] = []
         for (kind, default), slot in zip(self._fields, slots, strict=True):
             if not slot:
                 if default is _REQUIRED:
                     name = self._table._fields[len(values)]
                     raise FormatError(f"{self._table.__name__}.{name} is missing")
                 values.append(default)
-            elif kind is None:
-                values.append(_I64(data, at + slot)[0])
+            elif isinstance(kind, str):
+                values.append(struct.unpack_from(kind, data, at + slot)[0])
             else:
                 values.append(reader.follow(kind, at + slot, depth + 1))
         return self._table._make(values)
 
-    def prepare(self, writer: _Writer, value: tuple[Any, ...]) -> tuple[int | None, ...]:
+    def prepare(self, writer: _Writer, value: tuple[Any, ...]) -> tuple[Any, ...]:
         writer.items += 1
-        return tuple(
-            [
-                None if field == default else field if kind is None else writer.store(kind, field)
-                for (kind, default), field in zip(self._fields, value, strict=True)
-            ]
-        )
+        content: list[Any] = []
+        for (kind, default), field in zip(self._fields, value, strict=True):
+            if field == default:
+                content.append(None)
+            else:
+                content.append(field if isinstance(kind, str) else writer.store(kind, field))
+        return tuple(content)
 
-    def write(self, builder: Any, content: tuple[int | None, ...]) -> int:
+    def write(self, builder: Any, content: tuple[Any, ...]) -> int:
         builder.StartObject(len(content))
-        for slot, field in enumerate(content):
-            if field is not None:
-                if self._fields[slot][0] is None:
-                    builder.PrependInt64(field)
-                else:
-                    builder.PrependUOffsetTRelative(field)
-                builder.Slot(slot)
+        for slot, ((kind, _), field) in enumerate(zip(self._fields, content, strict=True)):
+            if field is None:
+                continue
+            if isinstance(kind, _Kind):
+                builder.PrependUOffsetTRelative(field)
+            elif kind == _SCALARS[int]:
+                builder.PrependInt64(field)
+            else:
+                builder.PrependFloat64(field)
+            builder.Slot(slot)
         return int(builder.EndObject())
+
+
+def _field(hint: Any) -> _Kind | str:
+    if typing.get_origin(hint) in (UnionType, typing.Union):
+        hint = typing.get_args(hint)[0]
+    return _SCALARS.get(hint) or _kind(hint)
 
 
 @functools.cache
 def _kind(hint: Any) -> _Kind:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (UnionType, typing.Union):
-        return _kind(arguments[0])
-    if origin is tuple:
-        code = {int: "q", float: "d"}.get(arguments[0])
-        return _Numbers(code) if code else _Vector(_kind(arguments[0]))
+    if typing.get_origin(hint) is tuple:
+        element = _field(typing.get_args(hint)[0])
+        return _Numbers(element[1:]) if isinstance(element, str) else _Vector(element)
     return _Text() if hint is str else _Table(hint)

@@ -33,7 +33,7 @@ def write(executable: Executable, path: PathLike) -> None:
     name = _name(path)
     weights = Weights(executable.weights._blocks, executable.weights._checksums)
     table, blobs = program.pack(executable, weights)
-    pieces = [*(block.data for block in weights._blocks), *map(memoryview, blobs)]
+    pieces = [*(block.data for block in weights._blocks), *(memoryview(blob) for blob in blobs)]
     extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
     count = len(weights._blocks)
     table = table._replace(weights=extents[:count], blobs=extents[count:])

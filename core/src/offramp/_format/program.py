@@ -7,6 +7,7 @@ from typing import Any
 
 from offramp._errors import FormatError
 from offramp._format import schema
+from offramp._format.summary import pack_summary, unpack_summary
 from offramp._format.values import Unpacker, ValuePacker, pack_attributes, pack_literal, pick
 from offramp._ir import dims
 from offramp._ir.executable import (
@@ -19,13 +20,9 @@ from offramp._ir.executable import (
     Symbol,
     Tree,
 )
-from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
 from offramp._ir.weights import Weights
 
 VERSION = 1
-# A report spells a node out wherever the plan refers to it.
-MAX_PLAN_TEXT = 1 << 28
-_LARGEST = (1 << 63) - 1
 
 
 def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list[bytes]]:
@@ -66,7 +63,7 @@ def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list
         VERSION,
         _pack_signature(executable.signature),
         main,
-        _pack_summary(executable.summary),
+        pack_summary(executable.summary),
         tuple(packer.tables),
         tuple(map(schema.State, executable.state, initial)),
     )
@@ -118,7 +115,7 @@ def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> E
         unpack_block(table.main),
         {state.name: value for state, value in zip(table.state, initial, strict=True)},
         weights,
-        _unpack_summary(table.summary),
+        unpack_summary(table.summary),
     )
 
 
@@ -138,7 +135,9 @@ def _pack_signature(signature: Signature) -> schema.Signature:
         tuple(signature.positional),
         tuple(signature.mutated),
         tuple(
-            schema.Symbol(s.name, s.minimum, -1 if s.maximum is None else min(s.maximum, _LARGEST))
+            schema.Symbol(
+                s.name, s.minimum, -1 if s.maximum is None else min(s.maximum, schema.LARGEST)
+            )
             for s in signature.symbols
         ),
         tuple(map(dims.to_text, signature.guards)),
@@ -168,59 +167,3 @@ def _unpack_signature(table: schema.Signature, unpacker: Unpacker) -> Signature:
         guards,
         tuple((integer.position, integer.symbol) for integer in table.integers),
     )
-
-
-def _pack_summary(summary: Summary) -> schema.Summary:
-    nodes: dict[PlanNode, int] = {}
-
-    def number(node: PlanNode) -> int:
-        return nodes.setdefault(node, len(nodes))
-
-    def crossings(side: Sequence[Crossing]) -> tuple[schema.Crossing, ...]:
-        return tuple(schema.Crossing(c.id, c.type, min(c.nbytes, _LARGEST)) for c in side)
-
-    partitions = tuple(
-        schema.Partition(
-            p.backend,
-            tuple(map(number, p.nodes)),
-            crossings(p.inputs),
-            crossings(p.outputs),
-            p.notes,
-        )
-        for p in summary.partitions
-    )
-    refusals = tuple(schema.Refusal(number(r.node), r.backend, r.reason) for r in summary.refusals)
-    tables = tuple(
-        schema.PlanNode(n.name, n.op, n.module, n.source, min(n.flops, _LARGEST), n.package)
-        for n in nodes
-    )
-    return schema.Summary(tables, partitions, refusals)
-
-
-def _unpack_summary(table: schema.Summary) -> Summary:
-    nodes = [PlanNode(*node) for node in table.nodes]
-    if any(node.flops < 0 for node in nodes):
-        raise FormatError("a node of the plan has a negative cost")
-
-    def crossings(side: Sequence[schema.Crossing]) -> tuple[Crossing, ...]:
-        return tuple(Crossing(*crossing) for crossing in side)
-
-    partitions = tuple(
-        Partition(
-            p.backend,
-            pick(nodes, p.nodes, "node"),
-            crossings(p.inputs),
-            crossings(p.outputs),
-            p.notes,
-        )
-        for p in table.partitions
-    )
-    refused = pick(nodes, [refusal.node for refusal in table.refusals], "node")
-    refusals = tuple(
-        Refusal(node, r.backend, r.reason) for node, r in zip(refused, table.refusals, strict=True)
-    )
-    mentioned = [*refused, *(node for partition in partitions for node in partition.nodes)]
-    text = sum(len(s) for n in mentioned for s in (n.name, n.op, n.module, n.source, n.package))
-    if text > MAX_PLAN_TEXT:
-        raise FormatError(f"its plan is over the limit of {MAX_PLAN_TEXT:,} characters")
-    return Summary(partitions, refusals)

@@ -5,6 +5,8 @@ Released files must stay readable: only ever add a field at the end of a table, 
 
 from typing import NamedTuple
 
+LARGEST = (1 << 63) - 1
+
 # common.fbs
 
 
@@ -25,6 +27,8 @@ class Quantization(NamedTuple):
     scale: "Value"
     zero_point: "Value"
     bits: int = 8
+    minimum: int | None = None
+    maximum: int | None = None
 
 
 class Value(NamedTuple):
@@ -156,10 +160,26 @@ class Refusal(NamedTuple):
     reason: str = ""
 
 
+class Activation(NamedTuple):
+    node: str
+    scale: float = 0.0
+    zero_point: int = 0
+
+
+class QuantizationReport(NamedTuple):
+    scheme: str
+    layers: int = 0
+    float_layers: tuple[str, ...] = ()
+    error: float | None = None
+    max_error: float | None = None
+    activations: tuple[Activation, ...] = ()
+
+
 class Summary(NamedTuple):
     nodes: tuple[PlanNode, ...] = ()
     partitions: tuple[Partition, ...] = ()
     refusals: tuple[Refusal, ...] = ()
+    quantization: QuantizationReport | None = None
 
 
 class Header(NamedTuple):

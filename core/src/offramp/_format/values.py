@@ -115,7 +115,13 @@ class ValuePacker:
     def _quantization(self, quantization: Quantization) -> schema.Quantization:
         scale = Value.of(np.asarray(quantization.scale, np.float32))
         zero_point = Value.of(np.asarray(quantization.zero_point, np.int32))
-        return schema.Quantization(self._table(scale), self._table(zero_point), quantization.bits)
+        return schema.Quantization(
+            self._table(scale),
+            self._table(zero_point),
+            quantization.bits,
+            quantization.minimum,
+            quantization.maximum,
+        )
 
 
 class Unpacker:
@@ -207,7 +213,19 @@ class Unpacker:
                 raise FormatError(f"a {part} cannot quantize a {of}")
         if not 1 <= table.bits <= 64:
             raise FormatError(f"a {of} cannot have {table.bits} bits")
-        return Quantization(scale=scale.data, zero_point=zero_point.data, bits=table.bits)
+        if (
+            table.minimum is not None
+            and table.maximum is not None
+            and table.minimum > table.maximum
+        ):
+            raise FormatError(f"the range of a quantized {of} is empty")
+        return Quantization(
+            scale=scale.data,
+            zero_point=zero_point.data,
+            bits=table.bits,
+            minimum=table.minimum,
+            maximum=table.maximum,
+        )
 
 
 def _parsing_work(text: str) -> int:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from offramp._errors import InputError, OfframpError
 from offramp._ir import dims
 from offramp._ir.values import SCALAR_DTYPES, Array, Value, storage_dtype
+
+# A shape in one call, with None for each size that depends on data.
+CallShape: TypeAlias = tuple[int | None, ...]
 
 
 def dense(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -29,8 +32,8 @@ def constant(value: Value) -> Any:
     return array
 
 
-def shape_of(value: Value, sizes: Mapping[str, int]) -> tuple[int | None, ...]:
-    """The value's shape in one call, with None for each size that depends on data."""
+def shape_of(value: Value, sizes: Mapping[str, int]) -> CallShape:
+    """The value's shape in one call."""
     try:
         return tuple(
             dims.evaluate(size, sizes) if dims.symbols([size]) <= sizes.keys() else None
@@ -54,20 +57,18 @@ class Boundary:
         self._dtypes = [
             None if v.dtype in SCALAR_DTYPES else storage_dtype(v.dtype) for v in values
         ]
-        self._sizes: Mapping[str, int] | None = None
-        self._shapes: list[tuple[int | None, ...]] = []
+        self._latest: tuple[Mapping[str, int] | None, list[CallShape]] = None, []
 
-    def shapes(self, sizes: Mapping[str, int]) -> list[tuple[int | None, ...]]:
+    def shapes(self, sizes: Mapping[str, int]) -> list[CallShape]:
         """The shapes in one call. Calls with the same input shapes share one `sizes`."""
-        if sizes is not self._sizes:
-            self._shapes = [shape_of(value, sizes) for value in self._values]
-            self._sizes = sizes
-        return self._shapes
+        if sizes is not self._latest[0]:
+            self._latest = sizes, [shape_of(value, sizes) for value in self._values]
+        return self._latest[1]
 
     def check(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
         """`arrays`, each made dense."""
-        shapes = self._shapes if sizes is self._sizes else self.shapes(sizes)
-        if not isinstance(arrays, list | tuple):
+        shapes = self.shapes(sizes)
+        if not isinstance(arrays, (list, tuple)):
             raise self._error(f"a {type(arrays).__name__} in place of a list of arrays")
         if len(arrays) != len(shapes):
             raise self._error(f"{len(arrays)} arrays in place of {len(shapes)}")
@@ -79,11 +80,11 @@ class Boundary:
                 and array.shape == shapes[position]
                 and array.flags.carray
             ):
-                checked[position] = self._conform(position, array)
+                checked[position] = self._conform(position, array, shapes[position])
         return checked
 
-    def _conform(self, position: int, item: Any) -> Any:
-        value, dtype, shape = self._values[position], self._dtypes[position], self._shapes[position]
+    def _conform(self, position: int, item: Any, shape: CallShape) -> Any:
+        value, dtype = self._values[position], self._dtypes[position]
         found = type(item).__name__
         if isinstance(item, np.ndarray | np.generic):
             array = np.asarray(item)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,7 +29,7 @@ class Convention:
         self.result_count = len(main.outputs) - len(signature.mutated) - stateful
         self._results = [value.dtype for value in main.outputs[: self.result_count]]
         self._plain_arity = trees.plain_arity(signature)
-        # None where a plain array of that dtype is not enough to go on.
+        # None for the inputs that always take the slow path.
         self._dtypes = [
             None if v.dtype in SCALAR_DTYPES or v.dtype in BIT_DTYPES else np.dtype(v.dtype)
             for v in self._inputs
@@ -172,7 +171,7 @@ def _repeats_elements(array: Array) -> bool:
     """True of expanded tensors and sliding windows."""
     axes = [(abs(step), size) for step, size in zip(array.strides, array.shape, strict=True)]
     reach = 0
-    for step, size in sorted(axes, key=operator.itemgetter(0)):
+    for step, size in sorted(axes):
         if size > 1 and step <= reach:
             return True
         reach += step * (size - 1)
@@ -181,6 +180,6 @@ def _repeats_elements(array: Array) -> bool:
 
 def _overlap(a: Array, b: Array) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

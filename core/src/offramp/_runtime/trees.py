@@ -46,12 +46,12 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     if len(args) > len(signature.positional):
         raise mismatch(f"too many positional inputs: {len(args)}")
     given: dict[Any, Any] = dict(zip(signature.positional, args, strict=False))
-    for name in kwargs.keys() & given.keys():
-        raise mismatch(f"input {name!r} is given twice")
+    if repeated := kwargs.keys() & given.keys():
+        raise mismatch(f"input {min(repeated)!r} is given twice")
     given.update(kwargs)
+    if unknown := given.keys() - arguments.keys:
+        raise mismatch(f"the model was exported without an input {min(unknown)!r}")
     leaves: list[Any] = []
-    for unknown in given.keys() - arguments.keys:
-        raise mismatch(f"the model was exported without an input {unknown!r}")
     for key, child in zip(arguments.keys, arguments.children, strict=True):
         if key not in given and not (child.kind == "literal" and child.literal is None):
             raise mismatch(f"input {key!r} is missing")

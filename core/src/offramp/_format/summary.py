@@ -1,0 +1,79 @@
+"""A program's plan to and from its tables."""
+
+from collections.abc import Sequence
+
+from offramp._errors import FormatError
+from offramp._format import schema
+from offramp._format.values import pick
+from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal, Summary
+
+# A report spells a node out wherever the plan refers to it.
+MAX_PLAN_TEXT = 1 << 28
+
+
+def pack_summary(summary: Summary) -> schema.Summary:
+    nodes: dict[PlanNode, int] = {}
+
+    def number(node: PlanNode) -> int:
+        return nodes.setdefault(node, len(nodes))
+
+    def crossings(side: Sequence[Crossing]) -> tuple[schema.Crossing, ...]:
+        return tuple(schema.Crossing(c.id, c.type, min(c.nbytes, schema.LARGEST)) for c in side)
+
+    partitions = tuple(
+        schema.Partition(
+            p.backend,
+            tuple(map(number, p.nodes)),
+            crossings(p.inputs),
+            crossings(p.outputs),
+            p.notes,
+        )
+        for p in summary.partitions
+    )
+    refusals = tuple(schema.Refusal(number(r.node), r.backend, r.reason) for r in summary.refusals)
+    tables = tuple(
+        schema.PlanNode(n.name, n.op, n.module, n.source, min(n.flops, schema.LARGEST), n.package)
+        for n in nodes
+    )
+    report = None
+    if q := summary.quantization:
+        activations = tuple(schema.Activation(*activation) for activation in q._ranges)
+        report = schema.QuantizationReport(
+            q.scheme, q.layers, q.float_layers, q.error, q.max_error, activations
+        )
+    return schema.Summary(tables, partitions, refusals, report)
+
+
+def unpack_summary(table: schema.Summary) -> Summary:
+    nodes = [PlanNode(*node) for node in table.nodes]
+    if any(node.flops < 0 for node in nodes):
+        raise FormatError("a node of the plan has a negative cost")
+
+    def crossings(side: Sequence[schema.Crossing]) -> tuple[Crossing, ...]:
+        return tuple(Crossing(*crossing) for crossing in side)
+
+    partitions = tuple(
+        Partition(
+            p.backend,
+            pick(nodes, p.nodes, "node"),
+            crossings(p.inputs),
+            crossings(p.outputs),
+            p.notes,
+        )
+        for p in table.partitions
+    )
+    refused = pick(nodes, [refusal.node for refusal in table.refusals], "node")
+    refusals = tuple(
+        Refusal(node, r.backend, r.reason) for node, r in zip(refused, table.refusals, strict=True)
+    )
+    mentioned = [*refused, *(node for partition in partitions for node in partition.nodes)]
+    text = sum(len(s) for n in mentioned for s in (n.name, n.op, n.module, n.source, n.package))
+    if text > MAX_PLAN_TEXT:
+        raise FormatError(f"its plan is over the limit of {MAX_PLAN_TEXT:,} characters")
+    report = None
+    if q := table.quantization:
+        ranges = tuple((a.node, a.scale, a.zero_point) for a in q.activations)
+        report = QuantizationReport(
+            q.scheme, q.layers, q.float_layers, q.error, q.max_error, ranges
+        )
+    return Summary(partitions, refusals, report)
