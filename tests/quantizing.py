@@ -18,7 +18,7 @@ def ran_in_float(program):
 
 
 def assert_quantizes(function, *args, scheme, backend="xnnpack", within=0.05):
-    """Every group runs on integers, as the graph's own simulation does, and near the float model."""
+    """Every group runs on integers, like the graph's own simulation, and near the float model."""
     module = as_module(function)
     plan = offramp.partition(module, args, backends=[backend], quantize=scheme, calibration=[args])
     program = reloaded(plan.lower(simulate=True, verify=False), simulate=True, threads=1)

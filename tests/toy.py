@@ -76,7 +76,7 @@ class Runtime(RuntimeAdapter):
         graph, options = self.delegate.graph(), self.delegate.options
         known, before = dict(zip(graph.inputs, inputs, strict=True)), ""
         for op in graph.ops:
-            result = KERNELS[op.type](*(known[v] if v in known else v.data for v in op.inputs))
+            result = KERNELS[op.type](*(v.data if v.is_constant else known[v] for v in op.inputs))
             if op.type == options.wrong and options.wrong_after in ("", before):
                 result = result + 1
             known[op.outputs[0]] = np.asarray(result * (1 + options.drift), np.float32)

@@ -7,11 +7,22 @@ from offramp._errors import OfframpError
 
 if TYPE_CHECKING:
     from offramp._api import lower, partition
+    from offramp._check.compare import check
     from offramp._plugin.discovery import backend, backends
     from offramp._report.plan import Plan
     from offramp._runtime.program import Program, load
 
-__all__ = ["OfframpError", "Plan", "Program", "backend", "backends", "load", "lower", "partition"]
+__all__ = [
+    "OfframpError",
+    "Plan",
+    "Program",
+    "backend",
+    "backends",
+    "check",
+    "load",
+    "lower",
+    "partition",
+]
 
 # Each name is imported on first use, so that loading and running a file needs no torch.
 _HOMES = {
@@ -19,6 +30,7 @@ _HOMES = {
     "Program": "_runtime.program",
     "backend": "_plugin.discovery",
     "backends": "_plugin.discovery",
+    "check": "_check.compare",
     "load": "_runtime.program",
     "lower": "_api",
     "partition": "_api",

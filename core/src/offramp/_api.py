@@ -1,6 +1,6 @@
 """`partition` and `lower`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -9,7 +9,8 @@ from torch.export import ExportedProgram
 from offramp._errors import OfframpError
 from offramp._frontend.batch_norm import fold_batch_norms
 from offramp._frontend.export import export, positional_names
-from offramp._frontend.model import import_program
+from offramp._frontend.model import Model, import_program
+from offramp._ir.graph import Node
 from offramp._lowering.claims import Policy
 from offramp._lowering.exclusions import Exclusions
 from offramp._lowering.job import Job
@@ -127,6 +128,22 @@ def make_plan(
     elif calibration is not None or max_error is not None:
         raise OfframpError('calibration and max_error need a scheme: add quantize="int8"')
     excluded = Exclusions(exclude_ops, exclude_modules, model)
+    imported = prepare(model, args, kwargs, dynamic_shapes, excluded)
+    quantizer = None
+    if quantize is not None:
+        quantizer = Quantizer(imported, targets, excluded, quantize, calibration, max_error)
+    job = Job(imported, Policy(targets, host, excluded, keep_all), fallback, quantizer)
+    return Plan(job.summary, job)
+
+
+def prepare(
+    model: torch.nn.Module | ExportedProgram,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    excluded: Callable[[Node], object],
+) -> Model:
+    """The model's graph, with all folded that may be, ready for claims."""
     if not isinstance(model, ExportedProgram):
         imported = import_program(
             export(model, args, kwargs, dynamic_shapes), positional_names(model)
@@ -138,15 +155,12 @@ def make_plan(
             "an ExportedProgram already has its inputs and shapes: leave out args, kwargs and "
             "dynamic_shapes, or pass the module"
         )
-    excluded.warn_of_unused(imported.graph)
+    if isinstance(excluded, Exclusions):
+        excluded.warn_of_unused(imported.graph)
     adopt_pt2e(imported.graph)
     fold_clamps(imported.graph)
     fold_batch_norms(imported.graph, lambda node: bool(excluded(node)))
-    quantizer = None
-    if quantize is not None:
-        quantizer = Quantizer(imported, targets, excluded, quantize, calibration, max_error)
-    job = Job(imported, Policy(targets, host, excluded, keep_all), fallback, quantizer)
-    return Plan(job.summary, job)
+    return imported
 
 
 def _targets(backends: Backends) -> list[Target]:

@@ -36,7 +36,7 @@ def export(
             "training; call model.eval() first",
             stacklevel=4,
         )
-    examples = pytree.tree_map(_example, (tuple(args or ()), dict(kwargs or {})))
+    examples = pytree.tree_map(own_tensor, (tuple(args or ()), dict(kwargs or {})))
     try:
         return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
     except Exception as error:
@@ -48,7 +48,7 @@ def export(
         ) from error
 
 
-def _example(leaf: Any) -> Any:
+def own_tensor(leaf: Any) -> Any:
     """A tensor of its own: given one tensor twice, export would read both from one input."""
     if isinstance(leaf, np.ndarray):
         return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))

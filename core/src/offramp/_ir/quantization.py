@@ -34,7 +34,7 @@ class Quantization:
 
     def is_per_channel(self, axis: int) -> bool:
         """Whether the scale varies along no other axis than this. Also true per tensor."""
-        return self.scale.size == self.scale.shape[axis]
+        return bool(self.scale.size == self.scale.shape[axis])
 
     def is_same_as(self, other: Quantization) -> bool:
         """Whether both are per tensor and alike, so that moving integers between them is a copy."""
@@ -73,7 +73,7 @@ def pack_int4(integers: NDArray[Any]) -> NDArray[np.uint8]:
     A weight that two backends pack in this way is stored once.
     """
     shifted = (integers + 8).astype(np.uint8)
-    return shifted[..., 0::2] | (shifted[..., 1::2] << 4)
+    return np.asarray(shifted[..., 0::2] | (shifted[..., 1::2] << 4))
 
 
 def unpack_int4(packed: NDArray[np.uint8]) -> NDArray[np.int8]:

@@ -1,6 +1,6 @@
 """What runs where, and why: the data of a plan, which is saved with its program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class QuantizationReport:
     float_layers: tuple[str, ...]
     error: float | None
     max_error: float | None
+    # Each calibrated activation's node, scale and zero point, so that `check` can redo the work.
+    _ranges: tuple[tuple[str, float, int], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from offramp._errors import Refused
@@ -18,7 +20,7 @@ from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Where
 from offramp._lowering.recording import Claim, Target, claim_node, fallback_claim
 from offramp._plugin.discovery import HOST
-from offramp._quantize.groups import Groups, in_float
+from offramp._quantize.groups import IN_FLOAT, Groups, in_float
 from offramp._quantize.nodes import quantization_view
 from offramp._runtime.interpreter import sizes_in
 
@@ -51,6 +53,19 @@ class _Attempt:
     on_host: set[Value] = field(default_factory=set)
     chain: set[Value] = field(default_factory=set)
     replaced: dict[Value, Value] = field(default_factory=dict)
+
+    @contextmanager
+    def on_trial(self, target: Target) -> Iterator[_Attempt]:
+        """The same attempt for another backend. If that refuses, what it added is taken back."""
+        claimed, replaced = len(self.claims), len(self.replaced)
+        try:
+            yield dataclasses.replace(self, target=target)
+        except Refused:
+            while len(self.claims) > claimed:
+                self.claims.popitem()
+            while len(self.replaced) > replaced:
+                self.replaced.popitem()
+            raise
 
 
 class Claimer:
@@ -96,14 +111,13 @@ class Claimer:
         self._on_host.update(values)
         self._chain.update(filter(_is_discrete, values))
 
-    def _rewired(self, node: Node, replaced: dict[Value, Value]) -> Node | None:
+    def _rewired(self, node: Node, replaced: MutableMapping[Value, Value]) -> Node | None:
         """The node on the values that now stand for its operands, unless it has become needless."""
         if any(value in replaced for value in node.values()):
             node = dataclasses.replace(node, args=replace_values(node.args, replaced))
             if not node.operands() and not isinstance(folded := self._assembler.add(node), Node):
-                replaced |= {
-                    old: new for old, new in zip(node.outputs, folded, strict=True) if old and new
-                }
+                pairs = zip(node.outputs, folded, strict=True)
+                replaced.update((old, new) for old, new in pairs if old and new)
                 return None
         if not self.policy.keep_all and (same := same_operand(node)):
             replaced[node.results()[0]] = same[0]
@@ -134,7 +148,7 @@ class Claimer:
                     self.refusals.append((node, target.name, str(refusal)))
                 continue
             if in_floats and integer:
-                self.refusals.append((node, target.name, f"ran in float: {in_floats}"))
+                self.refusals.append((node, target.name, IN_FLOAT + in_floats))
             self._claims |= attempt.claims
             self._replaced |= attempt.replaced
             self._on_host |= attempt.on_host
@@ -202,51 +216,39 @@ class Claimer:
     def _take_piece(self, piece: Node, attempt: _Attempt, ancestors: tuple[Hashable, ...]) -> None:
         # Pieces are shared: many layers make the same additive mask from one bool mask.
         first = piece.results()[0]
-        if (
-            piece in self._claims
-            or piece in attempt.claims
-            or self._current(first, attempt) is not first
-        ):
+        taken = piece in self._claims or piece in attempt.claims
+        if taken or self._current(first, attempt) is not first:
             return
-        stand_ins = {
-            v: self._current(v, attempt)
-            for v in piece.values()
-            if self._current(v, attempt) is not v
-        }
-        node = self._rewired(piece, stand_ins)
-        attempt.replaced |= {
-            value: stand_ins[value] for value in piece.results() if value in stand_ins
-        }
+        node = self._rewired(piece, ChainMap(attempt.replaced, self._replaced))
         if node is None:
             return
-
-        def in_chain(value: Value) -> bool:
-            return value in self._chain or value in attempt.chain
-
-        owners = [attempt.target]
-        if attempt.target.name != HOST:
-            free = all(v in self._on_host or v in attempt.on_host for v in node.operands())
-            masks = all(map(in_chain, node.operands())) or _is_discrete(first)
-            if self._belongs_to_host(node, in_chain):
-                owners.insert(0, self.policy.host)
-            elif free and masks:
-                owners.append(self.policy.host)
         reasons = {}
-        for owner in owners:
-            trial = dataclasses.replace(attempt, target=owner)
-            sizes = len(attempt.claims), len(attempt.replaced)
+        for owner in self._owners_of_piece(node, attempt):
             try:
-                self._take(node, trial, ancestors)
+                with attempt.on_trial(owner) as trial:
+                    self._take(node, trial, ancestors)
             except Refused as refusal:
                 reasons[owner.name] = refusal
-                for table, size in zip((attempt.claims, attempt.replaced), sizes, strict=True):
-                    while len(table) > size:
-                        table.popitem()
                 continue
             if node in attempt.claims:
                 attempt.claims[piece] = attempt.claims.pop(node)
             return
         raise reasons[attempt.target.name]
+
+    def _owners_of_piece(self, node: Node, attempt: _Attempt) -> list[Target]:
+        """The attempt's backend, and `host` for a mask that does not wait for the engine."""
+
+        def in_chain(value: Value) -> bool:
+            return value in self._chain or value in attempt.chain
+
+        if attempt.target.name == HOST:
+            return [attempt.target]
+        if self._belongs_to_host(node, in_chain):
+            return [self.policy.host, attempt.target]
+        operands = node.operands()
+        free = all(value in self._on_host or value in attempt.on_host for value in operands)
+        is_mask = all(map(in_chain, operands)) or _is_discrete(node.results()[0])
+        return [attempt.target, self.policy.host] if free and is_mask else [attempt.target]
 
     def _accept(self, claim: Claim, attempt: _Attempt) -> None:
         attempt.claims[claim.node] = claim

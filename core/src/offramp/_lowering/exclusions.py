@@ -78,7 +78,7 @@ class Exclusions:
                 if not any(names(name, node) for node in _nodes(graph)):
                     warnings.warn(
                         f"{argument}: {name!r} matches no node; the plan has each op and module",
-                        stacklevel=4,
+                        stacklevel=5,
                     )
 
 

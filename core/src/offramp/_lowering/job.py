@@ -16,7 +16,7 @@ from offramp._lowering.partitioner import Part, Region, partition_graph
 from offramp._lowering.recording import Claim, Target
 from offramp._lowering.reference import reference_values
 from offramp._lowering.summarize import summarize
-from offramp._lowering.veto import Examiner
+from offramp._lowering.veto import Examiner, Fault
 from offramp._plugin.discovery import HOST, TORCH, plugin
 from offramp._quantize.quantizer import Quantizer
 
@@ -36,7 +36,8 @@ class Job:
         self.region, self.summary = self._partition(self.policy)
 
     def _reported(self, summary: Summary) -> Summary:
-        return dataclasses.replace(summary, quantization=self.quantizer and self.quantizer.report())
+        report = self.quantizer.report() if self.quantizer else None
+        return dataclasses.replace(summary, quantization=report)
 
     def _partition(self, policy: Policy) -> tuple[Region, Summary]:
         region = partition_graph(self.model.graph, policy, self.model.sizes)
@@ -62,7 +63,7 @@ class Job:
             attempt = _Build(self, region, verify)
             if not attempt.vetoes:
                 return attempt.executable()
-            vetoes = {(c.root.origin.name, c.backend): why for c, why in attempt.vetoes.items()}
+            vetoes = {(c.root.origin.name, c.backend): f.reason for c, f in attempt.vetoes.items()}
             policy = dataclasses.replace(policy, vetoes={**policy.vetoes, **vetoes})
             region, _ = self._partition(policy)
 
@@ -75,7 +76,7 @@ class _Build:
         self.weights = Weights()
         self.steps: dict[Part, Step] = {}
         self.notes: dict[Part, list[str]] = {}
-        self.vetoes: dict[Claim, str] = {}
+        self.vetoes: dict[Claim, Fault] = {}
         self._reference: Mapping[Value, Any] | None = None
         for index, part in enumerate(region.partitions()):
             self._build(part, job.targets[part.backend], index)

@@ -34,7 +34,7 @@ def schedule(claims: Sequence[Claim], vendors: Sequence[str]) -> list[list[Claim
             queues[claim.backend].append(i)
     partitions = []
     while queue := next((queue for queue in queues.values() if queue), None):
-        partition = []
+        partition: list[Claim] = []
         while queue and not (partition and partition[0].backend == CONTROL):
             i = heapq.heappop(queue)
             partition.append(claims[i])

@@ -1,7 +1,9 @@
 """Compares partitions with PyTorch, and narrows a failure down to the nodes at fault."""
 
+import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,18 @@ _GROSS = 20
 _FEW = 4
 # Floats beyond this only ever mean "masked", and an engine of less range may saturate them.
 _MASKED = 1e30
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One claim that is wrong alone, or a run of them that is wrong only together."""
+
+    claims: Sequence[Claim]
+    reason: str
+
+
+def _blamed(claims: Sequence[Claim], reason: str) -> dict[Claim, Fault]:
+    return dict.fromkeys(claims, Fault(claims, reason))
 
 
 class Examiner:
@@ -53,7 +67,9 @@ class Examiner:
         if self.reference is None:
             return 0.0
         plugin, reference = self.target.plugin, self.reference
-        inputs = [np.require(from_torch(v, reference[v]), requirements="CA") for v in step.inputs]
+        inputs = [
+            np.require(from_torch(v, reference[v]), requirements=["C", "A"]) for v in step.inputs
+        ]
         with blame(plugin.package, "running a partition"):
             adapter = open_step(
                 step, weights, settings_for(plugin, torch.get_num_threads(), True, {})
@@ -111,7 +127,7 @@ class Examiner:
                 self._tried[span] = math.inf, str(failure)
         return self._tried[span]
 
-    def culprits(self, failure: EngineError | float) -> dict[Claim, str]:
+    def culprits(self, failure: EngineError | float) -> dict[Claim, Fault]:
         """The claims at fault for the whole partition's failure or error, each with the reason."""
         whole = range(len(self.part.claims))
         if len(whole) > 1:
@@ -122,15 +138,26 @@ class Examiner:
             )
         found = self._search(whole)
         if not found and isinstance(failure, EngineError):
-            return dict.fromkeys(self.part.claims, str(failure))
+            return _blamed(self.part.claims, str(failure))
         return found
 
-    def _search(self, span: range) -> dict[Claim, str]:
+    def first_to_drift(self) -> Claim:
+        """Where the rounding of all the claims up to it passes the tolerance."""
+        ends = range(1, len(self.part.claims))
+        position = bisect.bisect(
+            ends, False, key=lambda n: self._trial(range(n))[0] > self.tolerance
+        )
+        return self.part.claims[position]
+
+    def whole_error(self) -> float:
+        return self._trial(range(len(self.part.claims)))[0]
+
+    def _search(self, span: range) -> dict[Claim, Fault]:
         error, reason = self._trial(span)
         if error <= self.tolerance:
             return {}
         if len(span) == 1:
-            return {self.part.claims[span.start]: self._out_of_range(span) or reason}
+            return _blamed([self.part.claims[span.start]], self._out_of_range(span) or reason)
         middle = len(span) // 2
         found = self._search(span[:middle]) | self._search(span[middle:])
         if found or error <= _GROSS * self.tolerance:
@@ -143,7 +170,7 @@ class Examiner:
         exact = all(is_float(value.dtype) for claim in claims for value in claim.results)
         if reason.startswith("verify") and (len(span) > _FEW or not exact):
             return {}
-        return dict.fromkeys(claims, self._out_of_range(span) or reason)
+        return _blamed(claims, self._out_of_range(span) or reason)
 
     @staticmethod
     def _shrunk(span: range, fails: Callable[[range], bool]) -> range:

@@ -65,6 +65,15 @@ class RunSettings:
     shared: dict[str, Any]
 
 
+@dataclass(frozen=True, kw_only=True)
+class OpTime:
+    """How long an engine spent on one of its operations. `origin` is the `Op.origin` it serves."""
+
+    type: str
+    origin: str
+    seconds: float
+
+
 class RuntimeAdapter:
     """Runs one partition. It is made before the first call, and again in a forked child.
 
@@ -83,6 +92,10 @@ class RuntimeAdapter:
         `sizes` gives `evaluate` the value of each dynamic size.
         """
         raise NotImplementedError
+
+    def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
+        """Optional. Run once more, and give the engine's time for each operation, in order."""
+        return ()
 
     def close(self) -> None:
         """Release what the engine holds. It is called at most once, in the process that loaded."""

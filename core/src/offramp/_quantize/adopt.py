@@ -72,7 +72,7 @@ def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
     x, result = node.args["input"], node.results()[0]
     if _kind(node) == "quantize":
         result.quantization = _static(node, result) if x.dtype == "float32" else None
-        return result.quantization and quantize_node(x, result, node.origin)
+        return quantize_node(x, result, node.origin) if result.quantization else None
     if result.dtype != "float32":
         return None
     how = _static(node, x)

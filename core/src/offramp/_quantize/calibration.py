@@ -1,5 +1,6 @@
 """The user's calibration data, checked as a call's arguments would be."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,18 @@ class Batch:
     sizes: Mapping[str, int]
 
 
+def batch_of(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
+    """A copy of one call's arguments: a data loader may fill the same tensors again."""
+    graph = model.graph
+    block = Block(tuple(graph.inputs), tuple(graph.outputs), ())
+    convention = Convention(
+        Executable(model.signature, block, model.state, Weights(), Summary((), ()))
+    )
+    arrays, sizes, _ = convention.arrays(convention.leaves(args, kwargs))
+    arrays = [*map(copy.copy, arrays), *(value.data for value in model.state.values())]
+    return Batch(list(map(to_torch, graph.inputs, arrays)), sizes)
+
+
 def read_batches(model: Model, calibration: Iterable[Any] | None, needed_for: str) -> list[Batch]:
     """Each item is a tuple of positional arguments, or a dict of keyword ones."""
     if (
@@ -34,11 +47,6 @@ def read_batches(model: Model, calibration: Iterable[Any] | None, needed_for: st
         or not isinstance(calibration, Iterable)
     ):
         raise OfframpError(f"{needed_for} needs an iterable of argument tuples, {_EXAMPLE}")
-    graph = model.graph
-    block = Block(tuple(graph.inputs), tuple(graph.outputs), ())
-    convention = Convention(
-        Executable(model.signature, block, model.state, Weights(), Summary((), ()))
-    )
     batches = []
     for position, item in enumerate(calibration):
         if not isinstance(item, tuple | list | Mapping):
@@ -48,15 +56,11 @@ def read_batches(model: Model, calibration: Iterable[Any] | None, needed_for: st
             )
         args, kwargs = ((), item) if isinstance(item, Mapping) else (item, {})
         try:
-            arrays, sizes, _ = convention.arrays(convention.leaves(args, kwargs))
+            batches.append(batch_of(model, args, kwargs))
         except InputError as error:
             raise InputError(
                 f"calibration item {position} does not fit the model: {error}"
             ) from None
-        # A data loader may fill the same tensor again for its next item.
-        arrays = [a.copy() if hasattr(a, "copy") else a for a in arrays]
-        arrays += [value.data for value in model.state.values()]
-        batches.append(Batch(list(map(to_torch, graph.inputs, arrays)), sizes))
     if not batches:
         raise OfframpError(
             f"calibration is empty; {needed_for} needs at least one item, {_EXAMPLE}"

@@ -15,6 +15,9 @@ from offramp._ir.views.elementwise import Clamp
 from offramp._ir.views.layers import Conv, Linear
 from offramp._quantize.nodes import DEQUANTIZE, DYNAMIC, QUANTIZE, quantize_node, within
 
+# How a refusal begins when the node stayed on the backend, but without its integer kernel.
+IN_FLOAT = "ran in float: "
+
 
 def fold_clamps(graph: Graph) -> None:
     """Rounding is monotonic, so a clamp before it is a narrower range of integers after it."""

@@ -38,6 +38,14 @@ def check_request(targets: Sequence[Target], name: str, budget: float | None) ->
         raise OfframpError(f"max_error must be a positive number, such as 0.02, not {budget!r}")
 
 
+def value_names(graph: Graph) -> dict[Value, str]:
+    """Names that are the same in every import of one model."""
+    names = {value: f"input {position}" for position, value in enumerate(graph.inputs)}
+    for node in graph.nodes:
+        names |= {v: f"{node.origin.name} {i}" for i, v in enumerate(node.outputs) if v is not None}
+    return names
+
+
 class Quantizer:
     """Holds the float model, and the quantized `model` that is current."""
 
@@ -80,9 +88,12 @@ class Quantizer:
 
     def report(self) -> QuantizationReport:
         kept = tuple(node.origin.name for node in self._ranked[: self._kept])
-        return QuantizationReport(
-            self._name, len(self._ranked) - len(kept), kept, self.error, self.budget
+        names = value_names(self._float.graph)
+        ranges = tuple(
+            (names[v], how.scale.item(), how.zero_point.item()) for v, how in self._ranges.items()
         )
+        layers = len(self._ranked) - len(kept)
+        return QuantizationReport(self._name, layers, kept, self.error, self.budget, ranges)
 
     def _graph(self, layers: Sequence[Node]) -> Graph:
         return self._rewriter.rewrite(set(layers), self._ranges)

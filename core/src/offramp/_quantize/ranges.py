@@ -11,6 +11,14 @@ _BINS = 2048
 _CANDIDATES = 24
 
 
+def per_tensor(scale: float, zero_point: int, dtype: str, rank: int) -> Quantization:
+    return Quantization(
+        scale=np.full((1,) * rank, scale, np.float32),
+        zero_point=np.full((1,) * rank, zero_point, np.int32),
+        bits=np.iinfo(dtype).bits,
+    )
+
+
 class Observer:
     """A histogram of one activation, in memory that does not grow with the data."""
 
@@ -55,8 +63,4 @@ class Observer:
         low, high = ranges[errors.argmin()].tolist()
         scale = max((high - low) / steps, 1e-9)
         zero_point = min(limits.min + round(-low / scale), limits.max)
-        return Quantization(
-            scale=np.full((1,) * rank, scale, np.float32),
-            zero_point=np.full((1,) * rank, zero_point, np.int32),
-            bits=limits.bits,
-        )
+        return per_tensor(scale, zero_point, dtype, rank)

@@ -96,5 +96,5 @@ class Plan:
 
 def _plain(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
-        return {name: _plain(field) for name, field in vars(item).items()}
+        return {name: _plain(field) for name, field in vars(item).items() if name[0] != "_"}
     return [_plain(entry) for entry in item] if isinstance(item, tuple) else item

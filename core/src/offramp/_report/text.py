@@ -88,7 +88,7 @@ def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="    ", max_lines=2)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """Names from the user's model cannot move the cursor or break the layout."""
     printable = "".join(char if char.isprintable() else " " for char in text[: _WIDTH + 1])
     return printable if len(printable) <= _WIDTH else f"{printable[: _WIDTH - 3]}..."
@@ -102,4 +102,4 @@ def render(summary: Summary, shares: Mapping[str, float], engines: Mapping[str, 
     lines += _quantization(summary)
     if summary.refusals:
         lines += ["Refusals, costliest first:", *_refusals(summary.refusals)]
-    return "\n".join(map(_one_line, lines))
+    return "\n".join(map(one_line, lines))

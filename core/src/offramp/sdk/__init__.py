@@ -10,7 +10,7 @@ from offramp._ir.weights import Weights
 from offramp._plugin.backend import Availability, Backend, Scheme
 from offramp._plugin.builder import Builder
 from offramp._plugin.child import ChildProcess
-from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter, Serializer
+from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
 from offramp._plugin.hookspecs import hookimpl
 from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
 from offramp.sdk import ops
@@ -30,6 +30,7 @@ __all__ = [
     "NodeVisitor",
     "OfframpError",
     "Op",
+    "OpTime",
     "Quantization",
     "Refused",
     "RunSettings",

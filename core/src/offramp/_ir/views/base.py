@@ -61,13 +61,22 @@ class View:
 class Window(View):
     """A view whose `stride`, `padding` and `dilation` have one entry per spatial axis.
 
-    These count as at their default when all their entries are.
+    One that is left out is filled with entries that change nothing, and those are its default.
     """
 
+    def __post_init__(self) -> None:
+        for name, default in self._defaults.items():
+            if default == () and not self.__dict__[name]:
+                self.__dict__[name] = self._neutral(name)
+
+    def _neutral(self, name: str) -> tuple[Any, ...]:
+        pairs = name == "padding" and "weight" in self.__dict__
+        entry = (0, 0) if pairs else 0 if name.endswith("padding") else 1
+        return (entry,) * (len(self.__dict__["input"].shape) - 2)
+
     def _is_default(self, name: str) -> bool:
-        neutral = {"stride": (1,), "dilation": (1,), "padding": ((0, 0), 0), "output_padding": (0,)}
-        if name in neutral and self._defaults[name] == ():
-            return all(entry in neutral[name] for entry in self.__dict__[name])
+        if self._defaults[name] == ():
+            return tuple(self.__dict__[name]) == self._neutral(name)
         return super()._is_default(name)
 
 

@@ -1,0 +1,1 @@
+"""`offramp.check`: compares a program with its model, and finds where they part."""

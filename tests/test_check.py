@@ -1,0 +1,141 @@
+"""`offramp.check` names the first wrong node, and tells a fault from rounding."""
+
+import copy
+import functools
+import json
+
+import pytest
+import torch
+from importlib_metadata import EntryPoint
+from torch import nn, randn
+
+import offramp
+from cases import net
+from offramp._plugin import discovery
+from support import as_module, assert_close, reloaded
+from toy import toy_installed  # noqa: F401
+
+
+class Wave(nn.Module):
+    def forward(self, x):
+        return x.cos()
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), Wave(), nn.Linear(8, 4)).eval()
+
+
+def on_toy(module, x, **options):
+    return reloaded(offramp.lower(module, (x,), backends=[offramp.backend("toy", **options)]))
+
+
+def test_a_right_program_is_ok():
+    x = randn(2, 8)
+    report = offramp.check(model(), on_toy(model(), x), (x,))
+    assert report.ok and report.node is None and str(report).startswith("OK")
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_wrong_op_is_named_with_its_reproducer_and_exclusion(exported, tmp_path):
+    x = randn(2, 8)
+    source = torch.export.export(model(), (x,)) if exported else model()
+    report = offramp.check(
+        source, on_toy(model(), x, wrong="cos"), (x,), reproducer=tmp_path / "é x.pt2"
+    )
+    assert (report.ok, report.cause, report.backend) == (False, "wrong op", "toy")
+    assert (report.node.op, report.node.module) == ("aten.cos.default", "2")
+    assert "exclude_modules=['2']" in str(report) and "return x.cos()" in str(report)
+    assert json.loads(json.dumps(report.to_dict()))["node"]["name"] == "cos"
+
+    faulty = [offramp.backend("toy", wrong="cos")]
+    assert offramp.check(
+        model(), offramp.lower(model(), (x,), backends=faulty, **report.exclusion), (x,)
+    ).ok
+    alone = torch.export.load(report.reproducer)
+    program = offramp.lower(alone, backends=faulty)
+    assert [node.op for node in program.plan.partitions[0].nodes] == ["aten.cos.default"]
+    assert not offramp.check(
+        alone, program, *alone.example_inputs, reproducer=tmp_path / "again.pt2"
+    ).ok
+
+
+def test_rounding_that_builds_up_is_told_from_a_wrong_op():
+    def scaled(x):
+        for _ in range(10):
+            x = x * 1.5
+        return x
+
+    module, x = as_module(scaled), randn(5)
+    report = offramp.check(module, on_toy(module, x, drift=3e-4), (x,))
+    assert (report.cause, report.node.name, report.reproducer) == ("rounding", "mul_3", None)
+
+
+def test_a_program_of_other_weights_is_said_to_be_so():
+    x, changed = randn(2, 8), model()
+    changed[0].weight.data += 1
+    assert offramp.check(changed, on_toy(model(), x), (x,)).cause == "another model"
+
+
+def test_a_dynamic_program_is_checked_at_another_size():
+    shapes, backends = ({0: torch.export.Dim("n")},), ["xnnpack"]
+    program = offramp.lower(model(), (randn(2, 8),), backends=backends, dynamic_shapes=shapes)
+    assert offramp.check(model(), program, (randn(5, 8),)).ok
+    report = offramp.check(model(), program, (randn(5, 8),), tolerance=-1)
+    assert report.cause == "rounding" and "amplifies" in report.detail
+
+
+def test_checking_changes_no_state_input_or_generator():
+    def forward(m, x):
+        m.total.add_(x.mul_(2))
+        return m.total.sin() + torch.rand(3)
+
+    module, x = net(forward, total=torch.ones(3)).eval(), randn(3)
+    program = offramp.lower(module, (x,), backends=["xnnpack"])
+    before = copy.deepcopy((module.total, x, torch.get_rng_state()))
+    assert offramp.check(module, program, (x,)).ok and offramp.check(module, program, (x,)).ok
+    assert_close((module.total, x, torch.get_rng_state()), before, 0)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic"])
+def test_a_quantized_program_gets_the_error_of_each_layer(scheme):
+    module, x = model(), randn(64, 8)
+    program = reloaded(
+        offramp.lower(module, (x,), backends=["xnnpack"], quantize=scheme, calibration=[(x,)])
+    )
+    report = offramp.check(module, program, (x,))
+    assert report.ok and [layer.node.module for layer in report.layers] == ["0", "3"]
+    assert all(1e-4 < layer.alone < 0.03 for layer in report.layers)
+    strict = offramp.check(module, program, (x,), tolerance=1e-5)
+    assert strict.cause == "quantization" and "2 quantized layers" in str(strict)
+
+
+def test_bad_arguments():
+    x = randn(2, 8)
+    program = on_toy(model(), x)
+    with pytest.raises(offramp.OfframpError, match="model, then its Program"):
+        offramp.check(program, model(), (x,))
+    with pytest.raises(offramp.OfframpError, match="tuple"):
+        offramp.check(model(), program, x)
+    with pytest.raises(offramp.OfframpError, match="cannot write the reproducer"):
+        offramp.check(
+            model(), on_toy(model(), x, wrong="cos"), (x,), reproducer="no/such/folder.pt2"
+        )
+
+
+@pytest.mark.slow
+def test_a_planted_bug_is_found_in_resnet50(monkeypatch, tmp_path):
+    from reference_models import MODELS
+
+    planted = EntryPoint("xnnpack", "planted_bug", discovery.EXTENSIONS)
+    entries = [*discovery._entry_points(), planted]
+    monkeypatch.setattr(discovery, "_entry_points", lambda: entries)
+    monkeypatch.setattr(discovery, "plugin", functools.cache(discovery.plugin.__wrapped__))
+    module, args = MODELS["resnet50"]()
+    program = offramp.lower(module, args, backends=["xnnpack"])
+    report = offramp.check(module, program, args, reproducer=tmp_path / "node.pt2")
+    assert report.cause == "wrong op"
+    assert report.node.module.endswith("stages.2.layers.0.layer.1.convolution")
+    assert offramp.check(
+        module, offramp.lower(module, args, backends=["xnnpack"], **report.exclusion), args
+    ).ok
