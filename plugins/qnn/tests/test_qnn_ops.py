@@ -89,6 +89,10 @@ def test_reductions(shape):
     lowers(reductions, randn(shape) + 1)
 
 
+def test_softmax_of_logits_far_from_zero():
+    lowers(lambda x: (x.softmax(-1), x.log_softmax(-1)), torch.randint(198, 203, (3, 5)).float())
+
+
 def test_products():
     linear = nn.Linear(6, 3).requires_grad_(False)
 
@@ -136,6 +140,7 @@ def test_movement():
             [F.pad(x, (1, 2, 2, 0), mode) for mode in ("constant", "reflect", "replicate")],
             [F.pad(x[..., :n], (0, 2, 2, 1), value=1.5) for n in (3, 5, 6)],
             [torch.cat([x] * n + [torch.zeros(2, 4, 5, n)], -1).relu() for n in (1, 2)],
+            x.slice_scatter(x[:, :, :2], 2, 1, 5, 2),
             F.pixel_shuffle(x, 2),
             F.prelu(x, torch.tensor([0.1, -2, 3, 0.5])),
             [F.interpolate(x, size) for size in ((10, 18), (7, 4))],

@@ -30,6 +30,9 @@ def target(options: QnnOptions) -> worker.Target:
 
 def validate(op: Op, options: QnnOptions) -> str | None:
     """The validator's reason to reject `op`. Without a working library there is no opinion."""
+    # Half of all ops are float copies, which it always accepts.
+    if op.type == "Reshape" and op.inputs[0].dtype == "float32":
+        return None
 
     def types(values: tuple[Value, ...]) -> tuple[_Type, ...]:
         return tuple(

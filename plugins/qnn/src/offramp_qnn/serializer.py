@@ -5,8 +5,7 @@ import functools
 
 import numpy as np
 
-from offramp.sdk import Serializer, Subgraph, Value, Weights
-from offramp_qnn.options import LARGEST
+from offramp.sdk import Array, Serializer, Subgraph, Value, Weights
 
 
 class QnnSerializer(Serializer):
@@ -24,6 +23,9 @@ class QnnSerializer(Serializer):
 def _narrowed(value: Value) -> Value:
     if not value.is_constant or value.dtype != "float32" or value.rank < 2:
         return value
-    return Value(
-        "float16", value.shape, lambda: np.clip(value.data, -LARGEST, LARGEST).astype(np.float16)
-    )
+
+    @np.errstate(over="ignore")  # A mask becomes infinite, which the compiler saturates.
+    def narrow() -> Array:
+        return value.data.astype(np.float16)
+
+    return Value("float16", value.shape, narrow)

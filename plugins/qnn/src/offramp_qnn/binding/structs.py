@@ -105,7 +105,7 @@ def _encode(how: Quantization | None) -> abi.Quantization:
     if how is None:
         return abi.Quantization(abi.UNDEFINED, abi.UNDEFINED)
     scales, zeros = np.broadcast_arrays(how.scale, how.zero_point)
-    entries = [(float(s), -int(zero)) for s, zero in zip(scales.flat, zeros.flat, strict=True)]
+    entries = [abi.ScaleOffset(s, -zero) for s, zero in zip(scales.flat, zeros.flat, strict=True)]
     if how.is_per_tensor:
         return abi.Quantization(1, False, abi.Encoding(per_tensor=entries[0]))
     table = (abi.ScaleOffset * len(entries))(*entries)

@@ -1,12 +1,17 @@
 """Shape ops, padding and look-ups."""
 
+from typing import Literal
+
 import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
 from offramp_qnn.visitors.emit import dims, elementwise, require_float
 
-_NUMPY_PAD_MODES = {"reflect": "reflect", "replicate": "edge"}
+_NUMPY_PAD_MODES: dict[str, Literal["reflect", "edge"]] = {
+    "reflect": "reflect",
+    "replicate": "edge",
+}
 _CHANNELS_SLOWEST = 1
 
 
@@ -38,6 +43,25 @@ def slice_(node: ops.Slice, graph: Builder) -> None:
     require_float(graph, node.input)
     kept = emit.every(node.step, dims(node.output)[node.axis], int(node.start))
     emit.strided_slice(graph, node.input, {node.axis: kept}, node.output)
+
+
+@register_node_visitor
+def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
+    """Join the source on behind the input, and pick each position from the one or the other."""
+    require_float(graph, node.input)
+    emit.require_in_range(graph, node.input, node.source)
+    axis, shape = node.axis, list(dims(node.input))
+    size, count = shape[axis], dims(node.source)[axis]
+    shape[axis] += count
+    joined = graph.value(shape, node.input.dtype)
+    graph.visit(ops.Concat(inputs=(node.input, node.source), axis=axis, output=joined))
+    picks = np.arange(size)
+    picks[emit.every(node.step, count, int(node.start))] = size + np.arange(count)
+    graph.visit(
+        ops.Gather(
+            input=joined, indices=graph.constant(picks, "int32"), axis=axis, output=node.output
+        )
+    )
 
 
 @register_node_visitor
