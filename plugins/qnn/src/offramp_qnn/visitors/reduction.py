@@ -50,9 +50,8 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
     swap, last = list(range(x.rank)), x.rank - 1
     swap[axis], swap[last] = last, axis
     x = graph.permute(x, swap)
-    if node.log:
-        # The native op loses digits when the logits are far from zero.
-        peak = graph.emit("ReduceMax", [x], (*x.shape[:-1], 1), axes=(last,), keep_dims=True)
-        x = emit.elementwise(graph, "Subtract", x, peak)
+    # They also lose digits when the logits are far from zero.
+    peak = graph.emit("ReduceMax", [x], (*x.shape[:-1], 1), axes=(last,), keep_dims=True)
+    x = emit.elementwise(graph, "Subtract", x, peak)
     result = graph.emit("LogSoftmax" if node.log else "Softmax", [x], x.shape, axis=last)
     emit.copy(graph, graph.permute(result, swap), node.output)
