@@ -70,11 +70,22 @@ def _gather_elements(out: Result, x: Array, indices: Array, *, axis: int) -> Arr
     return np.take_along_axis(x[corner], indices, axis).reshape(out.shape)
 
 
+def _to_update(x: Array, in_place: bool) -> Array:
+    """The initial state is a read-only weight, so the first call works on a copy."""
+    return x if in_place and x.flags.writeable else x.copy()
+
+
 def _index_put(
-    out: Result, x: Array, values: Array, *indices: Array, axes: tuple[int, ...], accumulate: bool
+    out: Result,
+    x: Array,
+    values: Array,
+    *indices: Array,
+    axes: tuple[int, ...],
+    accumulate: bool,
+    in_place: bool = False,
 ) -> Array:
     subscript = _subscript(x, axes, indices)
-    result = x.copy()
+    result = _to_update(x, in_place)
     if accumulate:
         np.add.at(result, subscript, values)
     else:
@@ -83,9 +94,16 @@ def _index_put(
 
 
 def _slice_scatter(
-    out: Result, x: Array, source: Array, *, axis: int, start: int, step: int
+    out: Result,
+    x: Array,
+    source: Array,
+    *,
+    axis: int,
+    start: int,
+    step: int,
+    in_place: bool = False,
 ) -> Array:
-    result = x.copy()
+    result = _to_update(x, in_place)
     _along(result, axis, start, source.shape[axis], step)[...] = source
     return result
 

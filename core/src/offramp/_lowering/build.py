@@ -1,16 +1,17 @@
 """Serializes and compiles partitions."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from offramp._errors import PluginError
 from offramp._ir.executable import Compiled, Step
 from offramp._ir.values import Value
 from offramp._ir.weights import Weights
+from offramp._lowering.in_place import update_in_place
 from offramp._lowering.link import link
 from offramp._lowering.recording import Claim, Target
 from offramp._plugin.delegate import Delegate
-from offramp._plugin.discovery import blame
+from offramp._plugin.discovery import HOST, blame
 
 
 def build_step(
@@ -19,10 +20,16 @@ def build_step(
     target: Target,
     weights: Weights,
     index: int = 0,
+    states: Mapping[Value, Value] | None = None,
 ) -> tuple[Step, list[str]]:
-    """The claims as one step, and what the plan should say of it. May raise `EngineError`."""
+    """The claims as one step, and what the plan should say of it. May raise `EngineError`.
+
+    `states` are those that may be overwritten with their next values.
+    """
     plugin = target.plugin
     graph = link(claims, outputs, target)
+    if states and target.name == HOST:
+        graph = update_in_place(graph, states)
     with blame(plugin.package, "serializing a partition"):
         payload = plugin.serializer(target.options).serialize(graph, weights)
     if not isinstance(payload, bytes):

@@ -12,6 +12,7 @@ from offramp._ir.values import Value
 from offramp._ir.weights import Weights
 from offramp._lowering.build import build_step
 from offramp._lowering.claims import Policy
+from offramp._lowering.in_place import overwritable
 from offramp._lowering.partitioner import Part, Region, partition_graph
 from offramp._lowering.recording import Claim, Target
 from offramp._lowering.reference import reference_values
@@ -74,6 +75,7 @@ class _Build:
     def __init__(self, job: Job, region: Region, verify: bool | None) -> None:
         self.model, self.region, self.verify = job.model, region, verify
         self.weights = Weights()
+        self._states = overwritable(region, len(self.model.state))
         self.steps: dict[Part, Step] = {}
         self.notes: dict[Part, list[str]] = {}
         self.vetoes: dict[Claim, Fault] = {}
@@ -86,7 +88,7 @@ class _Build:
         examiner = Examiner(part, target, self._values_to_verify(part, target), self.model.sizes)
         try:
             self.steps[part], said = build_step(
-                part.claims, part.outputs, target, self.weights, index
+                part.claims, part.outputs, target, self.weights, index, self._states
             )
             notes += said
             error = examiner.error_of(self.steps[part], self.weights)

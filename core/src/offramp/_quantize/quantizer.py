@@ -1,5 +1,6 @@
 """`quantize=`: calibrates, and keeps the most sensitive layers in float until a budget holds."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -128,7 +129,8 @@ class Quantizer:
         outputs, session = executable.main.outputs, Session(executable, None, False)
 
         def results(batch: Batch) -> list[Any]:
-            arrays = list(map(from_torch, executable.main.inputs, batch.inputs))
+            # A cache is updated in place, and the batch holds the model's own.
+            arrays = list(map(copy.copy, map(from_torch, executable.main.inputs, batch.inputs)))
             return list(
                 map(to_torch, outputs, (session.run or session.open())(arrays, batch.sizes))
             )

@@ -84,7 +84,7 @@ class Program:
     def _run_and_update(
         self, leaves: Sequence[Any], arrays: list[Any], sizes: Mapping[str, int], updated: Boundary
     ) -> list[Any]:
-        """Nothing changes until every step has succeeded."""
+        """Nothing changes until every step has succeeded, but a cache that is updated in place."""
         convention, session = self._convention, self._session
         targets = convention.targets(leaves) if self._executable.signature.mutated else []
         outputs = (session.run or session.open())([*arrays, *self._state], sizes)
