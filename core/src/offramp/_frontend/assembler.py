@@ -14,6 +14,8 @@ from offramp._runtime.tensors import to_array
 _MOST_GROWN = 1 << 20
 # Up to this many bytes, folding is done at once; above, when the weight is serialized.
 _MOST_EAGER = 1 << 18
+# Each read of a deferred constant runs its nodes again, so a longer chain is computed and kept.
+_MOST_DEFERRED = 8
 
 
 def _nbytes(value: Value) -> int:
@@ -21,37 +23,20 @@ def _nbytes(value: Value) -> int:
 
 
 def _computed(node: Node, position: int) -> Array:
-    return to_array(run_node(node, {}, {})[position].to_dense())
+    return to_array(run_node(node, {}, {})[position])
 
 
-def fold(node: Node) -> tuple[Value | None, ...] | None:
-    """The node's results as constants, if they are."""
+def _is_foldable(node: Node) -> bool:
     results = node.results()
     if (
-        node.ordered
-        or node.bodies
-        or "dequantize" in node.op
+        "dequantize" in node.op
         or not all(value.is_constant for value in node.values())
         or any(value.is_dynamic or value.dtype in SCALAR_DTYPES for value in results)
         or sizes_in(node)
     ):
-        return None
+        return False
     read, written = sum(map(_nbytes, node.values())), sum(map(_nbytes, results))
-    if written > max(_MOST_GROWN, 2 * read):
-        return None
-    if max(read, written) > _MOST_EAGER:
-        return tuple(
-            value and Value(value.dtype, value.shape, partial(_computed, node, position))
-            for position, value in enumerate(node.outputs)
-        )
-    try:
-        tensors = run_node(node, {}, {})
-    except OfframpError:
-        return None  # It stays in the graph, and fails when it is called, as the model does.
-    return tuple(
-        value and Value(value.dtype, value.shape, to_array(tensor.to_dense()))
-        for value, tensor in zip(node.outputs, tensors, strict=True)
-    )
+    return written <= max(_MOST_GROWN, 2 * read)
 
 
 class Assembler:
@@ -59,6 +44,8 @@ class Assembler:
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Node | tuple[Value | None, ...]] = {}
+        # How many nodes run when a deferred constant is read.
+        self._work: dict[Value, int] = {}
 
     def add(self, node: Node) -> Node | tuple[Value | None, ...]:
         """The node itself, an earlier one that computes the same, or its results as constants."""
@@ -66,5 +53,24 @@ class Assembler:
             return node
         key = call_key(node), tuple(value is None for value in node.outputs)
         if key not in self._seen:
-            self._seen[key] = fold(node) or node
+            self._seen[key] = self._folded(node) if _is_foldable(node) else node
         return self._seen[key]
+
+    def _folded(self, node: Node) -> Node | tuple[Value | None, ...]:
+        work = 1 + sum(self._work.get(value, 0) for value in node.values())
+        largest = max(map(_nbytes, (*node.values(), *node.results())), default=0)
+        if largest > _MOST_EAGER and work <= _MOST_DEFERRED:
+            deferred = tuple(
+                value and Value(value.dtype, value.shape, partial(_computed, node, position))
+                for position, value in enumerate(node.outputs)
+            )
+            self._work |= {value: work for value in deferred if value}
+            return deferred
+        try:
+            tensors = run_node(node, {}, {})
+        except OfframpError:
+            return node  # It stays in the graph, and fails when it is called, as the model does.
+        return tuple(
+            value and Value(value.dtype, value.shape, to_array(tensor))
+            for value, tensor in zip(node.outputs, tensors, strict=True)
+        )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from offramp._errors import OfframpError
-from offramp._frontend.symbols import depends_on_data, dim_of
+from offramp._frontend.symbols import NO_NAMES, depends_on_data, dim_of
 from offramp._ir.dims import Dim
 from offramp._ir.graph import Named, Node, Origin, map_leaves
 from offramp._ir.values import BIT_DTYPES, NUMPY_DTYPES, Value
@@ -23,9 +23,13 @@ def _names(text: str) -> frozenset[str]:
 # Values have no strides and are never written to, so these give their operand back.
 _IDENTITIES = _names(
     "alias alias_copy clone contiguous detach detach_ detach_copy lift lift_fresh lift_fresh_copy "
-    "positive resolve_conj resolve_neg _lazy_clone prims::view_of prims::clone"
+    "positive requires_grad_ resolve_conj resolve_neg _lazy_clone prims::view_of prims::clone"
 )
-_DROPOUTS = _names("dropout dropout_ feature_dropout alpha_dropout feature_alpha_dropout")
+_DROPOUTS = frozenset(
+    f"aten::{kind}dropout{suffix}"
+    for kind in ("", "feature_", "alpha_", "feature_alpha_")
+    for suffix in ("", "_")
+)
 _CASTS = _names("to _to_copy type_as prims::convert_element_type")
 # A contiguous result of a delegate can make a `view` illegal that was legal in the model.
 _RESHAPES = _names("view view_copy view_as reshape_as _unsafe_view _reshape_alias _reshape_copy")
@@ -37,15 +41,23 @@ _FILLS = {
     **dict.fromkeys(_names("ones ones_like new_ones"), 1),
 }
 _FILLS_WITH = _names("full_like new_full scalar_tensor fill")
+_PURE_NAMESPACES = ("aten", "prims", "quantized_decomposed", "torchao")
 CHECKS = _names("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
 
 
-def value_of(example: Any, names: Mapping[Any, Dim]) -> Value | None:
+def checked_dtype(dtype: torch.dtype) -> str:
+    name = dtype_name(dtype)
+    if name not in NUMPY_DTYPES and name not in BIT_DTYPES:
+        raise OfframpError(f"a program cannot hold the dtype {name}")
+    return name
+
+
+def value_of(example: Any, names: Mapping[Any, Dim] = NO_NAMES) -> Value | None:
     """A new value of the type of a fake tensor or of a Python number."""
     if isinstance(example, torch.Tensor):
-        dtype = dtype_name(example.dtype)
-        if (dtype not in NUMPY_DTYPES and dtype not in BIT_DTYPES) or example.is_nested:
-            raise OfframpError(f"a program cannot hold nested tensors or the dtype {dtype}")
+        if example.is_nested or example.layout is not torch.strided:
+            raise OfframpError("a program cannot hold sparse or nested tensors; use dense ones")
+        dtype = checked_dtype(example.dtype)
         return Value(dtype, tuple(dim_of(size, names) for size in example.shape))
     for dtype, kinds in (
         ("py_bool", (bool, torch.SymBool)),
@@ -86,31 +98,23 @@ def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, A
     }
 
 
+def is_identity(op: Any, args: Mapping[str, Any]) -> bool:
+    """Whether the call gives the elements of its operand back, and writes nothing."""
+    name = op._schema.name
+    return name in _IDENTITIES or (name in _DROPOUTS and not (args["train"] and args["p"]))
+
+
 def make_node(
     op: Any, args: dict[str, Any], outputs: Sequence[Value | None], origin: Origin
 ) -> Node | Value:
     """The node for a call with bound arguments, or the operand that the call only gives back."""
-    name = op._schema.name
     first = next(iter(args.values()), None)
-    output = outputs[0] if outputs else None
-    if output is not None and len(outputs) == 1:
-        dtype = Named("dtype", output.dtype)
-        if name in _IDENTITIES or (name in _DROPOUTS and not (args["train"] and args["p"])):
-            return first  # type: ignore[return-value]
-        if name in _CASTS and isinstance(first, Value):
-            if first.dtype == output.dtype:
-                return first
-            op, args = aten._to_copy.default, {"self": first, "dtype": dtype}
-        elif name in _RESHAPES and isinstance(first, Value) and "dtype" not in args:
-            op, args = (
-                aten.reshape.default,
-                {"self": first, "shape": args.get("size", output.shape)},
-            )
-        elif (name in _FILLS or name in _FILLS_WITH) and not depends_on_data(output.shape):
-            fill = _FILLS.get(name, args.get("fill_value", args.get("s", args.get("value"))))
-            if not isinstance(fill, Value):
-                op = aten.full.default
-                args = {"size": output.shape, "fill_value": fill, "dtype": dtype}
+    if len(outputs) == 1 and (output := outputs[0]) is not None:
+        if isinstance(first, Value) and (
+            is_identity(op, args) or (op._schema.name in _CASTS and first.dtype == output.dtype)
+        ):
+            return first
+        op, args = _plainest(op, args, first, output)
         args = bind(op, (), args)
     return Node(
         str(op),
@@ -122,10 +126,33 @@ def make_node(
     )
 
 
+def _plainest(
+    op: Any, args: dict[str, Any], first: Any, output: Value
+) -> tuple[Any, dict[str, Any]]:
+    name, dtype = op._schema.name, Named("dtype", output.dtype)
+    shape_is_known = not depends_on_data(output.shape)
+    if name in _CASTS and isinstance(first, Value):
+        return aten._to_copy.default, {"self": first, "dtype": dtype}
+    if name in _RESHAPES and "dtype" not in args:
+        if "size" in args or shape_is_known:
+            return aten.reshape.default, {"self": first, "shape": args.get("size", output.shape)}
+        return aten.reshape_as.default, args
+    if name == "aten::expand_as" and shape_is_known:
+        return aten.expand.default, {"self": first, "size": output.shape}
+    if (name in _FILLS or name in _FILLS_WITH) and shape_is_known:
+        fill = _FILLS.get(name, args.get("fill_value", args.get("s", args.get("value"))))
+        if not isinstance(fill, Value):
+            return aten.full.default, {"size": output.shape, "fill_value": fill, "dtype": dtype}
+    return op, args
+
+
 def _is_ordered(op: Any, args: Mapping[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        # Attention and recurrent layers carry the tag for their dropout.
-        chance = args.get("dropout_p", args.get("dropout", 1))
-        return bool(chance and args.get("train", args.get("training", True)) is not False)
     # Nothing says that a custom op is pure, or gives the same result twice.
-    return not op._schema.returns or op.namespace not in ("aten", "prims", "quantized_decomposed", "torchao")
+    if not op._schema.returns or op.namespace not in _PURE_NAMESPACES:
+        return True
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    # Attention and recurrent layers carry the tag for their dropout.
+    chance = args.get("dropout_p", args.get("dropout", 1))
+    training = args.get("train", args.get("training")) is not False
+    return training and chance != 0

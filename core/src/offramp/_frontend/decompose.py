@@ -12,14 +12,16 @@ from offramp._frontend.rules import OP_RULES, VIEW_RULES
 from offramp._frontend.tracer import Tracer, Untraceable, pytorch_rules
 from offramp._ir.dims import Sym
 from offramp._ir.graph import Graph, Node, call_key, leaves, replace_values
-from offramp._ir.values import Value, is_float
+from offramp._ir.values import NUMPY_DTYPES, Value, is_float
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Binary
 from offramp._ir.views.movement import Permute, Reshape, Slice
-from offramp._runtime.interpreter import find_op, flatten, materialize, sizes_in
+from offramp._runtime.interpreter import flatten, materialize, sizes_in
+from offramp._runtime.operators import find_op
 
 # Rules may look at constants of up to this many elements: fill values and indices.
 _MOST_KNOWN = 4096
+_KNOWN_DTYPES = ("float16", "float32", "float64", "int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Expansion:
 
 
 def _known(value: Value) -> tuple[str, Any] | None:
-    if not value.is_constant or not value.dtype.startswith(("float", "int")):
+    if not value.is_constant or value.dtype not in _KNOWN_DTYPES:
         return None
     if is_float(value.dtype):
         return ("known_number", float(value.data.item())) if value.rank == 0 else None
@@ -96,15 +98,17 @@ class Decomposer:
             except Exception:
                 # PyTorch's rules fail in many ways on fake tensors. The node then stays whole.
                 continue
-            if [(v.dtype, v.rank) for v in traced.outputs] == [
-                (v.dtype, v.rank) for v in wanted
-            ] and all(
-                a == b or isinstance(a, Sym) or isinstance(b, Sym)
-                for got, want in zip(traced.outputs, wanted, strict=True)
-                for a, b in zip(got.shape, want.shape, strict=True)
-            ):
+            if len(traced.outputs) == len(wanted) and all(map(_agree, traced.outputs, wanted)):
                 return traced
         return None
+
+
+def _agree(got: Value, wanted: Value) -> bool:
+    """Dynamic sizes are taken on trust, since one size can be written in many ways."""
+    return (got.dtype, got.rank) == (wanted.dtype, wanted.rank) and all(
+        a == b or isinstance(a, Sym) or isinstance(b, Sym)
+        for a, b in zip(got.shape, wanted.shape, strict=True)
+    )
 
 
 def _rules(node: Node, view: View | None) -> Iterator[Callable[..., Any]]:
@@ -140,11 +144,11 @@ def _run(
     def fake(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {k: materialize(v, tensors.__getitem__, tracer.size) for k, v in arguments.items()}
 
-    given = (
-        (view._replace(**fake(view._fields())),)
-        if view
-        else (fake(node.args), tensors[node.results()[0]])
-    )
+    given: tuple[Any, ...]
+    if view:
+        given = (view._replace(**fake(view._fields())),)
+    else:
+        given = fake(node.args), tensors[node.results()[0]]
     with tracer:
         result = rule(*given)
     if result is None or result is NotImplemented:
@@ -162,7 +166,10 @@ def _unchanged(leaf: Node) -> tuple[Value] | None:
         return None
     if view.left.is_constant or not view.right.is_constant or view.left.shape != view.output.shape:
         return None
-    return (view.left,) if (view.right.data == (view.function != "add")).all() else None
+    neutral = 0 if view.function == "add" else 1
+    # NumPy sees the bits of a bfloat16, not its value.
+    readable = view.right.dtype in NUMPY_DTYPES
+    return (view.left,) if readable and (view.right.data == neutral).all() else None
 
 
 def same_operand(node: Node) -> tuple[Value] | None:

@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
+from offramp._frontend.warn import warn
+from offramp._frontend.weights import require_dense
+
+_MOST_LINES = 12
 
 
 def export(
@@ -19,6 +23,29 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
+    _check_request(model, args, kwargs)
+    # `ExportedProgram.module()` gives a module that cannot be put in eval mode, and needs none.
+    if not isinstance(model, torch.fx.GraphModule) and any(m.training for m in model.modules()):
+        warn(
+            "the module is in training mode, so dropout and batch norm will behave as in "
+            "training; call model.eval() first"
+        )
+    given = tuple(args or ()), dict(kwargs or {})
+    examples = pytree.tree_map(own_tensor, given)
+    try:
+        if isinstance(dynamic_shapes, ShapesCollection):
+            # It knows tensors by identity, and the examples are copies.
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *given)
+        # Under the caller's autocast, export would record its dtypes but not its casts.
+        with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+            # torch's own recurrent layers set this off.
+            warnings.filterwarnings("ignore", r"The tensor attributes? self\S*\._flat_weights")
+            return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise OfframpError(_explanation(error)) from error
+
+
+def _check_request(model: object, args: object, kwargs: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise OfframpError(
             f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
@@ -29,30 +56,33 @@ def export(
         raise OfframpError(
             f"args must be a tuple of example inputs, not {type(args).__name__}: write (x,)"
         )
-    # `ExportedProgram.module()` gives a module that cannot be put in eval mode, and needs none.
-    if not isinstance(model, torch.fx.GraphModule) and any(m.training for m in model.modules()):
-        warnings.warn(
-            "the module is in training mode, so dropout and batch norm will behave as in "
-            "training; call model.eval() first",
-            stacklevel=4,
-        )
-    examples = pytree.tree_map(own_tensor, (tuple(args or ()), dict(kwargs or {})))
-    try:
-        return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        cause = "\n".join(str(error).strip().splitlines()[:6])
-        raise OfframpError(
-            f"the model does not export ({type(error).__name__}): {cause}\n"
-            "Change the model until torch.export.export accepts it with these inputs; a branch on "
-            "a tensor's value needs torch.cond"
-        ) from error
+    if not isinstance(kwargs, Mapping | None):
+        raise OfframpError(f"kwargs must be a dict of example inputs, not {type(kwargs).__name__}")
 
 
 def own_tensor(leaf: Any) -> Any:
     """A tensor of its own: given one tensor twice, export would read both from one input."""
     if isinstance(leaf, np.ndarray):
-        return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+        try:
+            return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
+        except TypeError:
+            raise OfframpError(
+                f"an example input has the dtype {leaf.dtype}, which PyTorch lacks; convert it"
+            ) from None
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    require_dense(leaf, "an example input")
+    return leaf.detach().clone()
+
+
+def _explanation(error: Exception) -> str:
+    cause = "\n".join(str(error).strip().splitlines()[:_MOST_LINES])
+    advice = "Change the model until torch.export.export accepts it with these inputs"
+    if "DataDependent" in type(error).__name__:
+        advice += "; a branch on a tensor's value needs torch.cond"
+    elif "specialized" in cause:
+        advice += "; a dynamic size must be at least 2 in the example inputs"
+    return f"the model does not export ({type(error).__name__}): {cause}\n{advice}"
 
 
 def positional_names(model: torch.nn.Module) -> tuple[str, ...] | None:

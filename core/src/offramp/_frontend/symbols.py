@@ -1,6 +1,5 @@
-"""From PyTorch's symbolic sizes and guards to `Sym`."""
+"""From PyTorch's symbolic sizes to `Sym`."""
 
-import ast
 import functools
 import math
 import zlib
@@ -11,10 +10,10 @@ from typing import Any
 import sympy
 import torch
 
-from offramp._errors import OfframpError
 from offramp._ir.dims import Dim, apply, symbol, symbols
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NO_NAMES: Mapping[Any, Dim] = {}
 
 
 class NotInteger(Exception):
@@ -26,7 +25,7 @@ def _fold(function: str) -> Callable[..., Dim]:
 
 
 # By the name of sympy's class or of Python's syntax node. A condition is 0 or 1.
-_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+FUNCTIONS: dict[str, Callable[..., Dim]] = {
     name: function
     for names, function in {
         "Add": lambda *dims: sum(dims),
@@ -72,7 +71,7 @@ def _ratio(expression: Any, names: Mapping[Any, Dim]) -> tuple[Dim, Dim]:
     raise NotInteger
 
 
-def from_sympy(expression: Any, names: Mapping[Any, Dim]) -> Dim:
+def from_sympy(expression: Any, names: Mapping[Any, Dim] = NO_NAMES) -> Dim:
     """`names` says what some of sympy's symbols stand for; the others keep their own names."""
     kind = type(expression).__name__
     if expression in (sympy.true, sympy.false):
@@ -89,8 +88,8 @@ def from_sympy(expression: Any, names: Mapping[Any, Dim]) -> Dim:
             return -(-numerator // denominator)
         if kind == "FloorToInt" or expression.args[0].is_nonnegative or _only_sizes(expression):
             return numerator // denominator
-    elif kind in _FUNCTIONS:
-        return _FUNCTIONS[kind](*(from_sympy(argument, names) for argument in expression.args))
+    elif kind in FUNCTIONS:
+        return FUNCTIONS[kind](*(from_sympy(argument, names) for argument in expression.args))
     raise NotInteger
 
 
@@ -99,7 +98,7 @@ def _only_sizes(expression: Any) -> bool:
     return all(atom.is_nonnegative for atom in expression.atoms())
 
 
-def dim_of(size: Any, names: Mapping[Any, Dim]) -> Dim:
+def dim_of(size: Any, names: Mapping[Any, Dim] = NO_NAMES) -> Dim:
     """One size of a tensor. If we cannot compute it, it gets a symbol that no call binds."""
     if isinstance(size, int):
         return size
@@ -112,48 +111,3 @@ def dim_of(size: Any, names: Mapping[Any, Dim]) -> Dim:
 def depends_on_data(dims: Iterable[Dim]) -> bool:
     """Whether the shapes of the inputs leave any of these open. PyTorch names theirs s0, s1..."""
     return any(not name.startswith("s") for name in symbols(dims))
-
-
-def parse_guard(code: str, sizes: Mapping[str, Dim]) -> Dim:
-    """One of an export's guards, such as `L['x'].size()[0] % 2 == 0`, given its terms by text."""
-
-    def read(node: ast.AST) -> Dim:
-        if (text := ast.unparse(node)) in sizes:
-            return sizes[text]
-        match node:
-            case ast.Constant(value=int() as number):
-                return int(number)
-            case ast.BinOp(left, ast.Pow(), ast.Constant(value=int() as power)) if 0 < power < 9:
-                return math.prod([read(left)] * power)
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return _FUNCTIONS[type(op).__name__](read(left), read(right))
-            case ast.UnaryOp(op, operand):
-                return _FUNCTIONS[type(op).__name__](read(operand))
-            case ast.BoolOp(op, values):
-                return _FUNCTIONS[type(op).__name__](*map(read, values))
-            case ast.Call(ast.Attribute(attr="floor" | "ceil" | "trunc" as rounding), [argument]):
-                numerator, denominator = ratio(argument)
-                sign = -1 if rounding == "ceil" else 1
-                return sign * (sign * numerator // denominator)
-            case ast.Call(ast.Name(name), args):
-                return _FUNCTIONS[name](*map(read, args))
-        raise KeyError(text)
-
-    def ratio(node: ast.AST) -> tuple[Dim, Dim]:
-        match node:
-            case ast.Constant(value=float() as number) if (number * 1024).is_integer():
-                return number.as_integer_ratio()
-            case ast.Call(ast.Name("float") | ast.Attribute(attr="sym_float"), [argument]):
-                return read(argument), 1
-            case ast.BinOp(left, ast.Mult() | ast.Div() as op, right):
-                (a, b), (c, d) = ratio(left), ratio(right)
-                return (a * c, b * d) if isinstance(op, ast.Mult) else (a * d, b * c)
-        return read(node), 1
-
-    try:
-        return read(ast.parse(code, mode="eval").body)
-    except (KeyError, SyntaxError) as error:
-        raise OfframpError(
-            f"the export holds only for sizes with {code[:200]}, which a program cannot check. "
-            "Make that dimension static, or compute the size with integer arithmetic"
-        ) from error

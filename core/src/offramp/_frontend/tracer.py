@@ -17,9 +17,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from offramp._frontend.calls import CHECKS, bind, literal, make_node, value_of
-from offramp._frontend.importer import constant_of
 from offramp._frontend.mutation import out_of_place
 from offramp._frontend.symbols import from_sympy
+from offramp._frontend.weights import constant_of
 from offramp._ir.dims import Atom, Dim, Sym, apply, evaluate, substitute, symbol
 from offramp._ir.graph import Graph, Origin, drop_dead_nodes, map_leaves
 from offramp._ir.values import Value

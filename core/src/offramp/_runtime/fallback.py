@@ -14,6 +14,7 @@ from offramp._ir.values import Array, Value
 from offramp._plugin.backend import Backend
 from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
 from offramp._plugin.hookspecs import hookimpl
+from offramp._runtime.arrays import Boundary
 
 # For each of the node's results, whether it is among the op's outputs.
 _USED = "$used"
@@ -49,6 +50,7 @@ class TorchAdapter(RuntimeAdapter):
         super().__init__(delegate, settings)
         self.graph = delegate.graph()
         self.nodes = [_node(op) for op in self.graph.ops]
+        self._outputs = Boundary(self.graph.outputs, _unexpected)
         last_use = {value: node for node in self.nodes for value in node.operands()}
         self.dead_after: dict[Node, list[Value]] = {node: [] for node in self.nodes}
         for value in last_use.keys() - set(self.graph.outputs):
@@ -59,16 +61,23 @@ class TorchAdapter(RuntimeAdapter):
 
         known = {v: to_torch(v, item) for v, item in zip(self.graph.inputs, inputs, strict=True)}
         for node in self.nodes:
-            results = run_node(node, known, sizes)
-            known.update(p for p in zip(node.outputs, results, strict=False) if p[0] is not None)  # type: ignore[misc]
+            for value, result in zip(node.outputs, run_node(node, known, sizes), strict=False):
+                if value is not None:
+                    known[value] = result
             for value in self.dead_after[node]:
-                del known[value]
+                known.pop(value, None)
         try:
-            return [from_torch(value, known[value]) for value in self.graph.outputs]
+            outputs = [from_torch(value, known[value]) for value in self.graph.outputs]
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise OfframpError(
-                f"PyTorch gave other results than the program declares: {error}"
-            ) from error
+            raise _unexpected(str(error)) from error
+        return self._outputs.check(outputs, sizes)
+
+
+def _unexpected(problem: str) -> OfframpError:
+    return OfframpError(
+        f"PyTorch gave other results than the export declares: {problem}. A torch._check on a size "
+        "may have failed, or the fake kernel of a custom op may be wrong"
+    )
 
 
 @hookimpl

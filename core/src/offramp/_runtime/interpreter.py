@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,94 +13,141 @@ from offramp._errors import FormatError, OfframpError
 from offramp._ir.dims import Sym, evaluate
 from offramp._ir.graph import Named, Node, leaves
 from offramp._ir.values import SCALAR_DTYPES, Value
+from offramp._runtime.operators import find_op, is_custom, kernel_of
 from offramp._runtime.quantized import QUANTIZED_OPS
 from offramp._runtime.tensors import to_array, to_tensor
 
-
-def _bounded(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def call(a: Any, b: Any) -> Any:
-        if isinstance(a, int) and isinstance(b, int) and max(b, a.bit_length()) > 1024:
-            raise OverflowError("the integer is too large")
-        return function(a, b)
-
-    return call
-
-
-def _named(module: object, names: str) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(module, name) for name in names.split()}
-
+Arguments = dict[str, Any]
 
 # What an exported graph may do to Python numbers, as "python.NAME".
 PYTHON_OPS: dict[str, Callable[..., Any]] = {
-    **_named(operator, "add sub mul truediv floordiv mod neg pos abs eq ne lt le gt ge"),
-    **_named(operator, "and_ or_ xor not_ rshift"),
-    **_named(math, "ceil floor trunc"),
-    **_named(torch, "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt sym_sum"),
     **{
-        f"_sym_{name}": getattr(math, name)
-        for name in ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")
+        name: getattr(operator, name)
+        for name in (
+            *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"),
+            *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "not_", "lshift", "rshift"),
+        )
     },
-    "pow": _bounded(operator.pow),
-    "lshift": _bounded(operator.lshift),
+    **{name: getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    **{
+        f"sym_{name}": getattr(torch, f"sym_{name}")
+        for name in ("float", "int", "ite", "max", "min", "not", "sum")
+    },
+    **{
+        f"{prefix}sym_{name}": getattr(math, name)
+        for prefix in ("", "_")
+        for name in (
+            *("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"),
+        )
+    },
     "round": round,
     "value": lambda value: value,
 }
+_MOST_BITS = 1024
+
 # PyTorch's wrappers that make a custom op with mutated arguments functional.
 WRAPPERS = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
-
-# A file names its ops, so none of these may reach the file system, the network or raw memory.
-_DENIED_NAMESPACES = (
-    *("c10d", "_c10d", "_dtensor", "symm_mem", "fsdp", "prim", "debugprims", "profiler", "export"),
-    *("inductor", "_inductor", "static_runtime", "streams", "triton", "_test", "mkldnn", "onednn"),
-)
-_DENIED_OPS = ("aten.from_file.", "aten.save.", "aten._reshape_alias", "aten.set.", "aten.resize.")
 # These address their operand's memory, which the graph defines as contiguous and all its own.
 STRIDED_OPS = tuple(f"aten.as_strided{kind}.default" for kind in ("", "_copy", "_scatter"))
-_NEED_CONTIGUOUS = (*STRIDED_OPS, "aten.view.dtype", "aten.view_as_complex.default")
-
-
-def find_op(name: str) -> Any:
-    """The registered operator of that name."""
-    namespace, packet, overload = [*name.split(".", 2), "", ""][:3]
-    denied = namespace.startswith(_DENIED_NAMESPACES) and namespace != "prims"
-    if denied or name.startswith(_DENIED_OPS):
-        raise OfframpError(f"a program may not call {name}: take it out of the model")
-    try:
-        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    except (AttributeError, RuntimeError, ValueError):
-        op = None
-    if not isinstance(op, torch._ops.OpOverload):
-        raise OfframpError(
-            f"PyTorch {torch.__version__} has no operator {name}. If it is a custom op, import "
-            "the module that registers it before the call"
-        )
-    return op
+_READS_MEMORY = re.compile(r"\w+\.(as_strided|view_as_complex|view(_copy)?\.dtype|view_of_dtype)")
+# Kernels that leave it to the public op above them to check shapes and axes.
+_TRUSTS_SHAPES = re.compile(r"aten\.(_fft_|_?native_batch_norm|_batch_norm_|_weight_norm_interf)")
 
 
 @functools.cache
-def _function(name: str) -> Callable[[dict[str, Any]], Any]:
-    if name.startswith("python.") and name[7:] in PYTHON_OPS:
-        return lambda args: PYTHON_OPS[name[7:]](*args.values())
+def _function(name: str) -> Callable[[Arguments], Any]:
+    namespace, _, rest = name.partition(".")
+    if namespace == "python" and rest in PYTHON_OPS:
+        return functools.partial(_call_python, rest)
     if name in QUANTIZED_OPS:
         return lambda args: QUANTIZED_OPS[name](**args)
     if name in WRAPPERS:
-        wrapper = getattr(torch.ops.higher_order, name.partition(".")[2])
-        return lambda args: wrapper(args.pop("_op"), **args)
-    op = find_op(name)
+        return functools.partial(_call_wrapper, getattr(torch.ops.higher_order, rest))
+    return _operator_function(find_op(name))
+
+
+def _call_python(name: str, args: Arguments) -> Any:
+    """Only on numbers, and on none so large that one step could take for ever."""
+    operands = list(args.values())
+    for number in flatten(operands):
+        if not isinstance(number, int | float):
+            raise TypeError(f"{type(number).__name__} is not a number")
+        if isinstance(number, int) and number.bit_length() > _MOST_BITS:
+            raise OverflowError("the integer is too large")
+    if name != "sym_sum" and any(isinstance(operand, list) for operand in operands):
+        raise TypeError("a list is not a number")
+    grows = name in ("pow", "lshift", "round") and all(isinstance(x, int) for x in operands)
+    if grows and any(abs(count) > _MOST_BITS for count in operands[1:]):
+        raise OverflowError("the integer is too large")
+    return PYTHON_OPS[name](*operands)
+
+
+def _call_wrapper(wrapper: Any, args: Arguments) -> Any:
+    op = args.pop("_op")
+    if not is_custom(op) or any(name.startswith("_only_clone") for name in args):
+        raise FormatError(f"{op} would write to its operands, which no step of a program may do")
+    return wrapper(op, **_map_tensors(_own_copy, args))
+
+
+def _operator_function(op: Any) -> Callable[[Arguments], Any]:
     if op._schema.is_mutable:
-        raise FormatError(f"{name} writes to its operands, which no step of a program may do")
+        raise FormatError(f"{op} writes to its operands, which no step of a program may do")
+    kernel, lay_out = kernel_of(op), _layout_for(op)
+    checks_first = _TRUSTS_SHAPES.match(str(op))
     positional = [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
 
-    def call(args: dict[str, Any]) -> Any:
-        if name in _NEED_CONTIGUOUS:
-            args["self"] = args["self"].clone(memory_format=torch.contiguous_format)
+    def call(args: Arguments) -> Any:
+        return kernel(*[args.pop(name) for name in positional if name in args], **args)
+
+    def guarded(args: Arguments) -> Any:
+        if lay_out:
+            args = _map_tensors(lay_out, args)
         for statistic in ("running_mean", "running_var"):
             # Norms in training mode write to these, although their schemas do not say so.
             if args.get(statistic) is not None:
                 args[statistic] = args[statistic].clone()
-        return op(*[args.pop(key) for key in positional if key in args], **args)
+        if "unsafe" in args and not is_custom(op):
+            args["unsafe"] = False
+        if checks_first:
+            call(_map_tensors(lambda tensor: tensor.to("meta"), args))
+        return call(args)
 
-    return call
+    return guarded
+
+
+def _layout_for(op: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """The graph has dropped the model's `.contiguous()` calls, so make up for them where it shows.
+
+    Public ops take any strides. Internal and custom kernels may not, and random ops fill memory in
+    the order in which it lies.
+    """
+    if _READS_MEMORY.match(str(op)):
+        return _own_copy
+    internal = not str(op).startswith("aten.") or str(op).startswith(("aten._", "aten.native_"))
+    random = torch.Tag.nondeterministic_seeded in op.tags
+    return torch.Tensor.contiguous if internal or random else None
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], args: Arguments) -> Arguments:
+    def convert(item: Any) -> Any:
+        if isinstance(item, list):
+            return [convert(entry) for entry in item]
+        return function(item) if isinstance(item, torch.Tensor) else item
+
+    return {name: convert(item) for name, item in args.items()}
+
+
+def _plain(result: Any) -> Any:
+    """A result as the graph defines it: dense, and with no conjugation or negation pending."""
+    if not isinstance(result, torch.Tensor):
+        return result
+    if result.layout is not torch.strided or result.is_nested or result.is_quantized:
+        raise TypeError("it gave a tensor that is not dense")
+    return result.resolve_conj().resolve_neg()
 
 
 def named_object(named: Named) -> Any:
@@ -139,7 +187,7 @@ def to_torch(value: Value, item: Any) -> Any:
 def from_torch(value: Value, item: Any) -> Any:
     if value.dtype in SCALAR_DTYPES:
         return SCALAR_DTYPES[value.dtype](item)
-    return to_array(item.to_dense().contiguous())
+    return to_array(item.contiguous())
 
 
 def run_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) -> list[Any]:
@@ -155,7 +203,7 @@ def run_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) -
             for name, argument in node.args.items()
         }
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return flatten(function(args))
+            return [_plain(result) for result in flatten(function(args))]
     except OfframpError:
         raise
     except Exception as error:

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from offramp._frontend.readers.table import as_operand, name_of, promoted, reads, same_dtype
+from offramp._frontend.readers.table import (
+    as_operand,
+    loses_range,
+    name_of,
+    promoted,
+    reads,
+    same_dtype,
+)
 from offramp._ir.graph import Node
 from offramp._ir.values import Value, is_float
 from offramp._ir.views.base import View
@@ -106,6 +113,8 @@ def binary(node: Node, output: Value) -> View | None:
         if function not in _ON_BOOLS:
             return None
         function = _ON_BOOLS[function]
+    if loses_range(first, output.dtype) or loses_range(second, output.dtype):
+        return None
     left, right = as_operand(first, output.dtype), as_operand(second, output.dtype)
     if left is None or right is None or node.args.get("alpha", 1) != 1:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from offramp._frontend.readers.table import name_of, per_axis, reads, same_dtype
-from offramp._ir.dims import Sym
+from offramp._ir.dims import Dim, Sym
 from offramp._ir.graph import Node, leaves
 from offramp._ir.values import Value, permuted, reshaped
 from offramp._ir.views import layers as views
@@ -52,8 +52,14 @@ def convolution(node: Node, output: Value) -> View | None:
         amounts = per_axis(0 if args["padding"] == "valid" else args["padding"], count)
         padding = tuple((amount, amount) for amount in amounts)
     shared = {
-        "input": x, "weight": weight, "bias": bias, "output": output, "groups": args["groups"],
-        "stride": per_axis(args["stride"], count), "padding": padding, "dilation": dilation,
+        "input": x,
+        "weight": weight,
+        "bias": bias,
+        "output": output,
+        "groups": args["groups"],
+        "stride": per_axis(args["stride"], count),
+        "padding": padding,
+        "dilation": dilation,
     }
     if args.get("transposed", "transpose" in node.op):
         return views.ConvTranspose(**shared, output_padding=per_axis(args["output_padding"], count))
@@ -119,9 +125,8 @@ def adaptive_average_pool(node: Node, output: Value) -> View | None:
 
 def scale_factors(node: Node) -> tuple[float | None, ...]:
     """The scale factor given for each spatial axis of a resize."""
-    given = node.args.get("scale_factors") or [
-        v for k, v in node.args.items() if k.startswith("scales")
-    ]
+    per_name = [scale for name, scale in node.args.items() if name.startswith("scales")]
+    given = node.args.get("scale_factors") or per_name
     return tuple(given) or (None,) * spatial_axes(node)
 
 
@@ -246,14 +251,15 @@ def group_norm(node: Node, output: Value) -> View | None:
 def attention(node: Node, output: Value) -> View | None:
     args = node.args
     query, key, value, mask = args["query"], args["key"], args["value"], args["attn_mask"]
-    features, group = query.shape[-1], 1
+    features = query.shape[-1]
+    group: Dim = 1
     if args["enable_gqa"] and query.shape[-3] != key.shape[-3]:
         group = query.shape[-3] // key.shape[-3]
         if key.shape[-3] != value.shape[-3]:
             return None
-    if isinstance(group, Sym) or (
-        args["scale"] is None and (isinstance(features, Sym) or not features)
-    ):
+    if isinstance(group, Sym) or isinstance(args["scale"], Sym):
+        return None
+    if args["scale"] is None and (isinstance(features, Sym) or not features):
         return None
     if mask is not None and mask.dtype not in ("bool", query.dtype):
         return None

@@ -10,6 +10,7 @@ from offramp._ir.views import movement as views
 from offramp._ir.views.base import View
 
 _INDEX_DTYPES = ("int32", "int64")
+_PAD_MODES = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}
 
 
 def _with_copies(*names: str) -> list[str]:
@@ -22,8 +23,10 @@ def _axis(node: Node, tensor: Value) -> int:
 
 def _position(index: Dim | None, size: Dim) -> Dim:
     """A slice's start or an index, counted from the front."""
-    if index is None or is_nonnegative(index):
-        return 0 if index is None else index
+    if index is None:
+        return 0
+    if is_nonnegative(index):
+        return index
     return apply("max", index + size * apply("<", index, 0), 0)
 
 
@@ -40,7 +43,8 @@ def permute(node: Node, output: Value) -> View:
 
 @reads(*_with_copies("transpose", "t"))
 def transpose(node: Node, output: Value) -> View:
-    a, b = (axis_of(node.args.get(n, end), output.rank) for n, end in (("dim0", 0), ("dim1", -1)))
+    a = axis_of(node.args.get("dim0", 0), output.rank)
+    b = axis_of(node.args.get("dim1", -1), output.rank)
     axes = tuple({a: b, b: a}.get(axis, axis) for axis in range(output.rank))
     return views.Permute(input=node.args["self"], axes=axes, output=output)
 
@@ -94,9 +98,7 @@ def concat(node: Node, output: Value) -> View | None:
 @reads(*(f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)))
 def pad(node: Node, output: Value) -> View | None:
     args = node.args
-    mode = args.get("mode") or {"ref": "reflect", "rep": "replicate"}.get(
-        name_of(node)[:3], "constant"
-    )
+    mode = args.get("mode") or _PAD_MODES[name_of(node).partition("_")[0]]
     amounts, value = args.get("pad", args.get("padding")), args.get("value") or 0
     if mode == "circular" or not all(map(is_nonnegative, amounts)) or isinstance(value, Sym):
         return None

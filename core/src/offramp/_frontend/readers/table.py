@@ -1,8 +1,10 @@
 """The table from op names to the functions that read their nodes as views."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from offramp._ir.dims import Sym
@@ -73,7 +75,18 @@ def as_operand(item: Any, dtype: str) -> Value | None:
         )
     if isinstance(item, Sym):
         return None
-    exact = (
-        torch.tensor(item, dtype=torch.float64) if isinstance(item, float) else torch.tensor(item)
-    )
+    # Left to itself, PyTorch would round a float to 32 bits, and fail on an unsigned 64-bit int.
+    exact = torch.tensor(item, dtype=getattr(torch, np.asarray(item).dtype.name))
     return Value(dtype, (), to_array(exact.to(wanted)))
+
+
+def loses_range(item: Any, dtype: str) -> bool:
+    """Whether a number that PyTorch applies in float32 would overflow or fade in float16."""
+    if isinstance(item, Value):
+        if item.dtype == dtype or item.rank or not item.is_constant:
+            return False
+        item = to_tensor(item.data, item.dtype).item()
+    if dtype != "float16" or not isinstance(item, int | float) or not math.isfinite(item):
+        return False
+    limits = torch.finfo(torch.float16)
+    return item != 0 and not limits.tiny <= abs(item) <= limits.max

@@ -43,13 +43,16 @@ def attention(node: Any) -> Any:
 
     mask, alive = node.mask, None
     if node.causal:
-        allowed = torch.arange(rows).unsqueeze(1) >= torch.arange(columns)
-        if mask is not None:
-            return None
-        mask = torch.where(allowed, 0.0, torch.full((), -math.inf, dtype=query.dtype))
-    elif mask is not None and mask.dtype == torch.bool:
+        earlier = torch.arange(rows).unsqueeze(1) >= torch.arange(columns)
+        never = torch.full((), -math.inf, dtype=query.dtype)
+        if mask is None:
+            mask = torch.where(earlier, 0.0, never)
+        else:
+            mask = mask & earlier if mask.dtype == torch.bool else torch.where(earlier, mask, never)
+    # The causal mask alone leaves every row its first column.
+    if node.mask is not None and mask.dtype == torch.bool:
         mask, alive = _from_allowed(mask, query.dtype)
-    elif mask is not None:
+    elif node.mask is not None:
         mask, alive = _from_additive(wide(mask))
 
     scores = product(query * node.scale, key.transpose(-1, -2))

@@ -13,7 +13,7 @@ from offramp._frontend.readers.table import name_of, promoted
 from offramp._frontend.rules.table import expands, rewrites, scalar
 from offramp._ir.graph import Node
 from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary, Where
-from offramp._runtime.interpreter import find_op
+from offramp._runtime.operators import find_op
 
 aten = torch.ops.aten
 _GELU = math.sqrt(2 / math.pi)
@@ -107,11 +107,16 @@ def promote_binary(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     name = name_of(node)
     if name == "rsub":
         name, first, second = "sub", second, first
+    if out.dtype == torch.float16 and not all(
+        isinstance(item, Tensor) and item.dtype == out.dtype for item in (first, second)
+    ):
+        return None  # PyTorch keeps a number in float32 for some ops, and not for others.
     left, right = _tensor(first, out.dtype), _tensor(second, out.dtype)
     if name == "pow" and isinstance(second, int | float) and second in PRODUCT_POWERS:
         powers = {1: left, 3: left * left * left, 4: left.square().square()}
         return powers[int(second)] if second in powers else left.square().reciprocal()
-    if not isinstance(alpha := args.get("alpha", 1), int | float) or alpha != 1:
+    alpha = args.get("alpha", 1)
+    if not isinstance(alpha, int | float) or alpha != 1:
         right = right * _tensor(alpha, out.dtype)
     mode = {"rounding_mode": args["rounding_mode"]} if "rounding_mode" in args else {}
     return getattr(aten, name)(left, right, **mode)

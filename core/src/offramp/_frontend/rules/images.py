@@ -14,7 +14,7 @@ from offramp._frontend.rules.table import expands, is_fixed, piece, rewrites
 from offramp._frontend.tracer import for_real
 from offramp._ir.graph import Node
 from offramp._ir.views import layers as views
-from offramp._runtime.interpreter import find_op
+from offramp._runtime.operators import find_op
 
 # The largest resampling matrix, in elements.
 _MOST_MATRIX = 1 << 22
@@ -117,13 +117,11 @@ def max_pool(node: Any) -> Any:
 
 def _along_each_axis(x: Tensor, out: Tensor, resample: Callable[[Tensor, int], Tensor]) -> Any:
     """Applies a separable resampling as one matrix per axis, found by resampling the identity."""
+    if not x.is_floating_point():
+        return None
     for axis in range(2, x.dim()):
         size, resized = x.shape[axis], out.shape[axis]
-        if (
-            not is_fixed(size, resized)
-            or size * resized > _MOST_MATRIX
-            or not x.is_floating_point()
-        ):
+        if not is_fixed(size, resized) or size * resized > _MOST_MATRIX:
             return None
         with for_real():
             shape = [size if other == axis else 1 for other in range(2, x.dim())]
@@ -164,15 +162,9 @@ def resize(node: Any) -> Any:
     x, out = node.input, node.output
     linear = {3: "linear", 4: "bilinear", 5: "trilinear"}[x.dim()]
     how = {"mode": linear, "align_corners": node.align_corners} if node.mode == "linear" else {}
-    factors = [resized // size for size, resized in zip(x.shape[2:], out.shape[2:], strict=True)]
-    if (
-        not how
-        and is_fixed(*factors)
-        and all(
-            size * factor == resized
-            for size, factor, resized in zip(x.shape[2:], factors, out.shape[2:], strict=True)
-        )
-    ):
+    sizes = list(zip(x.shape[2:], out.shape[2:], strict=True))
+    factors = [resized // size for size, resized in sizes]
+    if not how and is_fixed(*factors) and all(resized % size == 0 for size, resized in sizes):
         for axis, factor in enumerate(factors, 2):
             x = x.repeat_interleave(factor, axis)
         return x

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from offramp._frontend.readers.table import name_of
 from offramp._frontend.rules.table import expands, rewrites, wide
 from offramp._ir.graph import Node
 from offramp._ir.views import layers as views
@@ -48,9 +49,9 @@ def loose_linear(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 @rewrites("addmm.default", "baddbmm.default", "addmv.default", "addbmm.default")
 def scaled_product(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     added, left, right, beta, alpha = args.values()
-    product = (
-        (left @ right).sum(0) if "addbmm" in node.op and "baddbmm" not in node.op else left @ right
-    )
+    product = left @ right
+    if name_of(node) == "addbmm":
+        product = product.sum(0)
     # With beta at 0, PyTorch ignores even NaN in the addend.
     return (product * alpha + added * beta if beta else product * alpha).to(out.dtype)
 

@@ -50,11 +50,13 @@ def split(node: Any) -> Any:
 
 @rewrites("split", "split_with_sizes", "chunk")
 def partly_used_split(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    x, axis, count = args["self"], args["dim"], len(node.outputs)
-    step = args.get("split_size") or (x.shape[axis] + args.get("chunks", 1) - 1) // args.get(
-        "chunks", 1
-    )
-    sizes = args.get("split_sizes") or (step if isinstance(step, list) else [step] * count)
+    x, axis = args["self"], args["dim"]
+    if "chunks" in args:
+        sizes = (x.shape[axis] + args["chunks"] - 1) // args["chunks"]
+    else:
+        sizes = args.get("split_sizes", args.get("split_size"))
+    if not isinstance(sizes, list):
+        sizes = [sizes] * len(node.outputs)
     ends = [0, *itertools.accumulate(sizes)]
     return [piece(x, axis, *span) for span in itertools.pairwise(ends)]
 
@@ -216,6 +218,23 @@ def select_scatter(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     x, axis = args["self"], args["dim"]
     index = args["index"] + x.shape[axis] if args["index"] < 0 else args["index"]
     return torch.slice_scatter(x, args["src"].to(x.dtype).unsqueeze(axis), axis, index, index + 1)
+
+
+@rewrites("index_put.default")
+def masked_put(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+    """`x[mask] = values`, where the values are the same at each masked position."""
+    x, values = args["self"], args["values"]
+    given = [(axis, index) for axis, index in enumerate(args["indices"]) if index is not None]
+    if len(given) != 1 or given[0][1].dtype != torch.bool:
+        return None
+    axis, mask = given[0]
+    trailing = x.dim() - axis - mask.dim()
+    spare = max(values.dim() - trailing, 0)
+    if any(size != 1 for size in values.shape[:spare]):
+        return None
+    values = values.reshape(values.shape[spare:]).to(x.dtype)
+    mask = mask.reshape((*mask.shape, *[1] * trailing))
+    return torch.where(mask, x + values if args["accumulate"] else values, x)
 
 
 @rewrites("copy.default", "fill.Tensor")

@@ -36,31 +36,52 @@ _CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
 }
 
 
+@rewrites(*(f"{name}_cell" for name in _CELLS))
+def cell(node: Node, args: dict[str, Any], out: Tensor) -> State:
+    state = _state(args["hx"])
+    given = F.linear(args["input"], args["w_ih"], args["b_ih"])
+    fed_back = F.linear(state[0], args["w_hh"], args["b_hh"])
+    return _CELLS[name_of(node).removesuffix("_cell")](given, fed_back, state)
+
+
 @rewrites(*(f"{name}.input" for name in _CELLS))
 def recurrent(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     x = args["input"].transpose(0, 1) if args["batch_first"] else args["input"]
     directions = 2 if args["bidirectional"] else 1
-    if not is_fixed(x.shape[0]) or x.shape[0] * args["num_layers"] * directions > _MOST_STEPS:
+    runs = args["num_layers"] * directions
+    if not is_fixed(x.shape[0]) or x.shape[0] * runs > _MOST_STEPS:
         return None
-    initial = args["hx"] if isinstance(args["hx"], list) else [args["hx"]]
-    each = len(args["params"]) // (args["num_layers"] * directions)
+    each = len(args["params"]) // runs
     finals: list[State] = []
-    for _ in range(args["num_layers"]):
+    for first in range(0, runs, directions):
         passes = []
-        for backward in range(directions):
-            weight_in, weight_back, *rest = args["params"][len(finals) * each :][:each]
-            bias_in, bias_back, *projection = rest if args["has_biases"] else (None, None, *rest)
-            state = [part[len(finals)] for part in initial]
-            order = slice(None, None, -1 if backward else 1)
-            hidden = []
-            for given in F.linear(x, weight_in, bias_in).unbind(0)[order]:
-                state = _CELLS[name_of(node)](
-                    given, F.linear(state[0], weight_back, bias_back), state
-                )
-                state[0] = F.linear(state[0], projection[0]) if projection else state[0]
-                hidden.append(state[0])
-            passes.append(torch.stack(hidden[order]))
+        for run in range(first, first + directions):
+            weights = args["params"][run * each : (run + 1) * each]
+            if not args["has_biases"]:
+                weights = [*weights[:2], None, None, *weights[2:]]
+            state = [part[run] for part in _state(args["hx"])]
+            hidden, state = _unrolled(name_of(node), x, state, weights, backward=run > first)
+            passes.append(hidden)
             finals.append(state)
         x = torch.cat(passes, -1)
     states = [torch.stack(parts) for parts in zip(*finals, strict=True)]
     return [x.transpose(0, 1) if args["batch_first"] else x, *states]
+
+
+def _state(given: Tensor | State) -> State:
+    return given if isinstance(given, list) else [given]
+
+
+def _unrolled(
+    kind: str, x: Tensor, state: State, weights: list[Any], backward: bool
+) -> tuple[Tensor, State]:
+    """One layer in one direction: its output at every step, and its last state."""
+    weight_in, weight_back, bias_in, bias_back, *projection = weights
+    order = slice(None, None, -1 if backward else 1)
+    hidden = []
+    for given in F.linear(x, weight_in, bias_in).unbind(0)[order]:
+        state = _CELLS[kind](given, F.linear(state[0], weight_back, bias_back), state)
+        if projection:
+            state[0] = F.linear(state[0], projection[0])
+        hidden.append(state[0])
+    return torch.stack(hidden[order]), state

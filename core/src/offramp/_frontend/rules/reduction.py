@@ -33,10 +33,8 @@ def reduce(node: Any) -> Any:
 def promote_reduction(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     name, x = name_of(node), args["self"]
     rest = [args[key] for key in ("dim", "keepdim") if key in args]
-    logical = name in ("any", "all")
-    return getattr(torch.ops.aten, name)(x.to(torch.bool if logical else out.dtype), *rest).to(
-        out.dtype
-    )
+    x = x.to(torch.bool if name in ("any", "all") else out.dtype)
+    return getattr(torch.ops.aten, name)(x, *rest).to(out.dtype)
 
 
 @rewrites("max.dim", "min.dim")
@@ -60,10 +58,7 @@ def variance(node: Node, args: dict[str, Any], out: Tensor) -> Any:
         return None
     mean = x.mean(axes, keepdim=True)
     squares = (x - mean).square()
-    if correction:
-        spread = squares.sum(axes) / (count - correction)
-    else:
-        spread = squares.mean(axes)
+    spread = squares.sum(axes) / (count - correction) if correction else squares.mean(axes)
     results = [spread.sqrt() if "std" in node.op else spread, mean]
     return [result.reshape(out.shape).to(out.dtype) for result in results[: len(node.outputs)]]
 

@@ -1,0 +1,91 @@
+"""The sizes that an export holds for: each symbol's range, and its value in the example call."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from offramp._frontend.readers.table import axis_of, name_of
+from offramp._ir.dims import Dim, Sym, evaluate, symbols
+from offramp._ir.executable import Symbol
+from offramp._ir.graph import Graph, Node
+from offramp._runtime.interpreter import sizes_in
+
+_UNBOUNDED = 2**62
+
+
+def _symbolic_sizes(exported: ExportedProgram) -> Iterator[Any]:
+    for node in exported.graph.find_nodes(op="placeholder"):
+        example = node.meta.get("val")
+        for size in getattr(example, "shape", [example]):
+            if isinstance(size, torch.SymInt):
+                yield size.node
+
+
+def example_sizes(exported: ExportedProgram, bound: frozenset[str]) -> dict[str, int]:
+    sizes = dict.fromkeys(bound, 2)
+    for size in _symbolic_sizes(exported):
+        hints = size.shape_env.backed_var_to_val
+        sizes |= {s.name: int(hints[s]) for s in size.expr.free_symbols if s in hints}
+    return sizes
+
+
+def _named_by_user(exported: ExportedProgram) -> set[str]:
+    """The symbols of named `Dim`s. A program that was loaded from a file has forgotten them."""
+    return {
+        symbol.name
+        for size in _symbolic_sizes(exported)
+        for symbol in size.expr.free_symbols
+        for source in size.shape_env.var_to_sources.get(symbol, ())
+        if source.name in size.shape_env.source_name_to_debug_name
+    }
+
+
+def symbol_ranges(
+    exported: ExportedProgram, graph: Graph, bound: frozenset[str], sizes: Mapping[str, int]
+) -> tuple[Symbol, ...]:
+    """Export traces as if no size were 0 or 1, and reports 2 where it was given no minimum.
+
+    Those two sizes are allowed unless the user ruled them out, or a shape would be wrong.
+    """
+    ranges = {str(name): limits for name, limits in exported.range_constraints.items()}
+    named = _named_by_user(exported)
+    suspects = [node for node in graph.nodes if name_of(node) in ("slice", "squeeze")]
+    found = []
+    for name in sorted(bound):
+        minimum, maximum = 0, None
+        if name in ranges:
+            lower, upper = int(max(ranges[name].lower, 0)), ranges[name].upper
+            minimum = 0 if lower == 2 and name not in named else lower
+            maximum = int(upper) if upper < _UNBOUNDED else None
+        for small in range(minimum, 2):
+            if not all(_shape_holds(node, {**sizes, name: small}) for node in suspects):
+                minimum = small + 1
+        found.append(Symbol(name, minimum, maximum))
+    return tuple(found)
+
+
+def _shape_holds(node: Node, sizes: Mapping[str, int]) -> bool:
+    """Whether a slice or a squeeze has the shape that the export says, at these sizes."""
+    if not node.op.startswith("aten.") or len(list(node.values())) != 1:
+        return True
+    x, output = node.args["self"], node.results()[0]
+    used = symbols([*x.shape, *output.shape, *sizes_in(node)])
+    if not used or not used <= sizes.keys():
+        return True
+
+    def at_sizes(dims: Sequence[Dim | None]) -> list[Any]:
+        return [evaluate(dim, sizes) if isinstance(dim, Sym) else dim for dim in dims]
+
+    try:
+        before, after = at_sizes(x.shape), at_sizes(output.shape)
+        limits = at_sizes([node.args.get(name) for name in ("start", "end", "step")])
+    except ZeroDivisionError:
+        return False
+    dims = node.args.get("dim", tuple(range(x.rank)))
+    axes = [axis_of(dim, x.rank) for dim in (dims if isinstance(dims, tuple) else [dims])]
+    if name_of(node) == "squeeze":
+        return x.rank - output.rank == sum(before[axis] == 1 for axis in axes)
+    (axis,) = axes
+    return limits[2] == 0 or len(range(before[axis])[slice(*limits)]) == after[axis]
