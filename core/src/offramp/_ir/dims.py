@@ -165,11 +165,17 @@ def symbols(dims: Iterable[Dim]) -> frozenset[str]:
 
 
 def is_nonnegative(dim: Dim) -> bool:
-    """Whether the size is a sum of products of symbols, and so never below zero."""
+    """Whether the size is never below zero, as far as its form shows."""
     return all(
-        scale >= 0 and all(isinstance(atom, str) for atom in monomial)
-        for monomial, scale in _terms(dim)
+        scale >= 0 and all(map(_is_nonnegative_atom, monomial)) for monomial, scale in _terms(dim)
     )
+
+
+def _is_nonnegative_atom(atom: Atom) -> bool:
+    if isinstance(atom, str) or atom[0] in ("==", "<"):
+        return True
+    function, left, right = atom[0], is_nonnegative(atom[1]), is_nonnegative(atom[2])
+    return {"%": right, "max": left or right}.get(function, left and right)
 
 
 def substitute(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:
