@@ -12,7 +12,9 @@ from offramp._plugin import discovery
 from offramp._report.text import render
 
 if TYPE_CHECKING:
+    from offramp._format.container import PathLike
     from offramp._lowering.job import Job
+    from offramp._report.profile import Profile
     from offramp._runtime.program import Program
 
 
@@ -69,6 +71,24 @@ class Plan:
             "refusals": [_plain(refusal) for refusal in self._summary.refusals],
             "quantization": _plain(self._summary.quantization),
         }
+
+    def to_html(self, path: PathLike | None = None, *, profile: Profile | None = None) -> str:
+        """The plan as one page that needs no network, which is also written to `path`.
+
+        With what `program.profile(...)` gave, the page sizes and ranks by time as well.
+        """
+        from offramp._report.files import write_text
+        from offramp._report.page import page
+
+        text = page(self, profile)
+        if path is not None:
+            write_text(path, text)
+        return text
+
+    def _repr_html_(self) -> str:
+        from offramp._report.page import framed
+
+        return framed(self.to_html())
 
     def _shares(self) -> dict[str, float]:
         flops: Counter[str] = Counter()

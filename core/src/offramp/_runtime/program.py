@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
     from offramp._report.plan import Plan
+    from offramp._report.profile import Profile
 
 
 def load(
@@ -102,6 +103,17 @@ class Program:
         from offramp._report.plan import Plan
 
         return Plan(self._executable.summary)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Time this call by partition and, where the engine reports it, by operator and module.
+
+        It is the median of a few calls after a first one. The state and the inputs stay as they are.
+        """
+        from offramp._runtime.profile import profile_call
+
+        arrays, sizes, _ = self._convention.arrays(self._convention.leaves(args, kwargs))
+        with self._session.lock:
+            return profile_call(self._executable, self._session, [*arrays, *self._state], sizes)
 
     def save(self, path: PathLike) -> None:
         """Write the program, with its initial state, to one file. A failure keeps the old file."""

@@ -44,7 +44,7 @@ class Session:
         for step in steps_in(self._executable.main):
             if step.backend not in self._settings:
                 self._settings[step.backend] = self._settings_for(step.backend)
-        self.run = runner_for(self._executable.main, self._open_step)
+        self.run = runner_for(self._executable.main, self.open_step)
         return self.run
 
     def close(self) -> None:
@@ -77,11 +77,14 @@ class Session:
             sys.modules["torch"].set_num_threads(1)
         return settings_for(discovery.plugin(backend), threads, self._simulate, {})
 
-    def _open_step(self, step: Step) -> Runner:
+    def open_step(self, step: Step) -> Runner:
+        return StepRunner(step, self.adapter(step)).run
+
+    def adapter(self, step: Step) -> RuntimeAdapter:
         if step not in self._adapters:
             settings = self._settings[step.backend]
             self._adapters[step] = open_step(step, self._executable.weights, settings)
-        return StepRunner(step, self._adapters[step]).run
+        return self._adapters[step]
 
 
 def _after_fork() -> None:

@@ -24,7 +24,7 @@ def check_threads(threads: int | None) -> None:
         raise OfframpError(f"threads must be None or an int from 1 to {MAX_THREADS}: {threads!r}")
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(usable or 1, _MOST_DEFAULT_THREADS)
 
@@ -50,7 +50,7 @@ def settings_for(
         offer = f". Pass simulate=True to run on its {here.stand_in}" if here.stand_in else ""
         raise EngineError(f"backend {plugin.name!r} cannot run on this machine{reason}{offer}")
     return RunSettings(
-        threads=threads or _default_threads(), simulate=not here.native, shared=shared
+        threads=threads or default_threads(), simulate=not here.native, shared=shared
     )
 
 

@@ -1,0 +1,1 @@
+"""`torch.compile(model, backend="offramp")`, which PyTorch finds through an entry point."""

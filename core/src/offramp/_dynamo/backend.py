@@ -1,0 +1,174 @@
+"""Lowers each of Dynamo's graphs when it is first called, once for each set of weights."""
+
+import inspect
+import logging
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from offramp._api import lower, partition
+from offramp._dynamo.aliases import example_of
+from offramp._dynamo.frozen import Snapshot
+from offramp._dynamo.graph import CapturedGraph, obstacle
+from offramp._errors import InputError, OfframpError
+from offramp._runtime.program import Program
+
+_log = logging.getLogger("offramp")
+
+_UNAVAILABLE = {
+    "dynamic_shapes": "pass dynamic=True to torch.compile, or use torch._dynamo.mark_dynamic",
+    "calibration": 'use a scheme that needs none, such as "int8-dynamic", or use offramp.lower',
+    "max_error": "it needs calibration data, so use offramp.lower",
+}
+_OPTIONS = [
+    name
+    for name, parameter in inspect.signature(lower).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name not in _UNAVAILABLE
+]
+_OF_PLAN_LOWER = ("threads", "simulate", "verify")
+
+# A weight becomes an input once it has ended this many programs in a row that served few calls.
+_MOST_CHANGES = 3
+_FEW_CALLS = 16
+# Modules of one class share a graph, and each has a program of its own.
+_MOST_PROGRAMS = 128
+
+
+def offramp(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The backend. `options` are `lower`'s. `mode` tunes Inductor, and means nothing here."""
+    options = dict(options or {})
+    for name in options:
+        if name not in _OPTIONS:
+            advice = _UNAVAILABLE.get(name, f"the options are {', '.join(_OPTIONS)}")
+            raise OfframpError(f"torch.compile cannot take the option {name!r}: {advice}")
+    if reason := obstacle(module, examples):
+        _fall_back(reason, options)
+        return module.forward
+    return _Compiled(CapturedGraph(module, examples), options).call
+
+
+def _fall_back(reason: str, options: Mapping[str, Any]) -> None:
+    if not options.get("fallback", True):
+        raise OfframpError(f"fallback=False, but a graph would run in PyTorch: {reason}")
+    warnings.warn(f"offramp runs a graph in PyTorch: {reason}", stacklevel=2)
+
+
+@dataclass
+class _Lowered:
+    """`program` is None if the graph does not export."""
+
+    program: Program | None
+    passed: list[int]
+    snapshot: Snapshot
+    calls: int = 0
+
+
+class _Compiled:
+    def __init__(self, graph: CapturedGraph, options: Mapping[str, Any]) -> None:
+        self._graph, self._options = graph, options
+        self._weights, self._floats = graph.weights, graph.floats
+        # By the identities of the weights and the values of the floats.
+        self._lowered: dict[tuple[Any, ...], _Lowered] = {}
+        self._changes: Counter[int] = Counter()
+        self._lock = threading.RLock()
+
+    def call(self, *args: Any) -> Any:
+        graph = self._graph
+        with self._lock:
+            lowered = self._current(args)
+        lowered.calls += 1
+        if lowered.program is None:
+            return graph.module.forward(*args)
+        try:
+            computed = lowered.program(*[args[position] for position in lowered.passed])
+        except InputError as error:
+            # Nothing has been written. If the fault is the caller's, PyTorch raises its own error.
+            results = graph.module.forward(*args)
+            _fall_back(str(error), self._options)
+            return results
+        results = graph.finish(args, computed)
+        if graph.grad_mode is not None:
+            torch.set_grad_enabled(graph.grad_mode)
+        return results
+
+    def _key(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        floats = [args[position].item().hex() for position in self._floats]
+        return *[id(args[position]) for position in self._weights], *floats
+
+    def _current(self, args: Sequence[Any]) -> _Lowered:
+        key = self._key(args)
+        lowered = self._lowered.get(key)
+        if lowered and lowered.snapshot.holds([args[position] for position in self._weights]):
+            return lowered
+        self._retire(key)
+        self._thaw_restless(key)
+        program, passed = self._lower(args)
+        key, weights = self._key(args), [args[position] for position in self._weights]
+        lowered = _Lowered(program, passed, Snapshot(weights, lambda _: self._retire(key)))
+        self._lowered[key] = lowered
+        return lowered
+
+    def _retire(self, key: tuple[Any, ...]) -> None:
+        """Drop the program of weights that were changed or freed, and note which they were."""
+        if lowered := self._lowered.pop(key, None):
+            changed = [self._weights[index] for index in lowered.snapshot.changed()]
+            if lowered.calls < _FEW_CALLS:
+                self._changes.update(changed)
+            else:
+                self._changes.clear()
+
+    def _thaw_restless(self, key: tuple[Any, ...]) -> None:
+        """Make inputs of what changes too often to be lowered each time."""
+        positions = [*self._weights, *self._floats]
+        seen = dict(zip(positions, map(set, zip(key, *self._lowered, strict=True)), strict=True))
+        crowded = len(self._lowered) >= _MOST_PROGRAMS
+        weights = [
+            position
+            for position in self._weights
+            if self._changes[position] >= _MOST_CHANGES or (crowded and len(seen[position]) > 1)
+        ]
+        if any(isinstance(example_of(self._graph.inputs[p]), torch.nn.Parameter) for p in weights):
+            warnings.warn(
+                "offramp stops freezing parameters that keep changing, so a backend that needs "
+                "constant weights leaves their layers to PyTorch",
+                stacklevel=2,
+            )
+        self._thaw([*weights, *(p for p in self._floats if len(seen[p]) > _MOST_CHANGES)])
+
+    def _thaw(self, positions: Iterable[int]) -> None:
+        if thawed := set(positions):
+            self._lowered.clear()
+            self._weights = [position for position in self._weights if position not in thawed]
+            self._floats = [position for position in self._floats if position not in thawed]
+
+    def _lower(self, args: Sequence[Any]) -> tuple[Program | None, list[int]]:
+        frozen = {*self._weights, *self._floats}
+        late = {k: v for k, v in self._options.items() if k in _OF_PLAN_LOWER}
+        early = {k: v for k, v in self._options.items() if k not in late}
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                exported = self._graph.export(args, frozen)
+            except OfframpError as error:
+                _fall_back(str(error).splitlines()[0], self._options)
+                return None, []
+            plan = partition(exported, **early)
+            assert plan._job is not None
+            if mutated := plan._job.model.state:
+                # The module keeps its own state: the program writes to it as to any input.
+                self._thaw(int(name.removeprefix("weight")) for name in mutated)
+                return self._lower(args)
+            program = plan.lower(**late)
+        _log.info("torch.compile lowered a graph. %s", program.plan)
+        return program, self._graph.passed(frozen)

@@ -1,0 +1,132 @@
+"""One of Dynamo's graphs, whose weights are inputs, as a module that can be exported."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import Dim, ExportedProgram
+
+from offramp._dynamo.aliases import example_of, split_results
+from offramp._frontend.export import export
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def obstacle(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
+    """Why the graph must run in PyTorch, if it must."""
+    computed = (example_of(node) for node in module.graph.nodes if node.op != "placeholder")
+    if any(getattr(example, "grad_fn", None) is not None for example in computed):
+        return "gradients are needed. For inference, call the model under torch.no_grad()"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    for example in examples:
+        if isinstance(example, torch.Tensor):
+            dense = example.layout is torch.strided and not example.is_nested
+            if not (type(example) in _PLAIN and dense and example.is_cpu):
+                return "a tensor is not a plain dense one on the CPU"
+        elif not isinstance(example, int | torch.SymInt):
+            return f"an input is a {type(example).__name__}"
+    return None
+
+
+def _module_path(source: str) -> str:
+    """From Dynamo's `L['self']._modules['layers'][0]` to `layers.0`."""
+    inner = re.sub(r"^(getattr\()*[LG]\['\w+'\]|\._modules\b", "", source)
+    return ".".join(re.findall(r"[^.\[\]'(), ]+", inner))
+
+
+def _symbolic(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+class CapturedGraph:
+    """Positions are those of the graph's inputs.
+
+    Attributes:
+        weights: The positions of parameters and buffers.
+        floats: Those of Python floats, which Dynamo passes as tensors if they may vary.
+        finish: From the graph's inputs and the program's results to the graph's results.
+        grad_mode: What the graph leaves `torch.is_grad_enabled()` at, if it sets that.
+    """
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.module = module
+        self.inputs = list(module.graph.find_nodes(op="placeholder"))
+        self.returned, finisher = split_results(module.graph)
+        self.finish = finisher.forward
+        switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        self.grad_mode: bool | None = switches[-1].args[0] if switches else None
+
+        self.weights: list[int] = []
+        self.floats: list[int] = []
+        # The dynamic axes of each tensor, and for each integer, an axis that it is the size of.
+        self._axes: dict[int, list[int]] = {}
+        self.sizes: dict[int, tuple[int, int]] = {}
+        axis_of: dict[Any, tuple[int, int]] = {}
+        for position, (node, example) in enumerate(zip(self.inputs, examples, strict=True)):
+            if not isinstance(example, torch.Tensor):
+                continue
+            shape = example_of(node).shape
+            axes = self._axes[position] = [i for i, size in enumerate(shape) if _symbolic(size)]
+            axis_of = {shape[axis].node.expr: (position, axis) for axis in axes} | axis_of
+            static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            if node.meta["grapharg"].pass_arg_as_tensor:
+                self.floats += [position] if example.is_floating_point() else []
+            elif (static or isinstance(example, torch.nn.Parameter)) and not axes:
+                self.weights.append(position)
+        for position, node in enumerate(self.inputs):
+            size = example_of(node)
+            if _symbolic(size) and size.node.expr in axis_of:
+                self.sizes[position] = axis_of[size.node.expr]
+
+        for node in module.graph.nodes:
+            stack = node.meta.get("nn_module_stack", {})
+            node.meta["nn_module_stack"] = {
+                key: (_module_path(path), kind) for key, (path, kind) in stack.items()
+            }
+
+    def passed(self, frozen: Collection[int]) -> list[int]:
+        """The positions that a program takes."""
+        return [
+            position
+            for position, node in enumerate(self.inputs)
+            if position not in frozen
+            and position not in self.sizes
+            and (node.users or position in self._axes)
+        ]
+
+    def export(self, args: Sequence[Any], frozen: Collection[int]) -> ExportedProgram:
+        """With each frozen weight as a buffer named after its position."""
+        passed = self.passed(frozen)
+        shapes = tuple(
+            dict.fromkeys(self._axes[position], Dim.AUTO) if position in self._axes else Dim.AUTO
+            for position in passed
+        )
+        examples = tuple(args[position] for position in passed)
+        module = _Frozen(self, args, frozen).eval()
+        return export(module, examples, None, {"inputs": shapes} if any(shapes) else None)
+
+
+class _Frozen(torch.nn.Module):
+    def __init__(self, graph: CapturedGraph, args: Sequence[Any], frozen: Collection[int]) -> None:
+        super().__init__()
+        self.captured, self.passed = graph, graph.passed(frozen)
+        self.numbers = {p: args[p].item() for p in graph.floats if p in frozen}
+        for position in frozen:
+            self.register_buffer(f"weight{position}", args[position].detach())
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        graph = self.captured
+        given = {int(name.removeprefix("weight")): b for name, b in self._buffers.items()}
+        given |= zip(self.passed, inputs, strict=True)
+        given |= {p: given[tensor].shape[axis] for p, (tensor, axis) in graph.sizes.items()}  # type: ignore[misc, union-attr]
+        known: dict[fx.Node, Any] = {node: given.get(p) for p, node in enumerate(graph.inputs)}
+        for position, number in self.numbers.items():
+            known |= {user: number for user in graph.inputs[position].users if user.target == "item"}
+        interpreter = fx.Interpreter(graph.module, garbage_collect_values=False)
+        # This keeps each node's module and source line, for the plan and for exclusions.
+        with fx.traceback.preserve_node_meta():
+            interpreter.run(initial_env=known)
+        return tuple(interpreter.env[node] for node in graph.returned)
