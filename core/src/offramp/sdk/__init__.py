@@ -1,5 +1,8 @@
 """All that a plugin imports. `docs/sdk.md` is the guide."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
 from offramp._ir.dims import Dim, Sym, evaluate
 from offramp._ir.executable import Compiled
@@ -8,12 +11,25 @@ from offramp._ir.subgraph import Op, Subgraph
 from offramp._ir.values import Array, Value
 from offramp._ir.weights import Weights
 from offramp._plugin.backend import Availability, Backend, Scheme
-from offramp._plugin.builder import Builder
-from offramp._plugin.child import ChildProcess
 from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
 from offramp._plugin.hookspecs import hookimpl
 from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
-from offramp.sdk import ops
+
+# Running a saved program needs none of these, so each is imported on first use.
+if TYPE_CHECKING:
+    from offramp._plugin.builder import Builder
+    from offramp._plugin.child import ChildProcess
+    from offramp.sdk import ops
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "ops":
+            return importlib.import_module("offramp.sdk.ops")
+        home = {"Builder": "builder", "ChildProcess": "child"}.get(name)
+        if home is None:
+            raise AttributeError(f"module 'offramp.sdk' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"offramp._plugin.{home}"), name)
+
 
 __all__ = [
     "Array",
