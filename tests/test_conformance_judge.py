@@ -65,6 +65,15 @@ def test_nan_counts_unless_the_backend_declares_otherwise(values):
     assert verdict(torch.sqrt, backend, values, HALF) == ("", "beyond the declared range")
 
 
+def test_a_convolution_before_the_op_may_break_ties_but_not_move_elements():
+    x = torch.arange(12.0).reshape(1, 2, 2, 3) % 3
+    plain, after_conv = (Sample(torch.eq, (x, 1), after_conv=flag) for flag in (False, True))
+    inexact, misplaced = [x * 1.0001 == 1, x], [x.roll(1, -1) == 1, x]
+    assert judge(after_conv, inexact, after_conv.eager(), HALF) == ("", "ill-conditioned")
+    assert judge(after_conv, misplaced, after_conv.eager(), HALF).fault
+    assert judge(plain, inexact, plain.eager(), HALF).fault
+
+
 def test_a_no_op_is_told_from_an_op_that_happens_to_change_nothing():
     x = torch.tensor([0.5, 2.0])
     assert is_identity(Sample(torch.clone, (x,)))

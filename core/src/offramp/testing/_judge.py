@@ -141,6 +141,13 @@ def _nudged(x: Tensor, size: float, run: int) -> Tensor:
     return torch.where(x.bfloat16() == x, x, (wide * (1 + amount * noise)).float())
 
 
+def _jittered(x: Tensor, size: float, run: int) -> Tensor:
+    """`x` as a convolution within its tolerance may hand it on: no element is exact, and no tie."""
+    draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(run))
+    noise = draws * 2 - 1 if run > 1 else 1 - 2 * run
+    return x + noise * size * x.abs().max()
+
+
 def _nearby_results(sample: Sample, expected: Sequence[Any], tolerance: float) -> Iterator[Any]:
     """PyTorch's results in float64, and on inputs that differ by less than the tolerance."""
     changes: list[Callable[[Tensor], Tensor]] = [Tensor.double]
@@ -148,9 +155,13 @@ def _nearby_results(sample: Sample, expected: Sequence[Any], tolerance: float) -
         changes.append(lambda x: x.half().float())
     changes += [functools.partial(_nudged, size=tolerance / 4, run=n) for n in range(_NOISY_RUNS)]
     shapes = [getattr(item, "shape", None) for item in expected]
-    for change in changes:
+    runs = [(sample, change) for change in changes]
+    for run in range(2 * _NOISY_RUNS * sample.after_conv):
+        jitter = functools.partial(_jittered, size=tolerance / 4, run=run)
+        runs.append((sample.with_first_input(jitter), torch.clone))
+    for changed, change in runs:
         try:
-            results = sample.eager(_on_floats(change))
+            results = changed.eager(_on_floats(change))
         except Exception:  # The changed inputs are outside the operator's domain.
             continue
         if [getattr(item, "shape", None) for item in results] == shapes:

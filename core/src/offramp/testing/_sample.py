@@ -56,6 +56,13 @@ class Sample:
         images = tuple((n, y.shape) for n, y in enumerate(results) if is_image(y, ranks=(4,)))
         return replace(self, into_conv=images)
 
+    def with_first_input(self, change: Callable[[Tensor], Tensor]) -> Sample:
+        leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
+        first = next(n for n, x in enumerate(leaves) if type(x) is Tensor)
+        leaves[first] = change(leaves[first])
+        args, kwargs = pytree.tree_unflatten(leaves, structure)
+        return replace(self, args=args, kwargs=kwargs)
+
     def __str__(self) -> str:
         def show(x: Any) -> Any:
             if not isinstance(x, Tensor):
