@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from offramp.testing._grids import elementwise, layers, movement, reduction
+from offramp.testing._grids import elementwise, layers, movement, quantized, reduction
 from offramp.testing._grids.base import Samples
 
 GRIDS: dict[str, Callable[[], Samples]] = {
     **elementwise.GRIDS,
     **layers.GRIDS,
     **movement.GRIDS,
+    **quantized.GRIDS,
     **reduction.GRIDS,
 }
