@@ -34,7 +34,7 @@ DATATYPE = {
 }
 EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
 TRANSPOSE_B, ALIGN_CORNERS, KEEP_DIMS = 0x1, 0x8, 0x40
-DONT_SPIN_WORKERS, NO_OPERATOR_FUSION = 0x10, 0x80000000
+BASIC_PROFILING, DONT_SPIN_WORKERS, NO_OPERATOR_FUSION = 0x8, 0x10, 0x80000000
 
 
 def _enum(names: str) -> dict[str, int]:
@@ -75,6 +75,7 @@ _SIGNATURES = {
     "reshape_runtime": "p",
     "setup_runtime_v2": "p zp",
     "invoke_runtime": "p",
+    "get_runtime_profiling_info": "p i zpp",
     "delete_runtime": "p",
     "define_tensor_value": "p i zp p uu p",
     "define_quantized_tensor_value": "p i if zp p uu p",

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -57,15 +58,11 @@ def _probe(library: ctypes.CDLL) -> None:
         for name, operands, attributes, expected in _PROBES
     )
     graph = Subgraph((), tuple(op.outputs[0] for op in ops), ops)
-    engine = Engine(library, threads=1)
-    try:
-        network = Network(engine, graph, with_sizes(graph, {}))
-        try:
-            results = network.run(())
-        finally:
-            network.close()
-    finally:
-        engine.close()
+    with (
+        closing(Engine(library, threads=1)) as engine,
+        closing(Network(engine, graph, with_sizes(graph, {}))) as network,
+    ):
+        results = network.run(())
     for (name, _, _, expected), result in zip(_PROBES, results, strict=True):
         if not all(abs(a - b) < 1e-5 for a, b in zip(result.flat, expected, strict=True)):
             raise EngineError(f"its {name} gives {result[0].tolist()}, not {expected}")

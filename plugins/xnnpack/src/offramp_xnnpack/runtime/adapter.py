@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import closing
 
-from offramp.sdk import Array, Delegate, RunSettings, RuntimeAdapter, Subgraph, Sym
+from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter, Subgraph, Sym
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
 from offramp_xnnpack.runtime.sizing import check_types, with_sizes
@@ -38,6 +39,13 @@ class XnnpackAdapter(RuntimeAdapter):
         network = self._networks.get(key) or self._build(key, sizes)
         self._networks.move_to_end(key)
         return network.run(inputs)
+
+    def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
+        network = Network(self._engine, self._graph, with_sizes(self._graph, sizes), timed=True)
+        with closing(network):
+            network.run(inputs)  # The first run of a network fills its indirection buffers.
+            network.run(inputs)
+            return network.times()
 
     def close(self) -> None:
         while self._networks:

@@ -34,7 +34,7 @@ class Engine:
             get_pool.restype = c_void_p
             self._pool = c_void_p(get_pool())
 
-    def create_runtime(self, subgraph: c_void_p, *, parallel: bool) -> c_void_p:
+    def create_runtime(self, subgraph: c_void_p, *, parallel: bool, timed: bool) -> c_void_p:
         """A new `xnn_runtime_t`.
 
         It is made on another thread because the weights cache calls back into Python. On the main
@@ -42,6 +42,7 @@ class Engine:
         """
         pool = self._pool if parallel else None
         flags = _FLAGS | (binding.DONT_SPIN_WORKERS if pool else 0)
+        flags |= binding.BASIC_PROFILING if timed else 0
         arguments = subgraph, self.weights.handle, self._workspace, pool, flags
         outcome: list[c_void_p | Exception] = []
         done = threading.Event()

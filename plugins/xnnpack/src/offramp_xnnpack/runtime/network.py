@@ -7,12 +7,13 @@ from ctypes import c_uint32, c_void_p
 
 import numpy as np
 
-from offramp.sdk import Array, InputError, Subgraph, Value
+from offramp.sdk import Array, InputError, OpTime, Subgraph, Value
 from offramp_xnnpack import binding
 from offramp_xnnpack.runtime.datatypes import Definer
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.nodes import BIASED, PACKING, Shape
 from offramp_xnnpack.runtime.packing import padded_bytes
+from offramp_xnnpack.runtime.profiling import read_times
 from offramp_xnnpack.runtime.sizing import SizedGraph
 
 # Up to this size, copying through a fixed buffer is cheaper than telling XNNPACK a new address.
@@ -24,7 +25,9 @@ _SERIAL_ELEMENTS = 1 << 14
 class Network:
     """Owns an `xnn_runtime_t`. `overhead` is roughly the bytes that it holds for itself."""
 
-    def __init__(self, engine: Engine, graph: Subgraph, sized: SizedGraph) -> None:
+    def __init__(
+        self, engine: Engine, graph: Subgraph, sized: SizedGraph, *, timed: bool = False
+    ) -> None:
         self._library = library = engine.library
         self._invoke = library.xnn_invoke_runtime
         # XNNPACK keeps pointers to the constants.
@@ -51,7 +54,7 @@ class Network:
         try:
             scales = _define(engine, subgraph, sized, externals, set(graph.inputs))
             parallel = sized.largest > _SERIAL_ELEMENTS
-            self._runtime = engine.create_runtime(subgraph, parallel=parallel)
+            self._runtime = engine.create_runtime(subgraph, parallel=parallel, timed=timed)
             del scales
         finally:
             library.xnn_delete_subgraph(subgraph)
@@ -71,6 +74,10 @@ class Network:
             staged[position][...] = array
         self._invoke(self._runtime)
         return [buffer.copy() for buffer in self._staged_outputs]
+
+    def times(self) -> list[OpTime]:
+        """Of the last run of a `timed` network."""
+        return read_times(self._library, self._runtime, self._sized)
 
     def close(self) -> None:
         self._library.xnn_delete_runtime(self._runtime)

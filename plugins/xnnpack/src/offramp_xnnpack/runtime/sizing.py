@@ -97,10 +97,16 @@ def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
             raise FormatError(f"{_name(op)} is invalid: {error}; lower the model again") from None
         nodes.append((op, node))
 
-    sized = SizedGraph(shapes, nodes)
-    needed = 4 * sized.largest + sized.overhead
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise EngineError(f"XNNPACK would need over {needed >> 30} GiB, more than this machine has")
+    # An empty tensor may have cut a branch off.
+    needed, live = set(graph.outputs), []
+    for op, node in reversed(nodes):
+        if op.outputs[0] in needed:
+            needed.update(op.inputs)
+            live.append((op, node))
+    sized = SizedGraph(shapes, live[::-1])
+    memory = 4 * sized.largest + sized.overhead
+    if memory > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise EngineError(f"XNNPACK would need over {memory >> 30} GiB, more than this machine has")
     return sized
 
 

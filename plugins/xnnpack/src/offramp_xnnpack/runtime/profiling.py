@@ -1,0 +1,43 @@
+"""XNNPACK's own timings, by the node that each operator came from."""
+
+import ctypes
+from collections import deque
+from ctypes import c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from offramp.sdk import EngineError, OpTime
+from offramp_xnnpack.runtime.sizing import SizedGraph
+
+_COUNT, _NAMES, _MICROSECONDS = range(3)
+_LONGEST_NAME = 256
+
+
+def read_times(library: ctypes.CDLL, runtime: c_void_p, sized: SizedGraph) -> list[OpTime]:
+    """With XNNPACK's optimizer off, its operators are our nodes, in their order."""
+
+    def read(what: int, into: c_size_t | ctypes.Array[Any]) -> None:
+        needed = ctypes.byref(c_size_t())
+        size = ctypes.sizeof(into)
+        library.xnn_get_runtime_profiling_info(runtime, what, size, ctypes.byref(into), needed)
+
+    count = c_size_t()
+    read(_COUNT, count)
+    names = ctypes.create_string_buffer(count.value * _LONGEST_NAME)
+    microseconds = (c_uint64 * count.value)()
+    read(_NAMES, names)
+    read(_MICROSECONDS, microseconds)
+
+    waiting, times = deque(sized.nodes), []
+    for name, elapsed in zip(names.raw.split(b"\0"), microseconds, strict=False):
+        if not waiting:
+            break
+        op, node = waiting[0]
+        # XNNPACK may or may not fold the rounding of an input into the operator that reads it.
+        if node.rounded_axes and name.startswith(b"Convert"):
+            times.append(OpTime(type="convert", origin=op.origin, seconds=elapsed / 1e6))
+        else:
+            times.append(OpTime(type=op.type, origin=op.origin, seconds=elapsed / 1e6))
+            waiting.popleft()
+    if waiting or len(times) != count.value:
+        raise EngineError("this build of XNNPACK rewrote the graph, so its profile cannot be read")
+    return times
