@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from offramp._errors import OfframpError
 from offramp._frontend.batch_norm import fold_batch_norms
 from offramp._frontend.export import export, positional_names
+from offramp._frontend.fusions import fuse_layers
 from offramp._frontend.model import Model, import_program
 from offramp._ir.graph import Node
 from offramp._lowering.claims import Policy
@@ -159,7 +160,8 @@ def prepare(
         excluded.warn_of_unused(imported.graph)
     adopt_pt2e(imported.graph)
     fold_clamps(imported.graph)
-    fold_batch_norms(imported.graph, lambda node: bool(excluded(node)))
+    for rewrite in (fold_batch_norms, fuse_layers):
+        rewrite(imported.graph, lambda node: bool(excluded(node)))
     return imported
 
 

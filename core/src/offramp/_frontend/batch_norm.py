@@ -1,6 +1,7 @@
 """Folds each batch norm into the convolution before it.
 
-    conv(x, w, b) -> batch_norm(mean, var, gamma, beta)   becomes   conv(x, w * s, (b - mean) * s + beta)
+    batch_norm(conv(x, w, b), mean, var, gamma, beta)
+    becomes    conv(x, w * s, (b - mean) * s + beta)
 
 with `s = gamma / sqrt(var + eps)`. The new weights belong to that one use.
 """
@@ -60,6 +61,7 @@ def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value]:
         else:
             grouped = data.reshape(conv.groups, len(data) // conv.groups, data.shape[1], -1)
             factors = scale.reshape(conv.groups, 1, -1, 1)
-        return np.multiply(grouped, factors.astype(dtype)).reshape(data.shape)  # type: ignore[no-any-return]
+        scaled: Array = grouped * factors.astype(dtype)
+        return scaled.reshape(data.shape)
 
     return Value(dtype, conv.weight.shape, weight), Value.of(bias.astype(dtype))

@@ -2,17 +2,29 @@
 
 import ast
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
+import sympy
+import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
+from offramp._frontend.ranges import symbolic_sizes
 from offramp._frontend.symbols import FUNCTIONS
 from offramp._ir.dims import Dim, Sym
 from offramp._ir.values import Value
+
+# A guard on floats must hold this far to both sides, so that rounding cannot decide it.
+_ROUNDING = Fraction(1, 10**11)
+# PyTorch's private modules, where its fake kernels are.
+_KERNEL_CODE = os.path.join(os.path.dirname(torch.__file__), "_")
 
 
 def guards_of(exported: ExportedProgram, names: Sequence[str], inputs: Sequence[Any]) -> list[Dim]:
@@ -30,7 +42,12 @@ def guards_of(exported: ExportedProgram, names: Sequence[str], inputs: Sequence[
             sizes |= {f"{source}.size()[{axis}]": dim for axis, dim in enumerate(item.shape)}
         elif isinstance(item, int | Sym):
             sizes[source] = item
-    return [parse_guard(_by_flat_names(code, by_name), sizes) for code in exported._guards_code]
+    needless = _about_strides(exported)
+    return [
+        parse_guard(_by_flat_names(code, by_name), sizes)
+        for code in exported._guards_code
+        if code not in needless
+    ]
 
 
 def _by_flat_names(code: str, arguments: Mapping[str, Any]) -> str:
@@ -44,46 +61,87 @@ def _by_flat_names(code: str, arguments: Mapping[str, Any]) -> str:
     return re.sub(r"L\['(\w+)'\]\[(?:(\d+)|'(\w+)')\]", flat, code)
 
 
+def _about_strides(exported: ExportedProgram) -> set[str]:
+    """The guards that a size is not 1, which PyTorch's kernels add while they work out strides.
+
+    Those of the model's own code stay. So do all in a program that was loaded from a file, which
+    no longer knows where they came from.
+    """
+    shapes = next((size.shape_env for size in symbolic_sizes(exported)), None)
+    if shapes is None:
+        return set()
+    printer = ShapeGuardPythonPrinter(
+        shapes.var_to_sources, lambda s: s.name, shapes.var_to_sources
+    )
+    kernels: list[Any] = []
+    model: list[Any] = []
+    for guard in shapes.guards:
+        if isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1:
+            location = guard.sloc.framework_loc
+            path = getattr(location, "filename", str(location))
+            (kernels if path.startswith(_KERNEL_CODE) else model).append(guard.expr)
+    known = shapes.var_to_sources.keys()
+    return {printer.doprint(e) for e in kernels if e not in model and e.free_symbols <= known}
+
+
 def parse_guard(code: str, sizes: Mapping[str, Dim]) -> Dim:
-    """One of an export's guards, such as `L['x'].size()[0] % 2 == 0`, given its terms by text."""
-
-    def read(node: ast.AST) -> Dim:
-        if (text := ast.unparse(node)) in sizes:
-            return sizes[text]
-        match node:
-            case ast.Constant(value=int() as number):
-                return int(number)
-            case ast.BinOp(left, ast.Pow(), ast.Constant(value=int() as power)) if 0 < power < 9:
-                return math.prod([read(left)] * power)
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return FUNCTIONS[type(op).__name__](read(left), read(right))
-            case ast.UnaryOp(op, operand):
-                return FUNCTIONS[type(op).__name__](read(operand))
-            case ast.BoolOp(op, values):
-                return FUNCTIONS[type(op).__name__](*map(read, values))
-            case ast.Call(ast.Attribute(attr="floor" | "ceil" | "trunc" as rounding), [argument]):
-                numerator, denominator = ratio(argument)
-                sign = -1 if rounding == "ceil" else 1
-                return sign * (sign * numerator // denominator)
-            case ast.Call(ast.Name(name), args):
-                return FUNCTIONS[name](*map(read, args))
-        raise KeyError(text)
-
-    def ratio(node: ast.AST) -> tuple[Dim, Dim]:
-        match node:
-            case ast.Constant(value=float() as number) if (number * 1024).is_integer():
-                return number.as_integer_ratio()
-            case ast.Call(ast.Name("float") | ast.Attribute(attr="sym_float"), [argument]):
-                return read(argument), 1
-            case ast.BinOp(left, ast.Mult() | ast.Div() as op, right):
-                (a, b), (c, d) = ratio(left), ratio(right)
-                return (a * c, b * d) if isinstance(op, ast.Mult) else (a * d, b * c)
-        return read(node), 1
-
+    """One guard, such as `L['x'].size()[0] % 2 == 0`, given its terms by their text."""
     try:
-        return read(ast.parse(code, mode="eval").body)
+        tree = ast.parse(code, mode="eval").body
+        low, high = (_Reader(sizes, 1 + nudge).integer(tree) for nudge in (-_ROUNDING, _ROUNDING))
     except (KeyError, SyntaxError) as error:
         raise OfframpError(
             f"the export holds only for sizes with {code[:200]}, which a program cannot check. "
             "Make that dimension static, or compute the size with integer arithmetic"
         ) from error
+    return low if low == high else low * high
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Raises `KeyError` on what it cannot read. `nudge` scales the floats that products round."""
+
+    sizes: Mapping[str, Dim]
+    nudge: Fraction
+
+    def integer(self, node: ast.AST) -> Dim:
+        if (text := ast.unparse(node)) in self.sizes:
+            return self.sizes[text]
+        match node:
+            case ast.Constant(value=int() as number):
+                return int(number)
+            case ast.BinOp(left, ast.Pow(), ast.Constant(value=int() as power)) if 0 < power < 9:
+                return math.prod([self.integer(left)] * power)
+            case ast.BinOp(left, op, right):
+                return FUNCTIONS[type(op).__name__](self.integer(left), self.integer(right))
+            case ast.Compare(left, [comparison], [right]):
+                (a, b), (c, d) = self.ratio(left), self.ratio(right)
+                return FUNCTIONS[type(comparison).__name__](a * d, c * b)
+            case ast.UnaryOp(unary, operand):
+                return FUNCTIONS[type(unary).__name__](self.integer(operand))
+            case ast.BoolOp(logical, values):
+                return FUNCTIONS[type(logical).__name__](*map(self.integer, values))
+            case ast.Call(ast.Attribute(attr="floor" | "ceil" | "trunc" as rounding), [argument]):
+                numerator, denominator = self.ratio(argument)
+                sign = -1 if rounding == "ceil" else 1
+                return sign * (sign * numerator // denominator)
+            case ast.Call(ast.Name(name), args):
+                return FUNCTIONS[name](*map(self.integer, args))
+        raise KeyError(text)
+
+    def ratio(self, node: ast.AST) -> tuple[Dim, Dim]:
+        """A numerator and a denominator."""
+        match node:
+            case ast.Constant(value=float() as number):
+                exact = (number * 1024).is_integer()
+                return (
+                    Fraction(f"{number:.13g}") * (1 if exact else self.nudge)
+                ).as_integer_ratio()
+            case ast.Call(ast.Name("float") | ast.Attribute(attr="sym_float"), [argument]):
+                return self.integer(argument), 1
+            case ast.BinOp(left, ast.Mult() | ast.Div() | ast.Add() | ast.Sub() as op, right):
+                (a, b), (c, d) = self.ratio(left), self.ratio(right)
+                if isinstance(op, ast.Add | ast.Sub):
+                    return FUNCTIONS[type(op).__name__](a * d, c * b), b * d
+                return (a * c, b * d) if isinstance(op, ast.Mult) else (a * d, b * c)
+        return self.integer(node), 1

@@ -15,7 +15,7 @@ from offramp._frontend.calls import value_of
 from offramp._frontend.guards import guards_of
 from offramp._frontend.importer import Importer
 from offramp._frontend.mutation import without_mutation
-from offramp._frontend.ranges import example_sizes, symbol_ranges
+from offramp._frontend.ranges import example_sizes, squeeze_guards, symbol_ranges
 from offramp._frontend.symbols import dim_of
 from offramp._frontend.trees import tree_of, varies
 from offramp._frontend.warn import warn
@@ -102,6 +102,10 @@ def import_program(original: ExportedProgram, positional: tuple[str, ...] | None
         for spec, item in outputs
         if spec.kind is OutputKind.USER_INPUT_MUTATION
     }
+    for position, written in mutated.items():
+        name, value = list(inputs.values.items())[position]
+        if written.rank != value.rank or (not value.is_dynamic and written.shape != value.shape):
+            raise OfframpError(f"the model reshapes its input {name!r} in place; reshape a view")
     new_state = [item for spec, item in outputs if spec.kind in _STATE_KINDS]
     graph = importer.finish([*filter(varies, results), *mutated.values(), *new_state])
 
@@ -109,7 +113,7 @@ def import_program(original: ExportedProgram, positional: tuple[str, ...] | None
     assert call is not None
     args, kwargs = tree_of(call.in_spec, iter(user)).children
     names = _argument_names(call.forward_arg_names, len(args.children))
-    guards = importer.guards + guards_of(original, names, user)
+    guards = [*importer.guards, *guards_of(original, names, user), *squeeze_guards(graph)]
     bound = inputs.bound_symbols()
     sizes = example_sizes(exported, bound)
     signature = Signature(

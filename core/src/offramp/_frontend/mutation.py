@@ -28,11 +28,7 @@ _FRESH_COMPOSITES = frozenset(
 )
 # These often do. A program that was loaded from a file has no other way to tell.
 _MAY_GIVE_VIEWS = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
-        *("einsum", "type_as", "broadcast_tensors", "meshgrid"),
-    )
+    f"aten::{name}" for name in ("einsum", "type_as", "broadcast_tensors", "meshgrid")
 )
 # Out of place, these give a dtype other than their operand's.
 _CHANGE_DTYPE = ("eq_", "ne_", "lt_", "le_", "gt_", "ge_", "logical_", "cumsum_", "cumprod_")
@@ -135,6 +131,8 @@ def _hides_effects(node: fx.Node) -> bool:
         return False
     if op._schema.is_mutable or any(result.alias_info for result in op._schema.returns):
         return False
+    if "dropout" in op.name():
+        return False
     if op._schema.name in _MAY_GIVE_VIEWS:
         return True
     operands = {storage for operand in node.all_input_nodes for storage in _storages(operand)}
@@ -148,12 +146,33 @@ def _storages(node: fx.Node) -> list[int]:
 
 
 def _as_in_eager(op: Any) -> Callable[..., Any]:
-    """The op's C++ kernel. The Python one of dropout copies where that gives its operand back."""
+    """The op's C++ kernel, which makes the same views as it does in eager mode."""
     return functools.partial(op._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
 
 
-def _without_unused_aliases(exported: ExportedProgram) -> ExportedProgram:
-    """A module that is used twice has its buffers under two names, and export reads only one."""
+def _nodes(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def _with_dropout_as_alias(module: fx.GraphModule) -> fx.GraphModule:
+    """A dropout that is off gives its operand back, but is retraced as a copy."""
+    module = copy.deepcopy(module)
+    for node in _nodes(module):
+        op = node.target
+        is_dropout = isinstance(op, torch._ops.OpOverload) and "dropout" in op.name()
+        if is_dropout and is_identity(op, bind(op, node.args, node.kwargs)):
+            node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}
+            # The signature knows outputs by name, so those keep the node.
+            node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            inner.recompile()
+    return module
+
+
+def _ready_to_retrace(exported: ExportedProgram) -> ExportedProgram:
+    # A module that is used twice has its buffers under two names, and export reads only one.
     placeholders = exported.graph.find_nodes(op="placeholder")
     unused = {
         spec.target
@@ -167,13 +186,13 @@ def _without_unused_aliases(exported: ExportedProgram) -> ExportedProgram:
     result = copy.copy(exported)
     result._state_dict = separated(exported.state_dict)
     result._constants = separated(exported.constants)
+    result._graph_module = _with_dropout_as_alias(exported.graph_module)
     return result
 
 
 def without_mutation(exported: ExportedProgram) -> ExportedProgram:
     """A program whose in-place ops, if any are left, can each be swapped for `out_of_place`."""
-    modules = [m for m in exported.graph_module.modules() if isinstance(m, fx.GraphModule)]
-    nodes = [node for module in modules for node in module.graph.nodes]
+    nodes = _nodes(exported.graph_module)
     if not any(map(_needs_retracing, nodes)):
         return exported
     # Retracing trusts the schema of each op that it keeps whole.
@@ -181,7 +200,7 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
     try:
         with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return _without_unused_aliases(exported).run_decompositions(opened)
+            return _ready_to_retrace(exported).run_decompositions(opened)
     except Exception as error:
         raise OfframpError(
             f"PyTorch cannot rewrite the model's in-place operations ({error}). Use their "

@@ -9,7 +9,7 @@ from typing import Any
 
 from offramp._frontend.calls import aten
 from offramp._frontend.emitter import Emitter
-from offramp._frontend.readers.table import name_of, promoted
+from offramp._frontend.readers.table import axis_of, name_of, promoted
 from offramp._frontend.symbols import depends_on_data
 from offramp._ir.graph import Graph, Named, Node, Origin, drop_dead_nodes, leaves
 from offramp._ir.values import SCALAR_DTYPES, Value
@@ -120,6 +120,11 @@ class _Rewriter:
             fill = self._tensor(args[_FILLS[name_of(node)]], output.dtype, origin)
             args = {"self": fill, "size": output.shape, "implicit": False}
             return Node("aten.expand.default", args, node.outputs, origin, frozenset(["implicit"]))
+        if node.op == "aten.select.int" and _is_number(args["index"]):
+            x = args["self"]
+            index = self._tensor(args["index"], "int64", origin)
+            indices = (None,) * axis_of(args["dim"], x.rank) + (index,)
+            return Node("aten.index.Tensor", {"self": x, "indices": indices}, node.outputs, origin)
         if node.op not in _READERS:
             return None
         op, names = _READERS[node.op]

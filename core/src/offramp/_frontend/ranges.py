@@ -1,21 +1,21 @@
 """The sizes that an export holds for: each symbol's range, and its value in the example call."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from offramp._frontend.readers.table import axis_of, name_of
-from offramp._ir.dims import Dim, Sym, evaluate, symbols
+from offramp._frontend.readers.table import axis_of
+from offramp._frontend.symbols import depends_on_data
+from offramp._ir.dims import Dim, Sym, apply, evaluate, symbols
 from offramp._ir.executable import Symbol
-from offramp._ir.graph import Graph, Node
-from offramp._runtime.interpreter import sizes_in
+from offramp._ir.graph import Graph, Node, leaves
 
 _UNBOUNDED = 2**62
 
 
-def _symbolic_sizes(exported: ExportedProgram) -> Iterator[Any]:
+def symbolic_sizes(exported: ExportedProgram) -> Iterator[Any]:
     for node in exported.graph.find_nodes(op="placeholder"):
         example = node.meta.get("val")
         for size in getattr(example, "shape", [example]):
@@ -25,7 +25,7 @@ def _symbolic_sizes(exported: ExportedProgram) -> Iterator[Any]:
 
 def example_sizes(exported: ExportedProgram, bound: frozenset[str]) -> dict[str, int]:
     sizes = dict.fromkeys(bound, 2)
-    for size in _symbolic_sizes(exported):
+    for size in symbolic_sizes(exported):
         hints = size.shape_env.backed_var_to_val
         sizes |= {s.name: int(hints[s]) for s in size.expr.free_symbols if s in hints}
     return sizes
@@ -35,7 +35,7 @@ def _named_by_user(exported: ExportedProgram) -> set[str]:
     """The symbols of named `Dim`s. A program that was loaded from a file has forgotten them."""
     return {
         symbol.name
-        for size in _symbolic_sizes(exported)
+        for size in symbolic_sizes(exported)
         for symbol in size.expr.free_symbols
         for source in size.shape_env.var_to_sources.get(symbol, ())
         if source.name in size.shape_env.source_name_to_debug_name
@@ -51,7 +51,7 @@ def symbol_ranges(
     """
     ranges = {str(name): limits for name, limits in exported.range_constraints.items()}
     named = _named_by_user(exported)
-    suspects = [node for node in graph.nodes if name_of(node) in ("slice", "squeeze")]
+    suspects = [node for node in graph.nodes if node.op == "aten.slice.Tensor"]
     found = []
     for name in sorted(bound):
         minimum, maximum = 0, None
@@ -67,25 +67,25 @@ def symbol_ranges(
 
 
 def _shape_holds(node: Node, sizes: Mapping[str, int]) -> bool:
-    """Whether a slice or a squeeze has the shape that the export says, at these sizes."""
-    if not node.op.startswith("aten.") or len(list(node.values())) != 1:
-        return True
+    """Whether a slice has the length that the export says, at these sizes."""
     x, output = node.args["self"], node.results()[0]
-    used = symbols([*x.shape, *output.shape, *sizes_in(node)])
-    if not used or not used <= sizes.keys():
+    axis = axis_of(node.args["dim"], x.rank)
+    terms = [x.shape[axis], output.shape[axis], *(node.args[k] for k in ("start", "end", "step"))]
+    if len(list(node.values())) > 1 or not symbols(terms) <= sizes.keys():
         return True
-
-    def at_sizes(dims: Sequence[Dim | None]) -> list[Any]:
-        return [evaluate(dim, sizes) if isinstance(dim, Sym) else dim for dim in dims]
-
     try:
-        before, after = at_sizes(x.shape), at_sizes(output.shape)
-        limits = at_sizes([node.args.get(name) for name in ("start", "end", "step")])
-    except ZeroDivisionError:
+        size, length, *limits = (None if x is None else evaluate(x, sizes) for x in terms)
+        return len(range(size or 0)[slice(*limits)]) == length
+    except (ValueError, ZeroDivisionError):
         return False
-    dims = node.args.get("dim", tuple(range(x.rank)))
-    axes = [axis_of(dim, x.rank) for dim in (dims if isinstance(dims, tuple) else [dims])]
-    if name_of(node) == "squeeze":
-        return x.rank - output.rank == sum(before[axis] == 1 for axis in axes)
-    (axis,) = axes
-    return limits[2] == 0 or len(range(before[axis])[slice(*limits)]) == after[axis]
+
+
+def squeeze_guards(graph: Graph) -> Iterator[Dim]:
+    """Export assumes that a squeeze keeps every dynamic axis, which it would not at size 1."""
+    for node in graph.nodes:
+        if node.op.startswith("aten.squeeze"):
+            x = node.args["self"]
+            dims = node.args.get("dim", tuple(range(x.rank)))
+            for dim in leaves(dims) if x.rank else ():
+                if isinstance(size := x.shape[dim], Sym) and not depends_on_data([size]):
+                    yield 1 - apply("==", size, 1)

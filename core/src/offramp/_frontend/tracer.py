@@ -5,7 +5,7 @@ taken apart. So one trace is one step of decomposition, and costs a few millisec
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from offramp._ir.dims import Atom, Dim, Sym, apply, evaluate, substitute, symbol
 from offramp._ir.graph import Graph, Origin, drop_dead_nodes, map_leaves
 from offramp._ir.values import Value
 from offramp._runtime.interpreter import flatten
+
+_IMAGE_OPS = ("::conv", "_pool", "::upsample")
 
 
 class Untraceable(Exception):
@@ -125,7 +127,10 @@ class Tracer(TorchDispatchMode):
         if "as_strided" in name:
             raise Untraceable("it depends on strides")
         bound = {k: map_leaves(self._convert, v) for k, v in bind(op, args, kwargs or {}).items()}
-        result = op(*args, **(kwargs or {}))
+        # Their fake kernels ask about sizes only to choose an algorithm and a layout.
+        quiet = self._shapes if any(kind in name for kind in _IMAGE_OPS) else None
+        with quiet.suppress_guards() if quiet else nullcontext():
+            result = op(*args, **(kwargs or {}))
         if op._schema.is_mutable and name != "aten::detach_":
             op = self._overwritten(op, args)
         tensors = flatten(result)

@@ -11,6 +11,7 @@ from torch import Tensor
 from offramp._frontend.readers.elementwise import BINARY, COMPARISONS, PRODUCT_POWERS, UNARY
 from offramp._frontend.readers.table import name_of, promoted
 from offramp._frontend.rules.table import expands, rewrites, scalar
+from offramp._frontend.tracer import for_real
 from offramp._ir.graph import Node
 from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary, Where
 from offramp._runtime.operators import find_op
@@ -124,7 +125,8 @@ def promote_binary(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 
 @rewrites(*COMPARISONS)
 def promote_comparison(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    dtype = getattr(torch, promoted(node.args["self"], node.args["other"]))
+    with for_real():
+        dtype = getattr(torch, promoted(node.args["self"], node.args["other"]))
     return getattr(aten, name_of(node))(_tensor(args["self"], dtype), _tensor(args["other"], dtype))
 
 

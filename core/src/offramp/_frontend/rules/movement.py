@@ -116,10 +116,11 @@ def pad(node: Any) -> Any:
     return x
 
 
-@rewrites("pad", "constant_pad_nd")
+@rewrites("pad", "constant_pad_nd", "_pad_circular")
 def cut_or_wrap(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     """Negative amounts, and the circular mode."""
     x, amounts, mode = args["self"], args["pad"], args.get("mode", "constant")
+    mode = "circular" if "circular" in node.op else mode
     if not is_fixed(*amounts) or mode not in ("constant", "circular"):
         return None
     if mode == "circular" and min(amounts) < 0:
@@ -235,6 +236,15 @@ def masked_put(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
     values = values.reshape(values.shape[spare:]).to(x.dtype)
     mask = mask.reshape((*mask.shape, *[1] * trailing))
     return torch.where(mask, x + values if args["accumulate"] else values, x)
+
+
+@rewrites("resize", "resize_as")
+def resize(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+    """PyTorch leaves new elements undefined. Here they are zeros."""
+    if args["memory_format"] not in (None, torch.contiguous_format):
+        return None
+    flat = args["self"].flatten()
+    return F.pad(flat, (0, out.numel() - flat.numel())).reshape(out.shape)
 
 
 @rewrites("copy.default", "fill.Tensor")
