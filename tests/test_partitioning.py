@@ -10,7 +10,7 @@ from torch import nn, randn
 import offramp
 from cases import net, trained
 from offramp._runtime.steps import delegate_for
-from support import as_module, assert_close, owners, reloaded
+from support import as_module, assert_close, lower_all, owners, reloaded
 from toy import toy_installed  # noqa: F401
 
 
@@ -120,6 +120,13 @@ def test_masks_stay_on_the_host_and_are_made_once():
     )
     assert owners(program) == ["host", "xnnpack"]
     assert len(program.plan.partitions[0].outputs) == 2
+
+
+def test_a_piece_is_never_decomposed_into_itself():
+    # The rule for `where` makes its two limits with `where`, which this backend also refuses.
+    x, mask = randn(2, 4, 5), randn(4, 5) > 0
+    program = lower_all(lambda x, mask: x.masked_fill(mask, -1e4), x, mask, backend="enn")
+    assert owners(program) == ["host", "enn"]
 
 
 def test_layout_changes_cancel_between_convolutions():

@@ -141,7 +141,7 @@ class Claimer:
                     raise Refused(veto)
                 in_floats = self._take_group(offers, attempt)
                 if in_floats:
-                    self._take(node, attempt, ())
+                    self._take(node, attempt, {})
                     self._require_worthwhile(attempt)
             except Refused as refusal:
                 if target.name != HOST or not self.policy.targets:
@@ -180,7 +180,7 @@ class Claimer:
         view = view_of(node)
         return not (isinstance(view, _LOOK_UPS) and is_float(view.output.dtype))
 
-    def _take(self, node: Node, attempt: _Attempt, ancestors: tuple[Hashable, ...]) -> None:
+    def _take(self, node: Node, attempt: _Attempt, ancestors: Mapping[Hashable, Node]) -> None:
         """Claim the node or all its pieces for the attempt's backend, or raise `Refused`."""
         view = view_of(node) or quantization_view(node)
         try:
@@ -195,7 +195,7 @@ class Claimer:
             raise direct
         try:
             for piece in expansion.nodes:
-                self._take_piece(piece, attempt, (*ancestors, key))
+                self._take_piece(piece, attempt, {**ancestors, key: node})
         except Refused as refusal:
             own, deepest = str(direct), str(refusal).rpartition(_IN_PIECES)[2]
             if deepest == own or (
@@ -213,9 +213,11 @@ class Claimer:
     def _current(self, value: Value, attempt: _Attempt) -> Value:
         return attempt.replaced.get(value) or self._replaced.get(value, value)
 
-    def _take_piece(self, piece: Node, attempt: _Attempt, ancestors: tuple[Hashable, ...]) -> None:
+    def _take_piece(self, piece: Node, attempt: _Attempt, ancestors: Mapping[Hashable, Node]) -> None:
         # Pieces are shared: many layers make the same additive mask from one bool mask.
         first = piece.results()[0]
+        if any(first in ancestor.outputs for ancestor in ancestors.values()):
+            raise Refused(f"no visitor for {piece.op}, which would be a piece of itself")
         taken = piece in self._claims or piece in attempt.claims
         if taken or self._current(first, attempt) is not first:
             return
