@@ -18,6 +18,7 @@ from torch import nn
 
 import offramp
 from offramp._cli import COMMANDS, main
+from toy import toy_installed  # noqa: F401
 
 
 class Net(nn.Module):
@@ -93,7 +94,7 @@ def test_every_command_has_help_and_json(command):
 
 def test_the_manual_names_every_option():
     manual = (Path(__file__).parent.parent / "docs/cli.md").read_text()
-    for command in ("backends", "lower", "run", "explain"):
+    for command in ("backends", "lower", "run", "explain", "check", "bench"):
         for parameter in main.get_command(None, command).params:
             flags = [flag for flag in parameter.opts + parameter.secondary_opts if "--" in flag]
             assert not flags or any(flag in manual for flag in flags), flags
@@ -191,6 +192,124 @@ def test_nested_and_keyword_inputs_and_outputs(inputs):
     assert results == {"file": [18, 36], "parts.0": [18.5, 36.25]}
 
 
+def test_explain_writes_the_report():
+    assert "Wrote é t.html" in cli("explain", "model.offramp", "--html", "é t.html").stdout
+    assert Path("é t.html").read_text("utf-8") == offramp.load("model.offramp").plan.to_html()
+
+
+def test_compare_gives_each_backends_share_alone():
+    command = "explain", "model.pt2", "--compare", "--exclude-op", "aten.gelu"
+    rows = {row["backend"]: row for row in json.loads(cli(*command, "--json").stdout)}
+    assert rows.keys() == {info.name for info in offramp.backends()} - {"host", "torch"}
+    # Two matrix products, and one operation for each element of the GELU.
+    products, gelu = 2 * 3 * (4 * 6 + 6 * 2), 3 * 6
+    for name, engine in ("xnnpack", "native"), ("enn", "simulator"):
+        assert rows[name]["share"] == pytest.approx(products / (products + gelu))
+        assert (rows[name]["partitions"], rows[name]["engine"]) == (2, engine)
+    assert re.search(r"xnnpack +92.3% +2 +2 +1 +native", cli(*command, "-b", "xnnpack").stdout)
+
+
+def test_compare_goes_on_past_a_backend_that_fails():
+    command = "explain model.pt2 --compare -b enn -b xnnpack --quantize int8-dynamic --json"
+    works, fails = json.loads(cli(*command.split()).stdout)
+    assert (works["backend"], works["share"]) == ("xnnpack", 1)
+    assert "int8-dynamic" in fails["error"]
+
+
+def test_calibration_comes_from_files_stacks_and_folders():
+    calls = np.random.default_rng(0).normal(size=(3, 3, 4)).astype(np.float32)
+    Path("mes données").mkdir()
+    np.save("stack", np.asfortranarray(calls.astype(">f4")))
+    np.savez("mes données/a", x=calls[:2])
+    np.save("mes données/b", calls[2])
+    Path("mes données/._b.npy").write_text("a file manager's")
+    wanted = offramp.lower(
+        torch.export.load("model.pt2"),
+        backends=["xnnpack"],
+        quantize="int8",
+        calibration=[(call,) for call in calls],
+        max_error=0.1,
+    )
+    for source in "stack.npy", "mes données":
+        flags = "--quantize", "int8", "--calibration", source, "--max-error", 0.1
+        assert "Quantized to int8" in cli("lower", "model.pt2", "-b", "xnnpack", *flags).stdout
+        assert offramp.load("model.offramp").plan.quantization == wanted.plan.quantization
+
+
+def test_check_takes_a_program_or_lowers_and_takes_inputs_or_examples():
+    for files in [], ["model.offramp"], ["x=input.npy"], ["model.offramp", "input.npy"]:
+        assert cli("check", "model.pt2", *files).stdout.startswith("OK")
+    np.save("two", np.float32([1, 2]))
+    assert json.loads(cli("check", "nested.pt2", *["two.npy"] * 3, "--json").stdout)["ok"]
+    assert "simulator" in cli("check", "model.pt2", "-b", "enn", "--simulate").stdout
+    save(Net(), "other", torch.ones(3, 4))
+    assert "another model" in cli("check", "model.pt2", "other.offramp", code=1).stdout
+
+
+def test_check_names_the_wrong_node_and_flags_that_work_round_it():
+    model = nn.Sequential()
+    for name, layer in {"first": nn.Linear(4, 4), "it's $(odd)": nn.Tanh()}.items():
+        model.add_module(name, layer)
+    torch.export.save(torch.export.export(model.eval(), (torch.randn(3, 4),)), "odd.pt2")
+    command = "check", "odd.pt2", "-b", "toy:wrong=tanh", "--reproducer", "node.pt2"
+    printed = cli(*command, code=1).stdout
+    assert "aten.tanh" in printed
+    flags = shlex.split(printed.partition("On the command line:")[2])
+    assert flags == ["--exclude-module", "it's $(odd)"]
+    assert cli(*command, *flags).stdout.startswith("OK")
+    again = cli("check", "node.pt2", "-b", "toy:wrong=tanh", "--reproducer", "n", "--json", code=1)
+    assert json.loads(again.stdout)["node"]["op"] == "aten.tanh.default"
+
+
+def test_bench_times_given_inputs_and_profiles():
+    flags = [
+        "--calls",
+        "4",
+        "--threads",
+        "1",
+        "--trace",
+        "trace.json",
+        "--html",
+        "report.html",
+        "--json",
+    ]
+    result = json.loads(cli("bench", "model.offramp", "input.npy", *flags).stdout)
+    assert (result["calls"], result["threads"], result["made_up"]) == (4, 1, False)
+    assert 0 < result["seconds"]["fastest"] <= result["seconds"]["median"]
+    assert owners(result["profile"]) == ["xnnpack"]
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert "partition 0: xnnpack" in [event["name"] for event in events]
+    assert '"seconds":' in Path("report.html").read_text("utf-8")
+
+    cli("lower", "model.pt2", "-b", "enn")
+    assert "--simulate" in error_of("bench", "model.offramp")
+    printed = cli("bench", "model.offramp", "--simulate", "--calls", 1, "--profile").stdout
+    assert "enn ran on its simulator" in printed
+    assert "Partitions, slowest first" in printed
+
+
+def test_bench_makes_up_inputs_that_fit_and_resets_state():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(2, 4)
+            self.position = nn.Buffer(torch.zeros(1, dtype=torch.long))
+
+        def forward(self, tokens, mask, half, count):
+            offset = self.table(self.position)  # Out of range by the third call.
+            self.position += 1
+            return (self.table(tokens) * mask + offset).view(5, -1), half.mul_(2), count + 1
+
+    auto, rows = torch.export.Dim.AUTO, torch.export.Dim("rows", min=40, max=50)
+    args = torch.ones(10).long(), torch.ones(10, 4).bool(), torch.ones(44).bfloat16(), 3
+    save(Model(), "made", *args, dynamic_shapes=({0: auto}, {0: auto}, {0: rows}, auto))
+    result = json.loads(cli("bench", "made.offramp", "--calls", 3, "--profile", "--json").stdout)
+    assert result["made_up"]
+    assert result["inputs"]["tokens"]["shape"][0] % 5 == 0
+    assert result["inputs"]["half"] == {"dtype": "bfloat16", "shape": [40]}
+    assert "made-up inputs: pair.0: float32[2]" in cli("bench", "nested.offramp").stdout
+
+
 def in_new_process(command):
     command = [sys.executable, "-m", "offramp", *command.split()]
     return subprocess.run(command, capture_output=True, text=True)
@@ -280,6 +399,25 @@ def test_bfloat16_is_not_passed_off_as_integers():
         ("lower cut.pt2", ["cut.pt2", "cut short"]),
         ("explain text.csv", ["text.csv", "not an Offramp program"]),
         ("explain model.offramp -b xnnpack", ["lowered already"]),
+        ("explain model.offramp --compare", ["lowered already"]),
+        ("explain model.offramp --html model.offramp", ["would replace model.offramp"]),
+        ("explain model.pt2 --html absent/report.html", ["no folder absent"]),
+        ("lower model.pt2 -b xnnpack --quantize int3", ["int3", "int8"]),
+        ("lower model.pt2 -b xnnpack --quantize int8", ["--calibration"]),
+        ("lower model.pt2 --max-error 0.1", ["--max-error", "--quantize"]),
+        ("lower model.pt2 --quantize int8 --calibration double.npy", ["double.npy", "float64"]),
+        ("lower model.pt2 --quantize int8 --calibration misnamed.npz", ["misnamed.npz", "picture"]),
+        ("lower model.pt2 --quantize int8 --calibration input.npy -o input.npy", ["would replace"]),
+        ("check model.pt2 model.offramp -b xnnpack", ["lowered already"]),
+        ("check model.pt2 absent.offramp", ["absent.offramp"]),
+        ("check model.pt2 short.npy", ["x", "2", "3"]),
+        ("check model.pt2 nested.offramp", ["pair"]),
+        ("check model.offramp model.pt2", ["model.pt2", "offramp lower"]),
+        ("check model.pt2 -b enn", ["--simulate"]),
+        ("check model.pt2 --reproducer model.pt2", ["would replace model.pt2"]),
+        ("bench model.pt2", ["model.pt2", "offramp lower"]),
+        ("bench model.offramp double.npy", ["x", "float64", "float32"]),
+        ("bench model.offramp input.npy --trace input.npy", ["would replace input.npy"]),
     ],
 )
 def test_bad_input_is_a_short_error_that_changes_no_file(command, words):
@@ -307,11 +445,17 @@ def test_a_usage_error_points_to_the_help(command):
     assert "--help" in error_of(*command.split(), code=2)
 
 
-def test_listing_running_and_explaining_import_neither_torch_nor_rich():
+def test_commands_on_saved_programs_import_neither_torch_nor_rich():
     script = """
 import sys
 from offramp._cli import main
-for command in "--help", "backends", "run model.offramp input.npy", "explain model.offramp":
+for command in (
+    "--help",
+    "backends",
+    "run model.offramp input.npy",
+    "explain model.offramp --html report.html",
+    "bench model.offramp --calls 2 --profile --trace trace.json",
+):
     main(command.split(), standalone_mode=False)
     assert not {"torch", "rich"} & sys.modules.keys(), command
 """

@@ -10,9 +10,16 @@ import click
 
 from offramp._errors import OfframpError
 
-COMMANDS = ["backends", "lower", "run", "explain", "conform"]
+COMMANDS = ["backends", "lower", "run", "explain", "check", "bench", "conform"]
 # The library's errors give the way out in Python's terms.
-_FLAGS = {"simulate=True": "--simulate", "fallback=False": "--no-fallback"}
+_FLAGS = {
+    "simulate=True": "--simulate",
+    "fallback=False": "--no-fallback",
+    'quantize="int8"': "--quantize int8",
+    "max_error": "--max-error",
+    "an iterable of argument tuples, such as calibration=[(x1,), (x2,)], made of": "--calibration "
+    "with files of",
+}
 
 
 class _Commands(click.Group):

@@ -7,6 +7,8 @@ import click
 
 import offramp
 from offramp._cli import options
+from offramp._cli.calls import with_calibration
+from offramp._cli.comparison import compare_backends, comparison_text
 from offramp._cli.exported import is_exported, read_exported
 from offramp._cli.progress import working
 from offramp._format import container
@@ -14,31 +16,57 @@ from offramp._format import container
 
 @click.command()
 @click.argument("file", type=options.EXISTING_FILE)
+@click.option("--html", type=options.NEW_FILE, help="Write the plan as a page for a browser.")
+@click.option(
+    "--compare",
+    is_flag=True,
+    help="Show how much of a .pt2 each backend would take alone: those named, or all installed.",
+)
 @options.partitioning
+@options.quantizing
 @options.import_option
 @options.json_option
-def explain(file: Path, modules: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+def explain(
+    file: Path,
+    html: Path | None,
+    compare: bool,
+    modules: tuple[str, ...],
+    as_json: bool,
+    **settings: Any,
+) -> None:
     """Show what runs where, and why.
 
     For an .offramp FILE, this is the plan that was saved with it. For a .pt2, it is the plan that
-    the options give; nothing is compiled or written.
+    the options give; nothing is compiled, so no vendor's SDK is needed.
 
     \b
-      offramp explain model.offramp
+      offramp explain model.offramp --html report.html
       offramp explain model.pt2 -b qnn -b xnnpack
+      offramp explain model.pt2 --compare
     """
+    if html and compare:
+        raise click.UsageError("--html shows one plan, so it does not go with --compare.")
+    if html:
+        options.check_output(html, [file, *settings["calibration"]])
     if file.suffix == ".pt2" or is_exported(file):
         exported = read_exported(file, modules)
+        settings = with_calibration(settings, exported)
+        if compare:
+            rows = compare_backends(exported, **settings)
+            options.echo_json(rows) if as_json else click.echo(comparison_text(rows))
+            return
         with working(f"Partitioning {file}"):
             plan = offramp.partition(exported, **settings)
     else:
         # Unlike `load`, this needs none of the program's plugins.
         plan = offramp.Plan(container.read(file, check_weights=False).summary)
-        if not settings.pop("fallback") or any(settings.values()):
+        if compare or options.any_given(settings):
             raise offramp.OfframpError(
-                f"{file} is lowered already; to try other backends or exclusions, explain its .pt2"
+                f"{file} is lowered already; to try other backends or options, explain its .pt2"
             )
+    if html:
+        plan.to_html(html)
     if as_json:
         options.echo_json(plan.to_dict())
     else:
-        click.echo(plan)
+        click.echo(f"{plan}\n\nWrote {click.format_filename(html)}" if html else plan)

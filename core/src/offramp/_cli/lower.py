@@ -7,6 +7,7 @@ import click
 
 import offramp
 from offramp._cli import options
+from offramp._cli.calls import with_calibration
 from offramp._cli.exported import read_exported
 from offramp._cli.progress import working
 
@@ -20,6 +21,7 @@ from offramp._cli.progress import working
     help="The program to write. The default is MODEL with the suffix .offramp.",
 )
 @options.partitioning
+@options.quantizing
 @click.option(
     "--verify/--no-verify",
     default=None,
@@ -39,12 +41,13 @@ def lower(
     \b
       offramp lower model.pt2
       offramp lower model.pt2 -o phone.offramp -b qnn:soc=SM8650 -b xnnpack
+      offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
     output = output or model.with_suffix(".offramp")
-    options.check_output(output, [model])
+    options.check_output(output, [model, *settings["calibration"]])
     exported = read_exported(model, modules)
     with working(f"Lowering {model}"):
-        program = offramp.lower(exported, **settings)
+        program = offramp.lower(exported, **with_calibration(settings, exported))
     with working(f"Writing {output}"):
         program.save(output)
     size = output.stat().st_size

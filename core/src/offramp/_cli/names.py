@@ -36,6 +36,14 @@ def nest(tree: Tree, leaves: Iterator[Any]) -> Any:
     return children
 
 
+def flat(tree: Tree, leaves: Iterator[Any]) -> Iterator[Any]:
+    """The leaves, with the values that the export fixed in their places among them."""
+    if tree.kind in ("leaf", "literal"):
+        yield nest(tree, leaves)
+    for child in tree.children:
+        yield from flat(child, leaves)
+
+
 def leaves_of(tree: Tree, result: Any) -> Iterator[Any]:
     """The leaves of a result of that structure."""
     if tree.kind == "leaf":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,6 +94,40 @@ def partitioning(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def quantizing(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that `calls.with_calibration` turns into those of `offramp.partition`."""
+    options = [
+        click.option(
+            "--quantize",
+            metavar="SCHEME",
+            help="One of the first backend's schemes, such as int8, int8-dynamic or int4.",
+        ),
+        click.option(
+            "--calibration",
+            type=click.Path(exists=True, path_type=Path),
+            multiple=True,
+            help="Real inputs: an .npy or .npz file of one call, or of calls stacked on a new "
+            "first axis, or a folder of such files. Repeatable.",
+        ),
+        click.option(
+            "--max-error",
+            type=float,
+            metavar="ERROR",
+            help="Keep layers in float until the relative L2 error on the calibration data is "
+            "within this, such as 0.02.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def any_given(settings: Mapping[str, Any]) -> bool:
+    """Whether the command line has any of these options."""
+    source = click.get_current_context().get_parameter_source
+    return any(source(name) is not click.core.ParameterSource.DEFAULT for name in settings)
+
+
 import_option = click.option(
     "--import",
     "modules",
@@ -103,6 +137,9 @@ import_option = click.option(
     "transformers.modeling_outputs. Repeatable.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+threads_option = click.option(
+    "--threads", type=click.IntRange(1), metavar="N", help="The threads that an engine may use."
+)
 simulate_option = click.option(
     "--simulate", is_flag=True, help="Allow a simulator or emulator where the engine is absent."
 )
@@ -118,4 +155,4 @@ def check_output(output: Path, sources: Iterable[Path]) -> None:
         raise OfframpError(f"cannot write {output}: there is no folder {output.parent}")
     for source in sources:
         if output.exists() and output.samefile(source):
-            raise OfframpError(f"writing {output} would replace {source}; choose another with -o")
+            raise OfframpError(f"writing {output} would replace {source}; choose another name")

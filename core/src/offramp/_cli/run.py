@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
 
 from offramp._cli import names, options
-from offramp._cli.arrays import read_arrays, write_arrays
+from offramp._cli.arrays import write_arrays
+from offramp._cli.inputs import gather, inputs_of, source_of
 from offramp._cli.progress import working
-from offramp._errors import InputError, OfframpError
-from offramp._ir.values import BIT_DTYPES, SCALAR_DTYPES, Array, Value
-from offramp._plugin.discovery import plugin
-from offramp._runtime.program import load
+from offramp._errors import OfframpError
+from offramp._ir.values import BIT_DTYPES, Array, Value
+from offramp._runtime.program import Program, load
 
 
 @click.command()
@@ -29,7 +26,7 @@ from offramp._runtime.program import load
     type=options.NEW_FILE,
     help="Where to write the results: an .npy for a single one, or an .npz for any number.",
 )
-@click.option("--threads", type=click.IntRange(1), help="The threads that an engine may use.")
+@options.threads_option
 @options.simulate_option
 @options.json_option
 def run(
@@ -50,18 +47,18 @@ def run(
       offramp run model.offramp image.npy -o scores.npy
       offramp run bert.offramp input_ids=ids.npy attention_mask=mask.npy -o out.npz
     """
-    sources = [_split(text) for text in inputs]
+    sources = [source_of(text) for text in inputs]
     if output:
         options.check_output(output, [file, *(path for _, path in sources)])
     with working(f"Running {file}"):
         program = load(file, threads=threads, simulate=simulate)
         signature, main = program._executable.signature, program._executable.main
-        # The block has the state after its inputs, and what it updates after its results.
-        takes = dict(zip(names.leaf_names(signature.arguments), main.inputs, strict=False))
+        takes = inputs_of(program._executable)
+        # The block has what it updates after its results.
         gives = dict(zip(names.leaf_names(signature.results, "output"), main.outputs, strict=False))
         if output:
             _check_fits(output, gives)
-        result = program(**names.nest(signature.arguments, iter(_gather(sources, takes))))
+        result = program(**names.nest(signature.arguments, iter(gather(sources, takes))))
         leaves = map(np.asarray, names.leaves_of(signature.results, result))
         results = dict(zip(gives, leaves, strict=True))
         if output:
@@ -71,7 +68,7 @@ def run(
         name: {"dtype": _dtype(gives[name], array), "shape": list(array.shape)}
         for name, array in results.items()
     }
-    stand_ins = _stand_ins(partition.backend for partition in program.plan.partitions)
+    stand_ins = stand_ins_of(program)
     if as_json:
         options.echo_json(
             {"output": output and str(output), "results": described, "stand_ins": stand_ins}
@@ -83,54 +80,6 @@ def run(
         click.echo(f"{backend} ran on its {stand_in}")
     if output:
         click.echo(f"Wrote {click.format_filename(output)}")
-
-
-def _split(text: str) -> tuple[str | None, Path]:
-    """The name, if any, and the file. A file's own name may hold an equals sign."""
-    name, equals, path = text.partition("=")
-    if equals and not os.path.exists(text):
-        return name, Path(path).expanduser()
-    return None, Path(text)
-
-
-def _gather(sources: Sequence[tuple[str | None, Path]], takes: Mapping[str, Value]) -> list[Any]:
-    """The program's flat inputs."""
-
-    def mismatch(problem: str) -> InputError:
-        wanted = ", ".join(f"{name}: {value}" for name, value in takes.items())
-        return InputError(f"{problem}; the program takes {wanted or 'no arrays'}")
-
-    found: list[tuple[str | None, Array]] = []
-    for name, path in sources:
-        arrays = read_arrays(path)
-        if not isinstance(arrays, dict):
-            found.append((name, arrays))
-        elif name is not None:
-            raise InputError(f"{name}={path}: a name goes with an .npy file; an .npz has its own")
-        else:
-            for key, array in arrays.items():
-                unnamed = key not in takes and re.fullmatch(r"arr_\d+", key)
-                found.append((None if unnamed else key, array))
-
-    given: dict[str, Array] = {}
-    for name, array in found:
-        if name is None:
-            continue
-        if name not in takes:
-            raise mismatch(f"there is no input named {name!r}")
-        if name in given:
-            raise mismatch(f"input {name!r} is given twice")
-        given[name] = array
-    if len(found) > len(takes):
-        raise mismatch(f"{len(found)} arrays are too many")
-    unclaimed = (name for name in takes if name not in given)
-    given |= zip(unclaimed, (array for name, array in found if name is None), strict=False)
-    if missing := [name for name in takes if name not in given]:
-        raise mismatch(f"missing {', '.join(missing)}")
-    return [
-        given[name][()] if value.dtype in SCALAR_DTYPES else given[name]
-        for name, value in takes.items()
-    ]
 
 
 def _check_fits(output: Path, gives: Mapping[str, Value]) -> None:
@@ -151,6 +100,6 @@ def _dtype(value: Value, array: Array) -> str:
     return value.dtype if value.dtype in BIT_DTYPES else array.dtype.name
 
 
-def _stand_ins(backends: Iterable[str]) -> dict[str, str | None]:
-    found = {name: plugin(name).availability() for name in dict.fromkeys(backends)}
-    return {name: here.stand_in for name, here in found.items() if not here.native}
+def stand_ins_of(program: Program) -> dict[str, str]:
+    """Each backend that runs on its "simulator" or "emulator" here."""
+    return {name: engine for name, engine in program.plan._engines().items() if engine != "native"}

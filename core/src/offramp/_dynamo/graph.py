@@ -124,7 +124,9 @@ class _Frozen(torch.nn.Module):
         given |= {p: given[tensor].shape[axis] for p, (tensor, axis) in graph.sizes.items()}  # type: ignore[misc, union-attr]
         known: dict[fx.Node, Any] = {node: given.get(p) for p, node in enumerate(graph.inputs)}
         for position, number in self.numbers.items():
-            known |= {user: number for user in graph.inputs[position].users if user.target == "item"}
+            known |= {
+                user: number for user in graph.inputs[position].users if user.target == "item"
+            }
         interpreter = fx.Interpreter(graph.module, garbage_collect_values=False)
         # This keeps each node's module and source line, for the plan and for exclusions.
         with fx.traceback.preserve_node_meta():

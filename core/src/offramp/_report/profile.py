@@ -44,7 +44,7 @@ class PartitionTime:
 
 @dataclass(frozen=True)
 class OperatorTime:
-    """One of an engine's operations, over all its calls. `node` is None if it serves no one node."""
+    """One of an engine's operations, over all its calls. `node` is None if it has no one node."""
 
     partition: int
     type: str

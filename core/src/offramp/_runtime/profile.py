@@ -47,11 +47,12 @@ def profile_call(
         run = session.open_step(step)
 
         def run_and_ask(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+            before = [copy.copy(item) for item in inputs]  # The host updates caches in place.
             outputs = run(inputs, sizes)
             # An engine is not called for an empty batch.
             if any(getattr(output, "size", 1) for output in outputs):
                 with blame(step.package, f"profiling partition {step.partition}"):
-                    times = session.adapter(step).profile(inputs, sizes)
+                    times = session.adapter(step).profile(before, sizes)
                     own = [OpTime(type=t.type, origin=t.origin, seconds=t.seconds) for t in times]
                 operators.append((step.partition, own))
             return outputs

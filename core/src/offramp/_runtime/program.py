@@ -107,7 +107,7 @@ class Program:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time this call by partition and, where the engine reports it, by operator and module.
 
-        It is the median of a few calls after a first one. The state and the inputs stay as they are.
+        It is the median of a few calls after a first one. The state and inputs stay as they are.
         """
         from offramp._runtime.profile import profile_call
 

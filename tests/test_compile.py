@@ -1,0 +1,271 @@
+"""`torch.compile(model, backend="offramp")`, against eager."""
+
+import copy
+import gc
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
+
+import offramp
+
+pytestmark = pytest.mark.filterwarnings("error:offramp ")
+
+
+@pytest.fixture(autouse=True)
+def plans(caplog):
+    """Gives the plan of each lowering so far."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, "offramp")
+    with torch.no_grad():
+        yield lambda: [r.args[0] for r in caplog.get_records("call") if r.name == "offramp"]
+
+
+def compiled(model, dynamic=None, **options):
+    options = {"backends": ["xnnpack"], **options}
+    return torch.compile(model, backend="offramp", dynamic=dynamic, options=options)
+
+
+def owners(plan):
+    return [partition.backend for partition in plan.partitions]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4)).eval()
+
+
+def test_weights_are_frozen_and_lowered_once(plans):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval()
+    model[1].running_mean.normal_()
+    fast = compiled(model, fallback=False)
+    for x in torch.randn(3, 1, 3, 8, 8):
+        assert_close(fast(x), model(x))
+    (plan,) = plans()
+    assert owners(plan) == ["xnnpack"]
+    assert len(plan.partitions[0].inputs) == 1
+    assert {node.module for node in plan.partitions[0].nodes} == {"0", "1", "2"}
+
+
+def test_options_are_lowers_and_the_plan_names_modules_and_lines(plans):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([mlp()])
+
+        def forward(self, x):
+            return self.blocks[0](x).sigmoid()
+
+    model, x = Net().eval(), torch.randn(2, 32)
+    for exclusion in "blocks.0.1", nn.GELU:
+        assert_close(compiled(model, exclude_modules=[exclusion], threads=1)(x), model(x))
+        assert owners(plans()[-1]) == ["xnnpack", "torch", "xnnpack"]
+    assert "self.blocks[0](x).sigmoid()" in plans()[-1].partitions[-1].nodes[-1].source
+    for name, words in ("backend", "options are backends"), ("calibration", "int8-dynamic"):
+        with pytest.raises(Exception, match=words):
+            compiled(model, **{name: []})(x)
+    with pytest.raises(offramp.OfframpError, match="no backend is named 'absent'"):
+        compiled(model, backends=["absent"])(x)
+
+
+CHANGES = {
+    "in place": lambda model: model[0].weight[7, 9].add_(5),
+    "load_state_dict": lambda model: model.load_state_dict(mlp().state_dict()),
+    "assigned": lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
+    "replaced": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(32, 32))),
+    "data replaced": lambda model: setattr(model[0].weight, "data", torch.randn(32, 32)),
+    "data scaled": lambda model: model[0].weight.data.mul_(2),
+    "one bias through data": lambda model: model[0].bias.data[20].add_(3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_weights_is_noticed(change, plans):
+    model, x = mlp(), torch.randn(2, 32)
+    fast = compiled(model)
+    before = fast(x)
+    CHANGES[change](model)
+    assert not torch.allclose(model(x), before)
+    assert_close(fast(x), model(x))
+    assert_close(fast(x), model(x))
+    assert list(map(owners, plans())) == [["xnnpack"]] * 2
+
+
+def test_inference_mode(plans):
+    with torch.inference_mode():
+        model, x = mlp(), torch.randn(2, 32)
+        fast = compiled(model)
+        assert_close(fast(x), model(x))
+        model[0].weight.mul_(2)
+        assert_close(fast(x), model(x))
+    assert len(plans()) == 2
+
+
+def test_parameters_that_keep_changing_become_inputs(plans):
+    model, x = mlp(), torch.randn(2, 32)
+    fast = compiled(model)
+    with pytest.warns(UserWarning, match="keep changing"):
+        for _ in range(8):
+            model[2].bias.add_(1)
+            assert_close(fast(x), model(x))
+    assert len(plans()) == 4
+
+
+def test_instances_that_share_a_graph_keep_their_own_weights_and_can_be_freed(plans):
+    models, x = [mlp(), mlp()], torch.randn(2, 32)
+    call = compiled(lambda model, x: model(x))
+    for index in 0, 1, 0, 1:
+        assert_close(call(models[index], x), models[index](x))
+    assert len(plans()) == 2
+    memory = StorageWeakRef(models.pop()[0].weight.untyped_storage())
+    gc.collect()
+    assert memory.expired()
+    assert_close(call(models[0], x), models[0](x))
+    assert len(plans()) == 2
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.total, self.last = nn.Buffer(torch.zeros(4)), nn.Buffer(torch.zeros(4))
+
+    def forward(self, x):
+        x.mul_(2)
+        self.total += x.sum(0)
+        self.last = self.last + x[0]
+        return self.norm(self.layer(x)) + self.total + self.last
+
+
+@pytest.mark.parametrize("training", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_buffers_and_inputs_are_mutated_as_in_eager(training, plans):
+    model = Stateful().train(training)
+    twin, fast = copy.deepcopy(model), compiled(model)
+    counts = []
+    for x in torch.randn(8, 3, 4):
+        x, same = x.clone(), x.clone()
+        assert_close(fast(x), twin(same))
+        assert_close(x, same)
+        assert_close(model.state_dict(), twin.state_dict())
+        counts.append(len(plans()))
+    assert counts[-3] == counts[-1], "a buffer that each call replaces is lowered for ever"
+    assert "xnnpack" in owners(plans()[-1])
+
+
+def test_graph_breaks_keep_aliases_strides_and_grad_mode(plans):
+    layer = nn.Linear(4, 4)
+
+    def function(x):
+        row = x[1].add_(1)
+        hidden = layer(x).relu_()
+        first, (left, _) = hidden[:, 0], hidden.chunk(2, 1)
+        turned = (hidden * 2).t()
+        torch._dynamo.graph_break()
+        row.mul_(3)
+        first.sub_(1)
+        torch._dynamo.graph_break()
+        if hidden.sum() > -100:
+            return layer(hidden), left, turned.t().view(-1), x
+        return None
+
+    x = torch.randn(3, 4)
+    assert_close(compiled(function)(x.clone()), function(x.clone()))
+    assert sum("xnnpack" in owners(plan) for plan in plans()) >= 2
+
+    def switch(x):
+        y = x + 1
+        torch.set_grad_enabled(True)
+        return y
+
+    compiled(switch)(x)
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_dynamic_sizes_integers_and_floats(dynamic, plans):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
+
+    def function(x, count, scale):
+        batch, length, _ = x.shape
+        y = model(x).view(batch * length, -1) * scale
+        return y + count, y[: length - 1], batch * count
+
+    fast = compiled(function, dynamic)
+    for step in range(2, 11):
+        args = torch.randn(step + 9, step + 20, 8), step, 0.5 if step < 5 else step / 7
+        assert_close(fast(*args), function(*args))
+        if step == 4:
+            assert len(plans()) == (1 if dynamic else 2)
+    assert len(plans()) <= 6
+    assert all("xnnpack" in owners(plan) for plan in plans())
+
+
+def test_gradients_come_from_pytorch_with_a_warning(plans):
+    model, x = mlp(), torch.randn(2, 32)
+    fast = compiled(model)
+    with torch.enable_grad():
+        with pytest.warns(UserWarning, match="gradients are needed"):
+            got = torch.autograd.grad(fast(x).sum(), model[0].weight)
+        assert_close(got, torch.autograd.grad(model(x).sum(), model[0].weight))
+        assert not plans()
+        assert_close(compiled(torch.no_grad()(lambda x: model(x)))(x), model(x))
+    assert_close(fast(x), model(x))
+    assert len(plans()) == 2
+
+
+def test_what_a_program_cannot_do_runs_in_pytorch_with_a_warning():
+    model, x = mlp(), torch.randn(2, 32)
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
+        assert_close(compiled(model)(x), model(x))
+
+    def overlapping(a, b):
+        return a.add_(1) + b
+
+    base, same = torch.arange(4.0), torch.arange(4.0)
+    with pytest.warns(UserWarning, match="shares memory"):
+        assert_close(compiled(overlapping)(base[:3], base[1:]), overlapping(same[:3], same[1:]))
+    assert_close(base, same)
+
+
+@pytest.mark.slow
+def test_no_import_is_needed():
+    script = """
+import sys, torch
+with torch.no_grad():
+    assert torch.compile(torch.relu, backend="offramp")(torch.tensor([-1., 2])).tolist() == [0, 2]
+assert "offramp._runtime.program" in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_an_unmodified_classification_pipeline(plans):
+    from transformers import pipeline
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    classify = pipeline("text-classification", name)
+    texts = ["Good.", "A dull, slow film.", "I would gladly watch all of it again tomorrow."]
+    expected = classify(texts)
+    classify.model = compiled(classify.model)
+    for got, wanted in zip(classify(texts), expected, strict=True):
+        assert got == {"label": wanted["label"], "score": pytest.approx(wanted["score"], abs=1e-5)}
+    assert len(plans()) == 2
+    assert all(plan.to_dict()["backends"]["xnnpack"]["share"] > 0.99 for plan in plans())
+
+
+@pytest.mark.slow
+def test_an_unmodified_generation_pipeline(plans):
+    from transformers import pipeline
+
+    generate = pipeline("text-generation", "distilbert/distilgpt2")
+    settings = {"max_new_tokens": 8, "do_sample": False}
+    expected = generate("The road turned", **settings)
+    generate.model.forward = compiled(generate.model.forward)
+    assert generate("The road turned", **settings) == expected
+    assert 1 <= len(plans()) <= 3
+    assert all(plan.to_dict()["backends"]["xnnpack"]["share"] > 0.99 for plan in plans())
