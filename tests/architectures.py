@@ -26,7 +26,10 @@ SEQ2SEQ = {
     **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
     **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
     **{f"{side}_ffn_dim": 24 for side in ("encoder", "decoder")},
-    "vocab_size": 50, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2,
+    "vocab_size": 50,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
     "decoder_start_token_id": 2,
     "use_cache": False,
 }

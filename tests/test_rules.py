@@ -1,4 +1,4 @@
-"""Each of our decomposition rules applies to some call, and its pieces compute what PyTorch does."""
+"""Each decomposition rule applies to some call, and its pieces compute what PyTorch does."""
 
 import math
 
@@ -113,6 +113,7 @@ CALLS = {
         *(F.interpolate(x, size) for size in ((10, 18), (7, 4))),
         *(F.interpolate(x, (7, 4), mode="bilinear", align_corners=c) for c in (False, True)),
         F.interpolate(x[0], 9, mode="linear"),
+        F.interpolate(x.relu().log(), (8, 5)),
     ),
     "images.resample": lambda x, n: [
         F.interpolate(x, scale_factor=scale, mode=mode)
@@ -184,6 +185,9 @@ CALLS = {
         torch.var_mean(x, (1, 2), correction=2),
         torch.std(x, correction=0, keepdim=True),
     ),
+    "reduction.primitive_variance": lambda x, n: prims.var(x, (0, 2), correction=1),
+    "reduction.cosine_similarity": lambda x, n: F.cosine_similarity(x.relu(), x[:, :1], 1, 0.1),
+    "images.patches": lambda x, n: (F.unfold(x, (2, 3), (2, 1), (1, 0), 2), F.unfold(x[0], 2)),
     "reduction.logsumexp": lambda x, n: (x.relu().log().logsumexp(0), n.logsumexp((0, 1))),
     "reduction.softmax": lambda x, n: (x.softmax(1), x.softmax(-1), (x * 99).log_softmax(2)),
     "reduction.promote_softmax": lambda x, n: n.softmax(0, torch.float32),

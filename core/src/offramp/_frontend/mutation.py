@@ -155,13 +155,19 @@ def _nodes(module: fx.GraphModule) -> list[fx.Node]:
     return [node for graph in graphs for node in graph.nodes]
 
 
+def _is_idle_dropout(node: fx.Node) -> bool:
+    op = node.target
+    is_dropout = isinstance(op, torch._ops.OpOverload) and "dropout" in op.name()
+    return is_dropout and is_identity(op, bind(op, node.args, node.kwargs))
+
+
 def _with_dropout_as_alias(module: fx.GraphModule) -> fx.GraphModule:
     """A dropout that is off gives its operand back, but is retraced as a copy."""
+    if not any(map(_is_idle_dropout, _nodes(module))):
+        return module
     module = copy.deepcopy(module)
     for node in _nodes(module):
-        op = node.target
-        is_dropout = isinstance(op, torch._ops.OpOverload) and "dropout" in op.name()
-        if is_dropout and is_identity(op, bind(op, node.args, node.kwargs)):
+        if _is_idle_dropout(node):
             node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}
             # The signature knows outputs by name, so those keep the node.
             node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")

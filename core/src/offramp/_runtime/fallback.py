@@ -4,7 +4,7 @@ Its payload is the default op list. An op's type is the node's op, and its attri
 arguments, in which `Named("value", "2")` stands for the op's third input.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from offramp._errors import FormatError, OfframpError
@@ -12,9 +12,10 @@ from offramp._ir.graph import Named, Node, Origin, map_leaves
 from offramp._ir.subgraph import Op
 from offramp._ir.values import Array, Value
 from offramp._plugin.backend import Backend
-from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
+from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter
 from offramp._plugin.hookspecs import hookimpl
 from offramp._runtime.arrays import Boundary
+from offramp._runtime.clock import clocked
 
 # For each of the node's results, whether it is among the op's outputs.
 _USED = "$used"
@@ -57,10 +58,23 @@ class TorchAdapter(RuntimeAdapter):
             self.dead_after[last_use[value]].append(value)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
+        return self._run(self.nodes, inputs, sizes)
+
+    def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
+        times: list[float] = []
+        self._run(clocked(self.nodes, times), inputs, sizes)
+        return [
+            OpTime(type=node.op, origin=node.origin.name, seconds=seconds)
+            for node, seconds in zip(self.nodes, times, strict=True)
+        ]
+
+    def _run(
+        self, nodes: Iterable[Node], inputs: Sequence[Array], sizes: Mapping[str, int]
+    ) -> Sequence[Array]:
         from offramp._runtime.interpreter import from_torch, run_node, to_torch
 
         known = {v: to_torch(v, item) for v, item in zip(self.graph.inputs, inputs, strict=True)}
-        for node in self.nodes:
+        for node in nodes:
             for value, result in zip(node.outputs, run_node(node, known, sizes), strict=False):
                 if value is not None:
                     known[value] = result

@@ -116,7 +116,10 @@ def max_pool(node: Any) -> Any:
 
 
 def _along_each_axis(x: Tensor, out: Tensor, resample: Callable[[Tensor, int], Tensor]) -> Any:
-    """Applies a separable resampling as one matrix per axis, found by resampling the identity."""
+    """Applies a separable resampling as one matrix per axis, found by resampling the identity.
+
+    A matrix that only picks elements becomes a look-up, which spreads no infinity or NaN.
+    """
     if not x.is_floating_point():
         return None
     for axis in range(2, x.dim()):
@@ -127,9 +130,13 @@ def _along_each_axis(x: Tensor, out: Tensor, resample: Callable[[Tensor, int], T
             shape = [size if other == axis else 1 for other in range(2, x.dim())]
             identity = torch.eye(size, dtype=x.dtype).reshape(1, size, *shape)
             matrix = resample(identity, axis).reshape(size, resized)
-            unchanged = size == resized and torch.equal(matrix, identity.reshape(size, size))
-        if not unchanged:
+            picks = matrix.argmax(0)
+            only_picks = bool((matrix.count_nonzero(0) == 1).all() & (matrix.amax(0) == 1).all())
+            unchanged = only_picks and torch.equal(picks, torch.arange(size))
+        if not only_picks:
             x = (x.transpose(axis, -1) @ matrix).transpose(axis, -1)
+        elif not unchanged:
+            x = x.index_select(axis, picks)
     return x
 
 
@@ -190,3 +197,22 @@ def resample(node: Node, args: dict[str, Any], out: Tensor) -> Any:
         return getattr(torch.ops.aten, name).default(eye, _one_axis(out, axis), *corners, *only)
 
     return _along_each_axis(next(iter(args.values())), out, one_axis)
+
+
+@rewrites("im2col")
+def patches(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+    """One strided slice for each cell of the kernel."""
+    kernel, dilation, padding, stride = (
+        args[name] for name in ("kernel_size", "dilation", "padding", "stride")
+    )
+    if math.prod(kernel) > MOST_PIECES:
+        return None
+
+    def shifted(x: Tensor, axis: int) -> list[Tensor]:
+        starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
+        span = x.shape[axis] - starts[-1]
+        return [piece(x, axis, start, start + span, stride[axis]) for start in starts]
+
+    padded = _padded(args["self"], [(amount, amount) for amount in padding])
+    cells = [cell for rows in shifted(padded, -2) for cell in shifted(rows, -1)]
+    return torch.cat(cells, -2).reshape(out.shape)

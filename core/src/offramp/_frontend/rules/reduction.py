@@ -63,6 +63,22 @@ def variance(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     return [result.reshape(out.shape).to(out.dtype) for result in results[: len(node.outputs)]]
 
 
+@rewrites("prims.var")
+def primitive_variance(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
+    return torch.var(args["inp"], args["dims"], correction=args["correction"])
+
+
+@rewrites("cosine_similarity")
+def cosine_similarity(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
+    axis, eps = args["dim"], args["eps"]
+    left, right = (
+        x / torch.linalg.vector_norm(x, 2, axis, keepdim=True).clamp(min=eps)
+        for x in torch.broadcast_tensors(args["x1"].to(out.dtype), args["x2"].to(out.dtype))
+    )
+    similarity: Tensor = (left * right).sum(axis)
+    return similarity
+
+
 @rewrites("logsumexp.default")
 def logsumexp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     if out.is_complex():
