@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: demo demo-text test test-all lint benchmark
+.PHONY: demo demo-text test test-all lint conform benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/classify_photo.py
@@ -27,6 +27,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+conform: $(VENV)/.test
+	OMP_NUM_THREADS=1 $(BIN)/offramp conform xnnpack qnn mps enn --jobs 2 --table docs/operators.md $(ARGS)
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -17,9 +17,9 @@ def by_index(m, x, position):
 
 
 def reads_the_old_value(m, x, position):
-    before = m.cache * 2
+    before = m.cache.clone()
     m.cache.index_copy_(0, position, x.tanh())
-    return m.cache, before.cos().cumsum(0).lgamma() + m.cache
+    return m.cache, before + m.cache
 
 
 @pytest.mark.parametrize(("forward", "in_place"), [(by_index, True), (reads_the_old_value, False)])

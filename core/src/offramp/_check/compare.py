@@ -50,7 +50,7 @@ def check(
         raise OfframpError(f"args must be a tuple of inputs, not {type(args).__name__}: write (x,)")
     call = tuple(args), dict(kwargs or {})
     actual = _outcome(copy.copy(program), call)
-    expected = _eager(model.module() if isinstance(model, ExportedProgram) else model, call)
+    expected = _eager(_module_of(model), call)
 
     quantized = program.plan.quantization is not None
     error = _error(actual, expected, quantized)
@@ -63,6 +63,15 @@ def check(
     if error <= report.tolerance and not quantized:
         return report
     return Diagnosis(model, program, *pytree.tree_map(own_tensor, call)).explain(report, reproducer)
+
+
+def _module_of(model: torch.nn.Module | ExportedProgram) -> torch.nn.Module:
+    try:
+        return model.module() if isinstance(model, ExportedProgram) else model
+    except Exception as error:
+        raise OfframpError(
+            f"PyTorch cannot run this exported program ({error}); check against the module instead"
+        ) from error
 
 
 def _outcome(function: Any, call: tuple[Any, Any]) -> list[Any]:

@@ -2,28 +2,40 @@
 
     new = index_put(old, ...)        writes into `old`
 
-if `old` is state that nothing else reads, and `new` is that state's next value.
+if `old` is state that nothing reads later, and `new` is that state's next value.
 """
 
 import dataclasses
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 from offramp._ir.subgraph import Op, Subgraph
 from offramp._ir.values import Value
 from offramp._lowering.partitioner import Region
+from offramp._lowering.recording import CONTROL
+from offramp._plugin.discovery import HOST, TORCH
 
 _UPDATES = ("index_put", "slice_scatter")
 
 
 def overwritable(region: Region, state_count: int) -> dict[Value, Value]:
-    """Each state that has one reader, and its next value. State comes last on both sides."""
-    reads = Counter(
-        v for part in region.parts for claim in part.claims for v in claim.node.values()
-    )
-    reads.update(region.outputs)
+    """Each state that its update may overwrite, and its next value. It comes last on both sides."""
+    readers: dict[Value, list[str]] = defaultdict(list)
+    for part in region.parts:
+        for value in (value for claim in part.claims for value in claim.node.values()):
+            readers[value].append(part.backend)
+
+    def is_dead_after_last_reader(old: Value) -> bool:
+        # A vendor's results are its own memory. Those of the others may be views of the state.
+        *earlier, last = readers[old] or [""]
+        return last == HOST and {HOST, TORCH, CONTROL}.isdisjoint(earlier)
+
     pairs = zip(region.inputs[::-1][:state_count], region.outputs[::-1], strict=False)
-    return {old: new for old, new in pairs if reads[old] == 1}
+    return {
+        old: new
+        for old, new in pairs
+        if is_dead_after_last_reader(old) and old not in region.outputs
+    }
 
 
 def update_in_place(graph: Subgraph, states: Mapping[Value, Value]) -> Subgraph:
