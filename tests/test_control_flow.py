@@ -55,6 +55,18 @@ def test_branches_that_differ_in_shape_or_give_constants():
     assert_behaves(function, torch.ones(5), -torch.ones(5))
 
 
+def test_mutation_and_random_numbers_in_a_branch():
+    def overwrite(x):
+        y = x + torch.rand(3)
+        y[0] = 1
+        return y
+
+    def function(x):
+        return torch.cond(x.sum() > 0, overwrite, torch.sin, (x,)), torch.rand(2)
+
+    assert_behaves(function, torch.ones(3), -torch.ones(3))
+
+
 def test_shapes_that_depend_on_data():
     def function(x):
         kept = x.sin()[x > 0]

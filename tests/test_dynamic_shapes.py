@@ -115,6 +115,16 @@ def test_guards_on_named_varargs_and_keywords():
         program(x, extra=randn(2, 7))
 
 
+def test_a_guard_that_cannot_be_checked_fixes_its_size():
+    def function(x):
+        return x[: round(x.shape[0] / 3)].sin()
+
+    with pytest.warns(UserWarning, match="these sizes are fixed"):
+        program = assert_behaves(function, randn(9, 2), randn(9, 5), **dynamic({0: AUTO, 1: AUTO}))
+    with pytest.raises(offramp.OfframpError, match="size 10 on axis 0"):
+        program(randn(10, 2))
+
+
 def test_a_shapes_collection():
     x, shapes = randn(3, 2), ShapesCollection()
     shapes[x] = {0: AUTO}

@@ -73,6 +73,7 @@ FUNCTIONS = {
         for function in (random_numbers, strided, complex_numbers, profiled, extreme_numbers)
     },
     "contiguous_for_a_custom_op": lambda x: first_in_memory(x.t().contiguous()),
+    "vmap": torch.vmap(lambda row: row.dot(row)),
     "bits": lambda x: x.t().contiguous().view(torch.int16),
     "internal_op": lambda x: torch.native_group_norm(x.t().contiguous(), None, None, 4, 4, 1, 2, 1),
 }

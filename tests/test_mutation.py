@@ -1,5 +1,7 @@
 """In-place ops, aliases and state behave as in eager mode."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,6 +130,12 @@ def test_buffers_are_state():
     program.reset()
     x = randn(2)
     assert_close(program(x), module(x))
+
+
+def test_a_tensor_behind_a_plain_attribute_is_state_too():
+    module = net(lambda self, x: self.cache.total.add_(x) * 2, total=torch.zeros(2))
+    module.cache = SimpleNamespace(total=module.total)
+    assert_behaves(module.eval(), randn(2), randn(2))
 
 
 def test_a_module_with_state_that_is_used_twice():

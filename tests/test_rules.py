@@ -172,6 +172,7 @@ CALLS = {
         x.index_put((x > 0,), x[0, 0, 0, 0], accumulate=True),
     ),
     "movement.resize": lambda x, n: aten.resize(x, (3, 7)),
+    "movement.one_hot": lambda x, n: F.one_hot(n + 3, 9),
     "movement.copy": lambda x, n: aten.copy(x, n),
     "movement.reshape": lambda x, n: prims.split_dim(x, 3, 2),
     "movement.broadcast": lambda x, n: prims.broadcast_in_dim(n, (5, 2, 6), (0, 2)),

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -18,7 +19,8 @@ from torch.utils import _pytree as pytree
 from offramp._errors import OfframpError
 from offramp._frontend.ranges import symbolic_sizes
 from offramp._frontend.symbols import FUNCTIONS
-from offramp._ir.dims import Dim, Sym
+from offramp._frontend.warn import warn
+from offramp._ir.dims import Dim, Sym, apply, evaluate
 from offramp._ir.values import Value
 
 # A guard on floats must hold this far to both sides, so that rounding cannot decide it.
@@ -27,7 +29,12 @@ _ROUNDING = Fraction(1, 10**11)
 _KERNEL_CODE = os.path.join(os.path.dirname(torch.__file__), "_")
 
 
-def guards_of(exported: ExportedProgram, names: Sequence[str], inputs: Sequence[Any]) -> list[Dim]:
+def guards_of(
+    exported: ExportedProgram,
+    names: Sequence[str],
+    inputs: Sequence[Any],
+    example: Mapping[str, int],
+) -> list[Dim]:
     """`names` are those of the positional arguments, and `inputs` the flat ones of a call."""
     if not exported._guards_code:
         return []
@@ -43,11 +50,24 @@ def guards_of(exported: ExportedProgram, names: Sequence[str], inputs: Sequence[
         elif isinstance(item, int | Sym):
             sizes[source] = item
     needless = _about_strides(exported)
-    return [
-        parse_guard(_by_flat_names(code, by_name), sizes)
-        for code in exported._guards_code
-        if code not in needless
+    codes = [
+        _by_flat_names(code, by_name) for code in exported._guards_code if code not in needless
     ]
+    return [_guard(code, sizes, example) for code in codes]
+
+
+def _guard(code: str, sizes: Mapping[str, Dim], example: Mapping[str, int]) -> Dim:
+    """The guard, or else one that admits only the example's sizes, for which it surely holds."""
+    with suppress(KeyError, SyntaxError):
+        guard = _parse(code, sizes)
+        if evaluate(guard, example):
+            return guard
+    problem = f"the export holds only for sizes with {code[:200]}, which a program cannot check"
+    named = [size for source, size in sizes.items() if source in code]
+    if not named:
+        raise OfframpError(f"{problem}. Export the model with static shapes")
+    warn(f"{problem}, so these sizes are fixed. To vary them, use integer arithmetic on them")
+    return math.prod(apply("==", size, evaluate(size, example)) for size in named)
 
 
 def _by_flat_names(code: str, arguments: Mapping[str, Any]) -> str:
@@ -84,16 +104,10 @@ def _about_strides(exported: ExportedProgram) -> set[str]:
     return {printer.doprint(e) for e in kernels if e not in model and e.free_symbols <= known}
 
 
-def parse_guard(code: str, sizes: Mapping[str, Dim]) -> Dim:
+def _parse(code: str, sizes: Mapping[str, Dim]) -> Dim:
     """One guard, such as `L['x'].size()[0] % 2 == 0`, given its terms by their text."""
-    try:
-        tree = ast.parse(code, mode="eval").body
-        low, high = (_Reader(sizes, 1 + nudge).integer(tree) for nudge in (-_ROUNDING, _ROUNDING))
-    except (KeyError, SyntaxError) as error:
-        raise OfframpError(
-            f"the export holds only for sizes with {code[:200]}, which a program cannot check. "
-            "Make that dimension static, or compute the size with integer arithmetic"
-        ) from error
+    tree = ast.parse(code, mode="eval").body
+    low, high = (_Reader(sizes, 1 + nudge).integer(tree) for nudge in (-_ROUNDING, _ROUNDING))
     return low if low == high else low * high
 
 

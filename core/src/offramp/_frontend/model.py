@@ -14,8 +14,8 @@ from offramp._errors import OfframpError
 from offramp._frontend.calls import value_of
 from offramp._frontend.guards import guards_of
 from offramp._frontend.importer import Importer
-from offramp._frontend.mutation import without_mutation
 from offramp._frontend.ranges import example_sizes, squeeze_guards, symbol_ranges
+from offramp._frontend.retrace import without_mutation
 from offramp._frontend.symbols import dim_of
 from offramp._frontend.trees import tree_of, varies
 from offramp._frontend.warn import warn
@@ -113,9 +113,9 @@ def import_program(original: ExportedProgram, positional: tuple[str, ...] | None
     assert call is not None
     args, kwargs = tree_of(call.in_spec, iter(user)).children
     names = _argument_names(call.forward_arg_names, len(args.children))
-    guards = [*importer.guards, *guards_of(original, names, user), *squeeze_guards(graph)]
     bound = inputs.bound_symbols()
-    sizes = example_sizes(exported, bound)
+    sizes = example_sizes(original, bound)
+    guards = [*importer.guards, *guards_of(original, names, user, sizes), *squeeze_guards(graph)]
     signature = Signature(
         arguments=Tree("dict", args.children + kwargs.children, (*names, *kwargs.keys)),
         positional=positional if positional and positional[: len(names)] == names else names,

@@ -30,7 +30,10 @@ def constant_of(tensor: Any, name: str = "a constant") -> Value:
     if not isinstance(tensor, torch.Tensor):
         raise OfframpError(f"the model holds {name}, which is not a tensor and cannot be saved")
     require_dense(tensor, f"{name} of the model")
-    return Value(checked_dtype(tensor.dtype), tuple(tensor.shape), to_array(tensor))
+    try:
+        return Value(checked_dtype(tensor.dtype), tuple(tensor.shape), to_array(tensor))
+    except RuntimeError as error:
+        raise OfframpError(f"{name} of the model has no data that can be read: {error}") from error
 
 
 def constants_of(tensors: Mapping[str, Any]) -> dict[str, Value]:

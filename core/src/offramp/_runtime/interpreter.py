@@ -68,7 +68,7 @@ def _function(name: str) -> Callable[[Arguments], Any]:
 
 def _call_python(name: str, args: Arguments) -> Any:
     """Only on numbers, and on none so large that one step could take for ever."""
-    operands = list(args.values())
+    operands = [operand for operand in args.values() if operand is not None]
     for number in flatten(operands):
         if not isinstance(number, int | float):
             raise TypeError(f"{type(number).__name__} is not a number")

@@ -13,6 +13,7 @@ from offramp._ir.views import movement as views
 
 # The most slices that one op is cut into.
 MOST_PIECES = 32
+_MOST_CLASSES = 256
 
 
 def join(parts: list[Tensor], axis: int) -> Tensor:
@@ -245,6 +246,15 @@ def resize(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
         return None
     flat = args["self"].flatten()
     return F.pad(flat, (0, out.numel() - flat.numel())).reshape(out.shape)
+
+
+@rewrites("one_hot")
+def one_hot(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+    """A look-up, so that a class out of range is still an error."""
+    count = args["num_classes"]
+    if not is_fixed(count) or not 0 < count <= _MOST_CLASSES:
+        return None
+    return F.embedding(args["self"], torch.eye(count, dtype=out.dtype))
 
 
 @rewrites("copy.default", "fill.Tensor")
