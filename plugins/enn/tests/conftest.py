@@ -122,6 +122,8 @@ def compiled_ops(tmp_path):
                     tensors.append({"dtype": dtype, "layout": layout, "dims": sizes, "data": None})
                 case ["data", tensor, data]:
                     tensors[int(tensor)]["data"] = data
+                case ["scales" | "zero_points" as key, tensor, code, data]:
+                    tensors[int(tensor)][key] = parameter(code, "0", data)
                 case ["op", type, count, *ids]:
                     inputs, outputs = ids[: int(count)], ids[int(count) + 1 :]
                     inputs, outputs = (

@@ -87,6 +87,20 @@ int32_t set_data_for_constant_tensor(Graph *g, uint64_t id, const void *data, ui
     return fclose(line);
 }
 
+int32_t set_quantize_param_for_tensor(Graph *g, uint64_t id, const char *kind, const Param *scales,
+                                      const Param *zero_points) {
+    assert(id - TENSOR < (uint64_t)g->tensors && !strcmp(kind, "AINT8"));
+    assert(scales->type == 13 && zero_points->type == 4 && scales->size == zero_points->size);
+    for (int i = 0; i < 2; i++) {
+        const Param *p = i ? zero_points : scales;
+        assert(!p->is_scalar && p->size > 0);
+        FILE *line = record(g, p->data, 4 * p->size);
+        fprintf(line, "%s %d %d ", i ? "zero_points" : "scales", (int)(id - TENSOR), p->type);
+        fclose(line);
+    }
+    return 0;
+}
+
 int32_t define_op_node(Graph *g, uint64_t *id, const char *name, const char *type,
                        const uint64_t *inputs, uint32_t n, const uint64_t *outputs, uint32_t m) {
     claim_name(g, name);

@@ -24,6 +24,12 @@ class Tensor:
     def AddData(self, array):
         self.record["data"] = array.tobytes().hex()
 
+    def AddQuantizeParam(self, kind, scales, zero_points):
+        # The float ends of a quantized graph get no kind, and a scale of 1.
+        if (kind, scales, zero_points) != ("", [1], [0]):
+            assert kind == "AINT8"
+            self.record.update(scales=scales, zero_points=zero_points)
+
 
 class Parameter:
     def __init__(self, key):

@@ -7,12 +7,12 @@ import sys
 from dataclasses import replace
 
 import pytest
-import support
 import torch
 import torch.nn.functional as F
 from torch import randn
 
 import offramp
+import support
 from offramp.sdk import Compiled, EngineError, RunSettings
 from offramp_enn import compiler, device, litecore
 from offramp_enn.runtime import EnnRuntime

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-import support
 import torch
 
 import offramp
+import support
 from cases import CASES
 
 

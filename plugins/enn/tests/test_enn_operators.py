@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-import support
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
 import offramp
+import support
 from cases import net, trained
 
 INF = float("inf")

@@ -76,20 +76,41 @@ def every_operator():
     return torch.export.export(module.eval(), args)
 
 
-def canonical(op):
-    parameters = {
-        key: float(np.float32(item)) if isinstance(item, float) else item
-        for key, item in op["parameters"].items()
-    }
-    return json.dumps({**op, "parameters": parameters}, sort_keys=True)
+def quantized_layers():
+    """Converted by the quantizer of ExecuTorch's Samsung backend."""
+    from executorch.backends.samsung.quantizer import EnnQuantizer, Precision
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    def forward(m, x):
+        y = m.conv(x)
+        return m.fc(F.max_pool2d(y + m.depthwise(y), 2).permute(0, 2, 3, 1)).softmax(3)
+
+    layers = {"conv": nn.Conv2d(3, 4, 2), "depthwise": nn.Conv2d(4, 4, 1, groups=4)}
+    module, args = net(forward, **layers, fc=nn.Linear(4, 3)).eval(), (randn(1, 3, 6, 6),)
+    quantizer = EnnQuantizer()
+    quantizer.setup_quant_params(Precision.A8W8, True, False)
+    observed = prepare_pt2e(torch.export.export(module, args).module(), quantizer)
+    observed(*args)
+    return torch.export.export(convert_pt2e(observed, fold_quantize=False), args)
 
 
-def test_operators_tensors_and_parameters_are_executorchs(sdk, compiled_ops, tmp_path):
-    exported = every_operator()
+def canonical(ops):
+    """Each operation as a text, with its floats in the 32 bits that the SDK gets."""
+    rounded = json.loads(json.dumps(ops), parse_float=lambda text: float(np.float32(text)))
+    return {json.dumps(op, sort_keys=True) for op in rounded}
+
+
+@pytest.mark.parametrize(
+    "build", [every_operator, pytest.param(quantized_layers, marks=pytest.mark.slow)]
+)
+def test_operators_tensors_and_parameters_are_executorchs(build, sdk, compiled_ops, tmp_path):
+    torch.manual_seed(0)
+    exported = build()
     torch.export.save(exported, tmp_path / "model.pt2")
     script = Path(__file__).with_name("samsung_oracle.py")
     subprocess.run([sys.executable, script, "model.pt2", "record.json"], cwd=tmp_path, check=True)
     theirs = json.loads((tmp_path / "record.json").read_text())
     ours = compiled_ops(offramp.lower(exported, backends=["enn"], fallback=False))
-    assert set(map(canonical, ours)) == set(map(canonical, theirs))
-    assert {op["type"] for op in theirs} == OPERATORS.keys()
+    assert canonical(ours) == canonical(theirs)
+    types, conversions = {op["type"] for op in theirs}, {"QUANTIZE", "DEQUANTIZE"}
+    assert types >= (OPERATORS.keys() - conversions if build is every_operator else conversions)

@@ -1,9 +1,10 @@
 """Models that ExecuTorch's Samsung visitors fail on or get wrong."""
 
-import support
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+
+import support
 
 
 def lowers(function, *args):

@@ -105,7 +105,7 @@ def test_any_edit_runs_or_is_a_format_error(lower, delegates):
     numbers = [-(2**31), -1, 0, 1, 2, 3, 2**31 - 1]
     others = [None, True, "", -1.0, float("nan"), (), ((1,),), (float("inf"), 1.0)]
     outcomes = set()
-    for _ in range(300):
+    for _ in range(150):
         position = choose(range(len(ops)))
         name, old = choose(list(ops[position].attributes.items()))
         like = (

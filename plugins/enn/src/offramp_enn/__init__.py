@@ -10,11 +10,12 @@ from offramp.sdk import (
     NodeVisitor,
     Op,
     RuntimeAdapter,
+    Scheme,
     Serializer,
     hookimpl,
     visitors_in,
 )
-from offramp_enn import compiler, device, vocabulary
+from offramp_enn import compiler, device, dtypes
 from offramp_enn.options import EnnOptions
 
 __all__ = ["EnnOptions"]
@@ -46,7 +47,8 @@ def offramp_backend() -> Backend:
         tolerance=_tolerance,
         largest=_LARGEST_HALF,
         priority=20,
-        dtypes=vocabulary.DTYPES,
+        dtypes=dtypes.DTYPES,
+        schemes={"int8": Scheme(activations="int8")},
         propagates_nan=bool(device.missing()),
         availability=_availability,
     )
@@ -59,7 +61,7 @@ def offramp_node_visitors() -> list[NodeVisitor]:
 
 @hookimpl
 def offramp_validate_op(op: Op) -> str | None:
-    return vocabulary.dtype_fault(op)
+    return dtypes.fault(op)
 
 
 @hookimpl

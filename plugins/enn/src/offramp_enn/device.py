@@ -154,5 +154,5 @@ def _mapped(buffer: _Buffer, value: Value) -> Array:
         raise EngineError(
             f"the ENN runtime has {buffer.size} bytes for a {value}, which takes {needed}"
         )
-    memory = (ctypes.c_char * needed).from_address(buffer.address)
+    memory = memoryview((ctypes.c_char * needed).from_address(buffer.address))
     return np.frombuffer(memory, value.dtype).reshape(tuple(map(int, value.shape)))

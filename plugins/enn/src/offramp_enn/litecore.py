@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from offramp.sdk import Array, EngineError, OfframpError, Op, Subgraph, Value
+from offramp_enn.dtypes import QUANT_DTYPE, scaling
 from offramp_enn.shapes import dims
 
 
@@ -39,6 +40,13 @@ LIBRARIES: dict[str, dict[str, list[Any]]] = {
         "create_graph": [_Handle, c_char_p],
         "define_tensor": [_Status, _Handle, _Ids, c_char_p, _Sizes, c_uint32, c_char_p, c_char_p],
         "set_data_for_constant_tensor": [_Status, _Handle, c_uint64, c_void_p, c_uint64],
+        "set_quantize_param_for_tensor": [
+            _Status,
+            _Handle,
+            c_uint64,
+            c_char_p,
+            *[POINTER(_Parameter)] * 2,
+        ],
         "define_op_node": [_Status, _Handle, _Ids, c_char_p, c_char_p, *[_Ids, c_uint32] * 2],
         "add_op_parameter": [_Status, _Handle, c_uint64, c_char_p, POINTER(_Parameter)],
         "set_graph_input_tensors": [_Status, _Handle, _Ids, c_uint32],
@@ -127,6 +135,12 @@ class _Recorder:
             self._call(
                 "define_tensor", byref(made), name, sizes, len(shape), dtype, layout, about=about
             )
+            if value.quantization:
+                scales, zero_points = map(self._parameter, scaling(value))
+                kind = QUANT_DTYPE.encode()
+                self._call(
+                    "set_quantize_param_for_tensor", made, kind, scales, zero_points, about=about
+                )
             if value.is_constant:
                 data = np.ascontiguousarray(value.data)
                 self._call(
@@ -142,24 +156,21 @@ class _Recorder:
             "define_op_node", byref(made), name.encode(), op.type.encode(), *operands, about=about
         )
         for key, item in op.attributes.items():
-            data = _elements(item)
-            self._lent.append(data)
-            parameter = _Parameter(
-                data.size, data.ctypes.data, not data.ndim, _TYPE_CODES[data.dtype.name]
-            )
-            self._call(
-                "add_op_parameter", made, key.encode(), byref(parameter), about=f"{key} of {about}"
-            )
+            parameter = self._parameter(item, wide=key == "upsampling_factor")
+            self._call("add_op_parameter", made, key.encode(), parameter, about=f"{key} of {about}")
 
-
-def _elements(parameter: Any) -> Array:
-    """A parameter in the width that the SDK takes. A string has no terminator."""
-    if isinstance(parameter, str):
-        return np.frombuffer(parameter.encode(), np.uint8)
-    array = np.array(parameter)
-    # The one list of floats is `upsampling_factor`, and it alone is float64.
-    real = np.float64 if array.ndim else np.float32
-    return array.astype({"b": np.bool_, "i": np.int32, "f": real}[array.dtype.kind])
+    def _parameter(self, item: Any, *, wide: bool = False) -> object:
+        """A pointer to `item` in the width that the SDK takes. A string has no terminator."""
+        data: Array
+        if isinstance(item, str):
+            data = np.frombuffer(item.encode(), np.uint8)
+        else:
+            widths = {"b": "bool", "i": "int32", "f": "float64" if wide else "float32"}
+            data = np.array(item, widths[np.array(item).dtype.kind])
+        self._lent.append(data)
+        return byref(
+            _Parameter(data.size, data.ctypes.data, not data.ndim, _TYPE_CODES[data.dtype.name])
+        )
 
 
 def _copied(address: int | None, size: int, what: str) -> bytes:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from offramp.sdk import Op, Serializer, Subgraph, Value, Weights
+from offramp_enn import integers
 
 
 class EnnSerializer(Serializer):
     def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
-        tidied = _mark_activations(_drop_copies(_join_reshapes(graph)))
+        tidied = _mark_activations(_drop_copies(_join_reshapes(integers.completed(graph))))
         return super().serialize(tidied, weights)
 
 

@@ -1,6 +1,7 @@
 """A NumPy simulator of ENN's operators. It is not Samsung's, and says nothing about speed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +15,10 @@ _Kernel: TypeAlias = Callable[..., Array | Sequence[Array]]
 
 
 class Simulator:
-    """Runs a checked graph in float32. With `fp16`, tensors are rounded to half precision."""
+    """Runs a checked graph in float32. With `fp16`, float tensors are rounded to half precision.
+
+    Quantized operands are read as the reals that they stand for, and results are rounded back.
+    """
 
     def __init__(self, graph: Subgraph, *, fp16: bool) -> None:
         self._graph = graph
@@ -32,7 +36,7 @@ class Simulator:
                 made = _KERNELS[op.type](op.attributes, *operands)
                 results = made if isinstance(made, list | tuple) else [made]
                 for value, result in zip(op.outputs, results, strict=True):
-                    live[value] = self._rounded(np.asarray(result, value.dtype))
+                    live[value] = self._stored(value, np.asarray(result))
                 for value in op.inputs:
                     if self._last_reader[value] is op and value not in graph.outputs:
                         live.pop(value, None)
@@ -45,7 +49,15 @@ class Simulator:
     def _rounded(self, array: Array) -> Array:
         return array.astype(np.float16) if self._fp16 and array.dtype == np.float32 else array
 
+    def _stored(self, value: Value, result: Array) -> Array:
+        if value.quantization is None:
+            return self._rounded(result.astype(value.dtype, copy=False))
+        # ENN is told a scale and a zero point, but no narrower range than the dtype's.
+        return replace(value.quantization, minimum=None, maximum=None).quantize(result, value.dtype)
+
     def _operand(self, value: Value, array: Array) -> Array:
+        if value.quantization:
+            return value.quantization.dequantize(array).reshape(dims(value))
         array = self._rounded(array).reshape(dims(value))
         return array.astype(np.float32) if array.dtype == np.float16 else array
 
@@ -179,4 +191,6 @@ _KERNELS: dict[str, _Kernel] = {
     "RESIZE_NEAREST_NEIGHBOR": _resize(kernels.resize_nearest),
     "TopK": lambda p, x: kernels.top_k(x, p["k_dims"], -1),
     "CAST": lambda p, x: x.astype(p["out_dtype"].lower()),
+    "QUANTIZE": lambda p, x: x,
+    "DEQUANTIZE": lambda p, x: x,
 }

@@ -10,13 +10,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from offramp.sdk import FormatError, Op, Subgraph
-from offramp_enn import shapes
+from offramp_enn import dtypes, shapes
 from offramp_enn.shapes import Shape, dims, expect
-
-FLOATS = ("float32", "float16")
-INDICES = ("int32", "int64")
-# ENN's name for each is the same in upper case.
-DTYPES = (*FLOATS, *INDICES, "int8", "uint8", "int16", "uint16")
 
 # A parameter is of a type, is a list of one (`[int]`), or is one of a tuple of values.
 Kind: TypeAlias = type | list[type] | tuple[Any, ...]
@@ -60,6 +55,7 @@ def _norm(rule: Callable[..., list[Shape]], operands: int, **more: Kind) -> Oper
 
 _UNARY = Operator(shapes.same)
 _BINARY = Operator(shapes.broadcast, operands=(2,))
+_CONVERSION = Operator(shapes.same, {"scales": [float], "zero_points": [int]})
 _SOFTMAX = Operator(shapes.softmax, {"axis": int})
 _REDUCE = Operator(shapes.reduce, {"axis": [int], "keep_dims": bool})
 _RESIZE = Operator(
@@ -104,24 +100,9 @@ OPERATORS: Mapping[str, Operator] = {
     "RESIZE_NEAREST_NEIGHBOR": _RESIZE,
     "TopK": Operator(shapes.top_k, {"k_dims": int}),
     "CAST": Operator(shapes.same, {"out_dtype": ("FLOAT32", "FLOAT16")}),
+    "QUANTIZE": _CONVERSION,
+    "DEQUANTIZE": _CONVERSION,
 }
-
-
-def dtype_fault(op: Op) -> str | None:
-    """Why ENN cannot be trusted with the dtypes of `op`, if it cannot."""
-    tensors = [*op.inputs, *op.outputs]
-    if op.type == "CAST":
-        del tensors[0]
-    elif op.type in ("GATHER", "TopK"):
-        indices = tensors.pop(1 if op.type == "GATHER" else -1)
-        if indices.dtype not in INDICES:
-            return f"{indices.dtype} indices: ENN takes int32 and int64"
-    dtypes = sorted({tensor.dtype for tensor in tensors})
-    if len(dtypes) > 1 or dtypes[0] not in FLOATS:
-        return f"{' and '.join(dtypes)}: ENN computes in one float dtype, and not in exact integers"
-    if op.type == "POW" and dtypes != ["float32"]:
-        return f"{dtypes[0]}: POW takes only float32"
-    return None
 
 
 def checked(graph: Subgraph) -> Subgraph:
@@ -142,22 +123,24 @@ def _check(op: Op) -> None:
     operator = OPERATORS[op.type]
     expect(len(op.inputs) in operator.operands, f"it does not take {len(op.inputs)} operands")
     for tensor in (*op.inputs, *op.outputs):
-        expect(tensor.dtype in DTYPES, f"ENN has no {tensor.dtype}")
+        expect(tensor.dtype in dtypes.DTYPES, f"ENN has no {tensor.dtype}")
         expect(
             all(_is(size, int) and size > 0 for size in tensor.shape), f"{tensor} has a bad size"
         )
-    _check_parameters(op.attributes, operator)
+    _check_parameters(op, operator)
     results = [shape or (1,) for shape in operator.shapes(op.attributes, *map(dims, op.inputs))]
     expect(results == list(map(dims, op.outputs)), f"it gives {results}, not {list(op.outputs)}")
-    fault = dtype_fault(op)
+    fault = dtypes.fault(op)
     expect(not fault, str(fault))
+    _check_scales(op)
 
     constants = [position for position, tensor in enumerate(op.inputs) if tensor.is_constant]
     if operator.weighted:
         expect({*range(1, len(op.inputs))} <= {*constants}, "its weights are not constants")
     if op.type == "CONCAT":
         expect(len(constants) <= 1, "it has several constant inputs")
-        expect(op.attributes.get("constant_index") in (constants or [None]), "wrong constant_index")
+        marked = op.attributes.get("constant_index")
+        expect(constants == ([] if marked is None else [marked]), "wrong constant_index")
     if op.type == "CAST":
         expect(op.attributes["out_dtype"] == op.outputs[0].dtype.upper(), "wrong out_dtype")
     if op.type == "GATHER" and 1 in constants:
@@ -165,11 +148,23 @@ def _check(op: Op) -> None:
         expect(indices.min() >= 0 and indices.max() < size, "a constant index is out of range")
 
 
-def _check_parameters(parameters: Mapping[str, Any], operator: Operator) -> None:
-    kinds = {**operator.required, **operator.optional}
-    for name in operator.required:
-        expect(name in parameters, f"the parameter {name} is missing")
-    for name, item in parameters.items():
+def _check_scales(op: Op) -> None:
+    source, results = dtypes.scaling(op.inputs[0]), list(map(dtypes.scaling, op.outputs))
+    if op.type in dtypes.KEEP_SCALE:
+        expect(all(result == source for result in results), "it cannot change the scale")
+    if op.type.endswith("QUANTIZE"):
+        given = list(op.attributes["scales"]), list(op.attributes["zero_points"])
+        expect(given in (source, *results) and given[0], "its parameters are not its tensor's")
+
+
+def _check_parameters(op: Op, operator: Operator) -> None:
+    required = dict(operator.required)
+    if op.type in dtypes.TAKE_QUANT_DTYPE and op.inputs[0].quantization:
+        required["quant_dtype"] = (dtypes.QUANT_DTYPE,)
+    kinds = {**required, **operator.optional}
+    for name in required:
+        expect(name in op.attributes, f"the parameter {name} is missing")
+    for name, item in op.attributes.items():
         expect(name in kinds, f"it has no parameter {name!r}")
         expect(_is(item, kinds[name]), f"{name} cannot be {item!r}")
 
@@ -179,4 +174,5 @@ def _is(item: Any, kind: Kind) -> bool:
         return isinstance(item, tuple) and all(_is(entry, kind[0]) for entry in item)
     if isinstance(kind, tuple):
         return type(item) is type(kind[0]) and item in kind
-    return type(item) is kind and (kind is not int or -(2**31) <= item < 2**31)
+    fits = not isinstance(item, int) or -(2**31) <= item < 2**31
+    return fits and type(item) is kind

@@ -8,12 +8,35 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offramp.sdk import Builder, Dim, Value
+from offramp_enn.dtypes import FLOATS
+from offramp_enn.integers import shaped_like
 from offramp_enn.shapes import dims
 
 
 def assign(graph: Builder, result: Value, output: Value) -> None:
     """Make `result`, in any shape, a node's `output`. The serializer drops needless copies."""
     graph.add("RESHAPE", [result], [output], new_shape=dims(output))
+
+
+def write(
+    graph: Builder,
+    type: str,
+    inputs: Sequence[Value],
+    shape: Sequence[Dim],
+    output: Value,
+    **parameters: Any,
+) -> None:
+    """Record an operation whose result, of `shape`, is a node's `output` once reshaped."""
+    result = shaped_like(output, shape)
+    graph.add(type, inputs, [result], **parameters)
+    assign(graph, result, output)
+
+
+def scalar(graph: Builder, number: float, dtype: str) -> Value:
+    graph.require(
+        dtype in FLOATS, f"{dtype}: ENN computes this in floats, and not in exact integers"
+    )
+    return graph.constant(number, dtype)
 
 
 def resized(value: Value, axis: int, *sizes: Dim) -> tuple[Dim, ...]:
@@ -28,14 +51,15 @@ def as_image(graph: Builder, x: Value) -> Value:
 
 def combine(graph: Builder, type: str, left: Value | float, right: Value | float) -> Value:
     """A binary operator's result. At most one operand is a number."""
-    (dtype,) = {operand.dtype for operand in (left, right) if isinstance(operand, Value)}
-    operands = [x if isinstance(x, Value) else graph.constant(x, dtype) for x in (left, right)]
+    dtype = next(operand.dtype for operand in (left, right) if isinstance(operand, Value))
+    operands = [x if isinstance(x, Value) else scalar(graph, x, dtype) for x in (left, right)]
     shape = np.broadcast_shapes(*(tuple(map(int, x.shape)) for x in operands))
-    # The compiler may reorder the axes of an NCHW tensor, so operands get one rank, and one layout.
-    aligned = [
-        graph.reshape(x, (1,) * (len(shape) - x.rank) + x.shape) if x.rank else x for x in operands
-    ]
-    return graph.emit(type, aligned, shape)
+    return graph.emit(type, aligned(graph, operands, len(shape)), shape)
+
+
+def aligned(graph: Builder, operands: Sequence[Value], rank: int) -> list[Value]:
+    """All but scalars at one rank, and so in one layout: the compiler may reorder NCHW's axes."""
+    return [graph.reshape(x, (1,) * (rank - x.rank) + x.shape) if x.rank else x for x in operands]
 
 
 def take(graph: Builder, x: Value, axis: int, positions: ArrayLike) -> Value:
@@ -64,9 +88,12 @@ def concat(graph: Builder, parts: Sequence[Value], axis: int) -> Value:
 
 def _concat(graph: Builder, parts: Sequence[Value], axis: int) -> Value:
     shape = resized(parts[0], axis, sum(part.shape[axis] for part in parts))
+    return graph.emit("CONCAT", parts, shape, **concat_parameters(parts, axis))
+
+
+def concat_parameters(parts: Sequence[Value], axis: int) -> dict[str, int]:
     constants = [position for position, part in enumerate(parts) if part.is_constant]
-    marks = {"constant_index": constants[0]} if constants else {}
-    return graph.emit("CONCAT", parts, shape, axis=axis, **marks)
+    return {"axis": axis, "constant_index": constants[0]} if constants else {"axis": axis}
 
 
 def weights(graph: Builder, **operands: Value | None) -> list[Value]:

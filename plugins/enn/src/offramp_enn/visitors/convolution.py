@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
+from offramp_enn.integers import shaped_like
 from offramp_enn.shapes import dims
-from offramp_enn.visitors.common import assign, concat, resized, weights, window
+from offramp_enn.visitors.common import assign, concat, resized, weights, window, write
 
 
 def _geometry(graph: Builder, node: ops.Conv | ops.ConvTranspose) -> dict[str, Any]:
@@ -26,6 +27,7 @@ def _is_depthwise(node: ops.Conv | ops.ConvTranspose) -> bool:
     return node.input.shape[1] == node.output.shape[1] == node.groups
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def conv(node: ops.Conv, graph: Builder) -> None:
     graph.add(
@@ -37,6 +39,7 @@ def conv(node: ops.Conv, graph: Builder) -> None:
     )
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     graph.require(
@@ -47,7 +50,7 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     operands = weights(graph, weight=node.weight, bias=node.bias)
 
     def deconv(type: str, groups: int, x: Value, weight: Value, *bias: Value) -> Value:
-        result = graph.value(resized(node.output, 1, weight.shape[1] * groups), x.dtype)
+        result = shaped_like(node.output, resized(node.output, 1, weight.shape[1] * groups))
         inputs = [x, graph.permute(weight, (1, 0, 2, 3)), *bias]
         graph.add(type, inputs, [result], **geometry, **_channels(x, result, groups))
         return result
@@ -58,6 +61,7 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
         result = deconv("DECONV2D", 1, node.input, *operands)
     else:
         # The layout that ENN wants for grouped transposed weights is not known.
+        graph.require(not node.input.quantization, "groups: DECONV2D takes integers in one group")
         shape = resized(node.input, 1, node.input.shape[1] // node.groups)
         pieces = tuple(graph.value(shape, node.input.dtype) for _ in range(node.groups))
         graph.visit(ops.Split(input=node.input, axis=1, outputs=pieces))
@@ -75,16 +79,17 @@ def _group(graph: Builder, constant: Value, index: int, groups: int) -> Value:
     return graph.derive(lambda x: x[rows], [constant], resized(constant, 0, size), constant.dtype)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def linear(node: ops.Linear, graph: Builder) -> None:
     operands = weights(graph, weight=node.weight, bias=node.bias)
     outputs, inputs = node.weight.shape
     x = node.input if node.input.rank > 1 else graph.reshape(node.input, (1, inputs))
     shape = (*x.shape[:-1], outputs)
-    result = graph.emit("FC", [x, *operands], shape, in_channels=inputs, out_channels=outputs)
-    assign(graph, result, node.output)
+    write(graph, "FC", [x, *operands], shape, node.output, in_channels=inputs, out_channels=outputs)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def matmul(node: ops.MatMul, graph: Builder) -> None:
     """BATCH_MATMUL is known to take rank 3, without broadcasting."""
@@ -105,5 +110,4 @@ def matmul(node: ops.MatMul, graph: Builder) -> None:
         right = graph.reshape(node.right, (1, *node.right.shape[-2:]))
     else:
         left, right = stacked(node.left), stacked(node.right)
-    product = graph.emit("BATCH_MATMUL", [left, right], (*left.shape[:2], right.shape[2]))
-    assign(graph, product, node.output)
+    write(graph, "BATCH_MATMUL", [left, right], (*left.shape[:2], right.shape[2]), node.output)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_enn.visitors.common import assign, combine
-from offramp_enn.vocabulary import FLOATS
+from offramp_enn.dtypes import FLOATS
+from offramp_enn.visitors.common import aligned, assign, combine
 
 _UNARY = {
     "gelu": "GELU",
@@ -82,6 +82,7 @@ _COMPOSED: dict[str, Callable[[Builder, Value], Value]] = {
 }
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def unary(node: ops.Unary, graph: Builder) -> None:
     if node.function in _UNARY:
@@ -91,14 +92,15 @@ def unary(node: ops.Unary, graph: Builder) -> None:
         assign(graph, _COMPOSED[node.function](graph, node.input), node.output)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def binary(node: ops.Binary, graph: Builder) -> None:
     if node.function == "prelu":
-        result = _prelu(graph, node.left, node.right)
+        assign(graph, _prelu(graph, node.left, node.right), node.output)
     else:
         graph.require(node.function in _BINARY, f"ENN has no {node.function}")
-        result = combine(graph, _BINARY[node.function], node.left, node.right)
-    assign(graph, result, node.output)
+        operands = aligned(graph, [node.left, node.right], node.output.rank)
+        graph.add(_BINARY[node.function], operands, [node.output])
 
 
 def _prelu(graph: Builder, x: Value, slope: Value) -> Value:

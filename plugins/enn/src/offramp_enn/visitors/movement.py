@@ -4,17 +4,19 @@ import numpy as np
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
 from offramp_enn.shapes import dims
-from offramp_enn.visitors.common import assign, concat, resized, take
+from offramp_enn.visitors.common import assign, concat, resized, scalar, take
 
 # Past this, repeating an axis by CONCAT would list too many operands.
 _MOST_REPEATS = 16
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def reshape(node: ops.Reshape, graph: Builder) -> None:
     assign(graph, node.input, node.output)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def permute(node: ops.Permute, graph: Builder) -> None:
     graph.add("TRANSPOSE", [node.input], [node.output], perm=node.axes or (0,))
@@ -41,18 +43,21 @@ def _bounds(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> dict[
     return {"begin": begin, "end": end, "strides": strides}
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def strided_slice(node: ops.Slice, graph: Builder) -> None:
     bounds = _bounds(node.input, node.axis, node.start, node.output.shape[node.axis], node.step)
     graph.add("STRIDEDSLICE", [node.input], [node.output], **bounds)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def select(node: ops.Select, graph: Builder) -> None:
     bounds = _bounds(node.input, node.axis, node.index, 1)
     graph.add("STRIDEDSLICE", [node.input], [node.output], **bounds, shrink_axis_mask=2**node.axis)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def split(node: ops.Split, graph: Builder) -> None:
     sizes = [piece.shape[node.axis] for piece in node.outputs]
@@ -77,6 +82,7 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
     assign(graph, take(graph, both, node.axis, positions), node.output)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def pad(node: ops.Pad, graph: Builder) -> None:
     """PAD adds only zeros. Other values are joined on, and other modes are gathered."""
@@ -91,7 +97,7 @@ def pad(node: ops.Pad, graph: Builder) -> None:
         if not any(ends):
             continue
         if mode == "constant":
-            border = graph.constant(fill, x.dtype)
+            border = scalar(graph, fill, x.dtype)
             before, after = (
                 [_filled(graph, border, resized(x, axis, n))] if n else [] for n in ends
             )

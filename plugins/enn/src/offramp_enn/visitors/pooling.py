@@ -12,12 +12,14 @@ def _padding(node: ops.AvgPool | ops.MaxPool) -> list[tuple[int, int]]:
     return [(n, n + more) for n, more in zip(node.padding, ops.overhang(node), strict=True)]
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
     sizes = {"kernel": node.kernel, "stride": node.stride, "dilation": node.dilation}
     graph.add("MAXPOOL2D", [node.input], [node.output], **window(graph, _padding(node), **sizes))
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
     parameters = window(graph, _padding(node), kernel=node.kernel, stride=node.stride)
@@ -29,13 +31,14 @@ def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
         divisors = None
     # With nothing padded the flag changes nothing, and is True as in PyTorch.
     whole = divisors is not None or not any(parameters["explicit_padding"])
-    mean = graph.emit(
-        "AVGPOOL2D", [node.input], node.output.shape, **parameters, count_include_pad=whole
-    )
+    parameters["count_include_pad"] = whole
     area = node.kernel[0] * node.kernel[1]
-    if divisors is not None and np.any(divisors != area):
-        mean = combine(graph, "ELTMUL", mean, graph.constant(area / divisors, mean.dtype))
-    assign(graph, mean, node.output)
+    if divisors is None or np.all(divisors == area):
+        graph.add("AVGPOOL2D", [node.input], [node.output], **parameters)
+    else:
+        mean = graph.emit("AVGPOOL2D", [node.input], node.output.shape, **parameters)
+        correction = graph.constant(area / divisors, mean.dtype)
+        assign(graph, combine(graph, "ELTMUL", mean, correction), node.output)
 
 
 def _cells(node: ops.AvgPool, axis: int) -> Array:
@@ -45,6 +48,7 @@ def _cells(node: ops.AvgPool, axis: int) -> Array:
     return np.minimum(node.kernel[axis], padded - starts)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def resize(node: ops.Resize, graph: Builder) -> None:
     """ENN is known only to sample at half-pixel centres. The core rewrites what is refused here."""

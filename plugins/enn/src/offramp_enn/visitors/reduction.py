@@ -6,6 +6,7 @@ from offramp_enn.visitors.common import assign, combine, resized, window
 _REDUCTIONS = {"mean": "REDUCEMEAN", "sum": "REDUCESUM"}
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def reduce(node: ops.Reduce, graph: Builder) -> None:
     function, x, keep = node.function, node.input, node.keepdim
@@ -27,6 +28,7 @@ def _signed(graph: Builder, x: Value, positive: bool) -> Value:
     return x if positive else combine(graph, "ELTMUL", x, -1)
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def softmax(node: ops.Softmax, graph: Builder) -> None:
     graph.add("LOGSOFTMAX" if node.log else "SOFTMAX", [node.input], [node.output], axis=node.axis)
