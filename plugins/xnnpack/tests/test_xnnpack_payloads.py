@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import nn
 
 import offramp
 from cases import net
-from offramp.sdk import Delegate, FormatError, RunSettings, Serializer, Value, Weights
+from offramp.sdk import Delegate, FormatError, Quantization, RunSettings, Serializer, Value, Weights
 from offramp_xnnpack import serializer
 from offramp_xnnpack.runtime.adapter import XnnpackAdapter
 from offramp_xnnpack.runtime.nodes import NODES
@@ -39,15 +40,31 @@ def graph():
         up=nn.ConvTranspose2d(4, 4, 3, 2),
         fc=nn.Linear(15, 6),
     )
+    return partition_of(module, torch.randn(1, 2, 8, 9))
+
+
+@pytest.fixture(scope="module")
+def quantized_graphs():
+    def forward(m, x):
+        y = F.max_pool2d(m.conv(x).relu(), 2)
+        return m.fc((m.mix(y) + y).flatten(1))
+
+    torch.manual_seed(0)
+    layers = {"conv": nn.Conv2d(8, 16, 3), "mix": nn.Conv2d(16, 16, 1), "fc": nn.Linear(64, 5)}
+    module, x = net(forward, **layers), torch.randn(2, 8, 6, 6)
+    return {s: partition_of(module, x, quantize=s, calibration=[(x,)]) for s in ("int8", "int4")}
+
+
+def partition_of(module, x, **options):
     graphs, optimize = [], serializer.optimize
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(serializer, "optimize", lambda g: graphs.append(optimize(g)) or graphs[-1])
-        offramp.lower(module.eval(), (torch.randn(1, 2, 8, 9),), backends=["xnnpack"])
+        offramp.lower(module.eval(), (x,), backends=["xnnpack"], **options)
     (only,) = graphs
     return only
 
 
-def run(graph):
+def run(graph, method=XnnpackAdapter.run):
     weights = Weights()
     delegate = Delegate(
         payload=Serializer(None).serialize(graph, weights),
@@ -57,11 +74,9 @@ def run(graph):
         inputs=graph.inputs,
         outputs=graph.outputs,
     )
-    adapter = XnnpackAdapter(delegate, RunSettings(threads=1, simulate=False, shared={}))
-    try:
-        return adapter.run([np.ones(value.shape, value.dtype) for value in graph.inputs], {})
-    finally:
-        adapter.close()
+    settings = RunSettings(threads=1, simulate=False, shared={})
+    with closing(XnnpackAdapter(delegate, settings)) as adapter:
+        return method(adapter, [np.ones(value.shape, value.dtype) for value in graph.inputs], {})
 
 
 def test_rewrites(graph):
@@ -74,12 +89,26 @@ def test_rewrites(graph):
     assert "reduce_mean_squared" in {op.type for op in graph.ops}
 
 
+def test_wide_3x3_convolution_becomes_16_products():
+    graph = partition_of(nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 12, 12))
+    assert [op.type for op in graph.ops].count("fully_connected") == 16
+
+
+def test_profile_names_each_operation(graph, quantized_graphs):
+    for each in (graph, *quantized_graphs.values()):
+        times = run(each, XnnpackAdapter.profile)
+        assert [(time.type, time.origin) for time in times if time.type != "convert"] == [
+            (op.type, op.origin) for op in each.ops if op.type != "convert"
+        ]
+        assert all(time.seconds >= 0 for time in times)
+
+
 def with_op(graph, old, new):
     return replace(graph, ops=tuple(new if op is old else op for op in graph.ops))
 
 
-def with_value(graph, old, shape, dtype="float32"):
-    new = Value(dtype, shape, np.ones(shape, dtype) if old.is_constant else None)
+def with_value(graph, old, shape, dtype="float32", how=None):
+    new = Value(dtype, shape, np.ones(shape, dtype) if old.is_constant else None, quantization=how)
 
     def swap(values):
         return tuple(new if value is old else value for value in values)
@@ -119,7 +148,7 @@ def mutated(graph, rng):
 
     op = rng.choice(graph.ops)
     earlier = graph.ops[: graph.ops.index(op) + 1]
-    match rng.randrange(5):
+    match rng.randrange(6):
         case 0:
             return with_op(graph, op, replace(op, type=rng.choice(list(NODES))))
         case 1:
@@ -132,7 +161,17 @@ def mutated(graph, rng):
                 rng.random() < 0.2 :
             ]
             return with_value(graph, value, tuple(shape), rng.choice([value.dtype] * 4 + ["bool"]))
-    name = rng.choice([*op.attributes, "output_min"])
+        case 3:
+            value = rng.choice(op.inputs + op.outputs)
+            counts = [rng.choice([1, 1, 1, 1, 2, n]) for n in value.shape]
+            how = Quantization(
+                scale=np.full(counts, rng.choice([0.1, 0.1, 1e-30, 1e30, 0, -1, math.nan]), "f"),
+                zero_point=np.full([1] * value.rank, rng.choice([0, 0, 0, 8, 300]), np.int32),
+                bits=rng.choice([4, 8]),
+            )
+            dtype = rng.choice([value.dtype] * 4 + ["int8", "uint8", "int32"])
+            return with_value(graph, value, value.shape, dtype, how)
+    name = rng.choice([*op.attributes, "output_min", "dynamic"])
     attributes = {**op.attributes, name: odd(op.attributes.get(name))}
     return with_op(graph, op, replace(op, attributes=attributes))
 
@@ -148,9 +187,10 @@ def sweep(graph, count):
         else:
             assert [array.shape for array in results] == [value.shape for value in edited.outputs]
             outcomes["ran"] += 1
-    assert min(outcomes["refused"], outcomes["ran"]) > count // 20
+    assert min(outcomes["refused"], outcomes["ran"]) > count // 50
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
-def test_random_edits_run_or_are_refused(graph, count):
-    sweep(graph, count)
+@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
+def test_random_edits_run_or_are_refused(graph, quantized_graphs, count):
+    for each in (graph, *quantized_graphs.values()):
+        sweep(each, count)

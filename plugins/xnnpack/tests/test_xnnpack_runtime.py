@@ -63,6 +63,19 @@ def test_dynamic_images(vision, size):
     assert_close(program(x), module(x))
 
 
+def test_winograd_at_odd_and_even_sizes():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(128, 130, 3, padding=1), nn.ReLU())
+    shapes = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
+    program = lower(module, torch.randn(2, 128, 6, 8), dynamic_shapes=shapes)
+    for size in [(2, 128, 6, 8), (1, 128, 7, 2), (3, 128, 4, 5)]:
+        x = torch.randn(size)
+        x[0, 5, 1, 1] = torch.nan
+        assert_close(program(x), module(x), 1e-5)
+    x = torch.randn(1, 128, 12, 14)
+    assert_close(lower(module, x)(x), module(x), 1e-5)
+
+
 @pytest.mark.parametrize("length", [0, 1, 2, 5])
 def test_dynamic_size_of_zero_or_one(length):
     def forward(m, past, x):

@@ -5,6 +5,7 @@ from offramp.sdk import (
     Backend,
     EngineError,
     NodeVisitor,
+    PteWriter,
     RuntimeAdapter,
     Scheme,
     Serializer,
@@ -59,3 +60,10 @@ def offramp_runtime_adapter() -> type[RuntimeAdapter]:
     from offramp_xnnpack.runtime.adapter import XnnpackAdapter
 
     return XnnpackAdapter
+
+
+@hookimpl
+def offramp_pte_writer() -> type[PteWriter]:
+    from offramp_xnnpack.pte import XnnpackPteWriter
+
+    return XnnpackPteWriter

@@ -1,16 +1,11 @@
-"""Rewrites a partition into a faster one with the same results, and writes it as an op list."""
+"""Rewrites a partition for speed, and writes it as the core's op list."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from offramp.sdk import Op, Serializer, Subgraph, Value, Weights
-from offramp_xnnpack.depthwise import split_depthwise
-from offramp_xnnpack.runtime.nodes import BIASED
-from offramp_xnnpack.visitors.integers import DISGUISED
-
-# Given an operation and the one that writes its first input for it alone, one that does both.
-Fusion = Callable[[Op, Op], Op | None]
+from offramp.sdk import Serializer, Subgraph, Weights
+from offramp_xnnpack.rewrites.depthwise import split_depthwise
+from offramp_xnnpack.rewrites.fusion import simplify
+from offramp_xnnpack.rewrites.winograd import winograd
 
 
 class XnnpackSerializer(Serializer):
@@ -19,91 +14,6 @@ class XnnpackSerializer(Serializer):
 
 
 def optimize(graph: Subgraph) -> Subgraph:
-    ops = _without_copies(graph.ops)
-    ops = _fuse(_live(ops, graph.outputs), graph.outputs)
-    return replace(graph, ops=tuple(piece for op in ops for piece in split_depthwise(op)))
-
-
-def _without_copies(ops: Iterable[Op]) -> list[Op]:
-    """Read through reshapes that change nothing, chains of them, and round trips through bytes."""
-    writers: dict[Value, Op] = {}
-    same: dict[Value, Value] = {}
-    kept = []
-    for op in ops:
-        op = replace(op, inputs=tuple(same.get(value, value) for value in op.inputs))
-        (result,), writer = op.outputs, writers.get(op.inputs[0])
-        if writer and op.type == writer.type == "convert" and op.inputs[0].dtype in DISGUISED:
-            op = replace(op, type="static_reshape", attributes={"shape": result.shape})
-            op = replace(op, inputs=writer.inputs)
-        elif writer and op.type == writer.type == "static_reshape":
-            op = replace(op, inputs=writer.inputs)
-        if op.type == "static_reshape" and op.inputs[0].shape == result.shape:
-            same[result] = op.inputs[0]
-        writers[result] = op
-        kept.append(op)
-    return kept
-
-
-def _live(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
-    needed, kept = set(outputs), []
-    for op in reversed(ops):
-        if op.outputs[0] in needed:
-            needed.update(op.inputs)
-            kept.append(op)
-    return kept[::-1]
-
-
-def _fuse(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
-    readers = Counter([*outputs, *(value for op in ops for value in op.inputs)])
-    writers: dict[Value, Op] = {}
-    for op in ops:
-        source = op.inputs[0]
-        if readers[source] == 1 and source in writers:
-            for fusion in _FUSIONS:
-                if fused := fusion(writers[source], op):
-                    del writers[source]
-                    op = fused
-                    break
-        writers[op.outputs[0]] = op
-    return list(writers.values())
-
-
-def _copy_into_writer(first: Op, second: Op) -> Op | None:
-    if second.type == "static_reshape" and first.outputs[0].shape == second.outputs[0].shape:
-        return replace(first, outputs=second.outputs)
-    return None
-
-
-def _clamp_into_product(first: Op, second: Op) -> Op | None:
-    if second.type == "clamp" and first.type in BIASED and "output_min" not in first.attributes:
-        attributes = {**first.attributes, **second.attributes}
-        return replace(first, outputs=second.outputs, attributes=attributes)
-    return None
-
-
-def _padding_into_convolution(first: Op, second: Op) -> Op | None:
-    if (first.type, second.type) != ("static_constant_pad", "convolution_2d"):
-        return None
-    batch, top, left, channels = first.attributes["before"]
-    more_batch, bottom, right, more_channels = first.attributes["after"]
-    added = top, right, bottom, left
-    others = batch, channels, more_batch, more_channels, first.attributes["value"]
-    if any(item != 0 for item in others) or not all(isinstance(n, int) for n in added):
-        return None
-    padding = tuple(a + b for a, b in zip(second.attributes["padding"], added, strict=True))
-    inputs = first.inputs + second.inputs[1:]
-    return replace(second, inputs=inputs, attributes={**second.attributes, "padding": padding})
-
-
-def _square_into_reduction(first: Op, second: Op) -> Op | None:
-    if first.type == "square" and second.type in ("reduce_sum", "reduce_mean"):
-        return replace(second, type=f"{second.type}_squared", inputs=first.inputs)
-    return None
-
-
-_FUSIONS: tuple[Fusion, ...] = (
-    _copy_into_writer,
-    _clamp_into_product,
-    _padding_into_convolution,
-    _square_into_reduction,
-)
+    ops = simplify(graph.ops, graph.outputs)
+    pieces = (piece for op in ops for piece in split_depthwise(op) or winograd(op) or [op])
+    return replace(graph, ops=tuple(pieces))

@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from ctypes import c_uint32, c_void_p
+from typing import Any
 
 import numpy as np
 
@@ -100,7 +101,7 @@ class Network:
 
     def _bind(self, arrays: list[Array]) -> None:
         for number, position in enumerate(self._positions):
-            self._externals[number] = number, arrays[position].ctypes.data
+            self._externals[number] = binding.ExternalValue(number, arrays[position].ctypes.data)
         self._library.xnn_setup_runtime_v2(self._runtime, len(self._externals), self._externals)
 
 
@@ -134,7 +135,7 @@ def _define(
 
     for op, node in sized.nodes:
         x, *others = op.inputs
-        operands: list[object] = [id_of(x)]
+        operands: list[Any] = [id_of(x)]
         if node.rounded_axes:
             operands = [values.rounded(ids[x], shapes[x], node.rounded_axes)]
         if op.type in PACKING and others[0].is_constant:

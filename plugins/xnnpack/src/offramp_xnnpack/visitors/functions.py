@@ -56,7 +56,9 @@ def _sqrt(x: Tensor) -> Tensor:
 
 
 def _rsqrt(x: Tensor) -> Tensor:
-    return (x.clamp(-1) ** -0.5).binary("copysign", x)
+    # The sign is for -0.0. ExecuTorch has no copysign, but its power is a quotient, which keeps it.
+    power = x.clamp(-1) ** -0.5
+    return power if x.graph.for_pte else power.binary("copysign", x)
 
 
 def _reduce_turns(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -64,6 +64,8 @@ def pool(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
 
 def _pool_keeping_nan(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
     """XNNPACK's pooling turns NaN into a number, so find the windows that hold one."""
+    if x.graph.for_pte:  # ExecuTorch has no node that tells NaN from a number.
+        return pool(x, name, axes)
     marks = x.clamp(-1, -1).apply("sign")
     return pool(x, name, axes) + 0 / pool(marks, "max_pooling_2d", axes)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from offramp.sdk import Builder, Quantization, Value, ops, pack_int4, register_node_visitor
 from offramp_xnnpack.binding import BLOCK_MULTIPLE
-from offramp_xnnpack.depthwise import MOST_TAPS
+from offramp_xnnpack.rewrites.depthwise import MOST_TAPS
 from offramp_xnnpack.visitors.convolution import Geometry, sides
 from offramp_xnnpack.visitors.integers import SMALLEST_SCALE, real_limits, signed
 from offramp_xnnpack.visitors.tensor import Tensor

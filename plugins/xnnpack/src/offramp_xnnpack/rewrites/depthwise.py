@@ -4,39 +4,26 @@ from dataclasses import replace
 from itertools import product
 
 from offramp.sdk import Dim, Op, Value
+from offramp_xnnpack.rewrites.writer import Writer
 
 MOST_TAPS = 25
 
 
-def split_depthwise(op: Op) -> list[Op]:
-    """Operations that together do what `op` does."""
+def split_depthwise(op: Op) -> list[Op] | None:
     if op.type != "convolution_2d" or op.inputs[1].quantization:
-        return [op]
+        return None
     channels, height, width, inputs = map(int, op.inputs[1].shape)
     if inputs > 1 or not 1 < channels == op.attributes["groups"] or height * width <= MOST_TAPS:
-        return [op]
+        return None
 
-    ops: list[Op] = []
-
-    def emit(name: str, *operands: Value, **attributes: object) -> Value:
-        result = Value("float32", op.outputs[0].shape)
-        ops.append(Op(name, operands, (result,), attributes, op.origin))
-        return result
-
+    writer, total = Writer(op), None
     columns = min(width, MOST_TAPS)
-    total = None
     for tile in product(_tiles(height, MOST_TAPS // columns), _tiles(width, columns)):
         piece, offsets = _piece(op, *tile, biased=total is None)
-        ops.append(piece)
-        (part,) = piece.outputs
-        if part.shape != op.outputs[0].shape:
-            part = emit("static_slice", part, offsets=(0, *offsets, 0), sizes=op.outputs[0].shape)
-        total = part if total is None else emit("add", total, part)
-    limits = {name: limit for name, limit in op.attributes.items() if name.startswith("output_")}
-    if limits and total:
-        emit("clamp", total, **limits)
-    ops[-1] = replace(ops[-1], outputs=op.outputs)
-    return ops
+        writer.ops.append(piece)
+        part = writer.slice(piece.outputs[0], (0, *offsets, 0), op.outputs[0].shape)
+        total = part if total is None else writer.emit("add", [total, part])
+    return writer.finish()
 
 
 def _tiles(size: int, most: int) -> list[slice]:

@@ -1,0 +1,1 @@
+"""Turns a partition into a faster one with the same results."""

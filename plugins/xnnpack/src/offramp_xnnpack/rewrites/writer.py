@@ -1,0 +1,39 @@
+"""Writes the operations that replace one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from offramp.sdk import Dim, Op, Value
+
+
+class Writer:
+    """New float operations, each with the origin of `op`."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.ops: list[Op] = []
+
+    def emit(
+        self, name: str, inputs: Sequence[Value], shape: Sequence[Dim] = (), /, **attributes: object
+    ) -> Value:
+        """The result has the first input's shape, unless another is given."""
+        result = Value("float32", tuple(shape) or inputs[0].shape)
+        self.ops.append(Op(name, tuple(inputs), (result,), attributes, self.op.origin))
+        return result
+
+    def slice(self, x: Value, offsets: Sequence[int], shape: Sequence[Dim]) -> Value:
+        if tuple(shape) == x.shape:
+            return x
+        return self.emit("static_slice", [x], shape, offsets=tuple(offsets), sizes=tuple(shape))
+
+    def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.emit("concatenate", parts, shape, axis=axis)
+
+    def finish(self) -> list[Op]:
+        """The last result, clamped as `op` would have, becomes the result of `op`."""
+        limits = {name: x for name, x in self.op.attributes.items() if name.startswith("output_")}
+        if limits:
+            self.emit("clamp", self.ops[-1].outputs, **limits)
+        return [*self.ops[:-1], replace(self.ops[-1], outputs=self.op.outputs)]
