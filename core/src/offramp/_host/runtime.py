@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from offramp._host.kernels import ALIASING, KERNELS, Result
 from offramp._ir.graph import leaves, map_leaves
 from offramp._ir.values import NUMPY_DTYPES, SCALAR_DTYPES
+from offramp._runtime.clock import clocked
 from offramp.sdk import (
     Array,
     Delegate,
@@ -17,6 +18,7 @@ from offramp.sdk import (
     FormatError,
     InputError,
     Op,
+    OpTime,
     RunSettings,
     RuntimeAdapter,
     Sym,
@@ -88,11 +90,20 @@ class HostRuntime(RuntimeAdapter):
             self._steps[key] = [self._fixed.get(op) or self._step(op, sizes) for op in ops]
         return self._steps[key]
 
-    @np.errstate(all="ignore")
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
+        return self._run(self._steps_at(sizes), inputs)
+
+    def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
+        seconds: list[float] = []
+        self._run(clocked(self._steps_at(sizes), seconds), inputs)
+        timed = zip(self._graph.ops, seconds, strict=True)
+        return [OpTime(type=op.type, origin=op.origin, seconds=took) for op, took in timed]
+
+    @np.errstate(all="ignore")
+    def _run(self, steps: Iterable[_Step], inputs: Sequence[Array]) -> Sequence[Array]:
         arrays = self._constants.copy()
         arrays.update(zip(self._graph.inputs, map(np.asarray, inputs), strict=True))
-        for op, kernel, result, dead in self._steps_at(sizes):
+        for op, kernel, result, dead in steps:
             try:
                 array = np.asarray(kernel(*[arrays[value] for value in op.inputs]))
             except InputError as error:
