@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from typing import Any
+
+import torch
 
 from offramp._errors import OfframpError
 from offramp._frontend.model import Model
@@ -14,12 +17,15 @@ from offramp._ir.summary import QuantizationReport
 from offramp._ir.values import Value, is_float
 from offramp._lowering.recording import Target
 from offramp._lowering.reference import evaluate
+from offramp._plugin.backend import Scheme
 from offramp._progress import tracked
 from offramp._quantize.calibration import Batch, read_batches, relative_l2
 from offramp._quantize.groups import fold_clamps
-from offramp._quantize.ranges import Observer
+from offramp._quantize.nodes import DEQUANTIZE
+from offramp._quantize.ranges import Observer, per_tensor
 from offramp._quantize.rewrite import Rewriter
-from offramp._runtime.interpreter import from_torch, to_torch
+from offramp._quantize.search import fewest_in_float
+from offramp._runtime.interpreter import from_torch, run_node, to_torch
 from offramp._runtime.session import Session
 
 # An engine rounds a little differently from the simulation, so the search stays under the budget.
@@ -47,6 +53,20 @@ def value_names(graph: Graph) -> dict[Value, str]:
     return names
 
 
+def replay(graph: Graph, scheme: Scheme, report: QuantizationReport) -> Graph:
+    """The quantized graph that a report describes, made from the float one without any data."""
+    rewriter = Rewriter(graph, scheme, lambda _: False)
+    values = {name: value for value, name in value_names(graph).items()}
+    ranges = {
+        values[name]: per_tensor(scale, zero_point, str(scheme.activations), values[name].rank)
+        for name, scale, zero_point in report._ranges
+    }
+    layers = {node for node in rewriter.layers if node.origin.name not in report.float_layers}
+    quantized = rewriter.rewrite(layers, ranges)
+    fold_clamps(quantized)
+    return quantized
+
+
 class Quantizer:
     """Holds the float model, and the quantized `model` that is current."""
 
@@ -66,6 +86,7 @@ class Quantizer:
         self._expected: list[list[Any]] = []
         # The layers that stay in float are the first `_kept` of these.
         self._ranked, self._kept = self._rewriter.layers, 0
+        self._alone: list[float] = []
         self.error: float | None = None
 
         if self._rewriter.is_static or budget is not None or calibration is not None:
@@ -79,7 +100,7 @@ class Quantizer:
                     "max_error needs a float output; lower the model up to its scores"
                 )
             if self.error is not None and self.error > budget * _MARGIN:
-                self._tighten(budget * _MARGIN)
+                self._tighten(self.error, budget * _MARGIN)
 
     @property
     def model(self) -> Model:
@@ -126,29 +147,33 @@ class Quantizer:
         """Measure the lowered model on its engine. If it misses the budget, keep more in float."""
         if self.budget is None or self.error is None:
             return True
-        outputs, session = executable.main.outputs, Session(executable, None, False)
+        outputs = executable.main.outputs
+        session = Session(executable, torch.get_num_threads(), False)
 
         def results(batch: Batch) -> list[Any]:
             # A cache is updated in place, and the batch holds the model's own.
             arrays = list(map(copy.copy, map(from_torch, executable.main.inputs, batch.inputs)))
-            return list(
-                map(to_torch, outputs, (session.run or session.open())(arrays, batch.sizes))
-            )
+            run = session.run or session.open()
+            return list(map(to_torch, outputs, run(arrays, batch.sizes)))
 
-        try:
-            simulated, self.error = (
-                self.error,
-                relative_l2(map(results, self.batches), self._expected),
-            )
-        finally:
-            session.close()
-        return self.error <= self.budget or not self._tighten(
-            _MARGIN * simulated * self.budget / self.error
-        )
+        simulated = self.error
+        with closing(session):
+            self.error = relative_l2(map(results, self.batches), self._expected)
+        if self.error <= self.budget:
+            return True
+        return not self._tighten(simulated, _MARGIN * simulated * self.budget / self.error)
 
     def _simulated_error(self, kept: int) -> float:
         graph = self._graph(self._ranked[kept:])
-        results = (evaluate(graph, batch.inputs, batch.sizes) for batch in self.batches)
+        # The weights are made floats once, and not for every item.
+        weights = [n for n in graph.nodes if n.op == DEQUANTIZE and n.args["input"].is_constant]
+        floats = [run_node(node, {}, {})[0] for node in weights]
+        graph = Graph(
+            [*graph.inputs, *(node.results()[0] for node in weights)],
+            [node for node in graph.nodes if node not in weights],
+            graph.outputs,
+        )
+        results = (evaluate(graph, batch.inputs + floats, batch.sizes) for batch in self.batches)
         return relative_l2(results, self._expected)
 
     def _rank(self) -> None:
@@ -169,19 +194,15 @@ class Quantizer:
 
         errors = {layer: sensitivity(layer) for layer in tracked(self._ranked, "Ranking layers")}
         self._ranked = sorted(errors, key=lambda layer: -errors[layer])
+        self._alone = [errors[layer] for layer in self._ranked]
 
-    def _tighten(self, goal: float) -> bool:
-        """Keep as few more layers in float as bring the simulated error to `goal`, if any."""
-        low, high = self._kept, len(self._ranked)
-        if low == high:
+    def _tighten(self, error: float, goal: float) -> bool:
+        """Keep more layers in float, if any are left, to bring the simulated `error` to `goal`."""
+        if self._kept == len(self._ranked):
             return False
-        if not self._kept:
+        if not self._alone:
             self._rank()
-        errors = {high: 0.0}
-        for _ in tracked(range((high - low).bit_length()), "Fitting the error budget"):
-            if high - low > 1:
-                middle = (low + high) // 2
-                errors[middle] = self._simulated_error(middle)
-                low, high = (low, middle) if errors[middle] <= goal else (middle, high)
-        self._kept, self.error = high, errors[high]
+        self._kept, self.error = fewest_in_float(
+            self._alone, self._simulated_error, self._kept, error, goal
+        )
         return True

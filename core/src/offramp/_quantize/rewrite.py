@@ -142,7 +142,7 @@ class Rewriter:
                     if self.is_static:
                         ends[self._end(node)] = original
                 if isinstance(view, Conv | Linear | Gather):
-                    node = self._with_integer_weight(node, view, nodes)
+                    node = self._with_integer_weight(node, view, ranges, nodes)
             if given:
                 node = dataclasses.replace(node, args=replace_values(node.args, given))
             nodes.append(node)
@@ -152,13 +152,34 @@ class Rewriter:
                 everyone[value] = round_off(value, node.origin)
         return Graph(self.graph.inputs, nodes, [everyone.get(v, v) for v in self.graph.outputs])
 
+    def _integer_weight(self, view: Conv | Linear, ranges: Mapping[Value, Quantization]) -> Value:
+        """Engines hold a bias in 32 bits at the input's scale times the weight's.
+
+        A channel that training has switched off has a bias but almost no weights, so its scale is
+        raised until the bias fits, with room to spare for the sum.
+        """
+        integers = self._quantized(view.weight)
+        if not self.is_static or view.bias is None or integers.quantization is None:
+            return integers
+        least = np.abs(view.bias.data) / (ranges[view.input].scale.item() * 2**29)
+        if np.all(least <= integers.quantization.scale.T):
+            return integers
+        return quantize_weight(view.weight, 8, None, least)
+
     def _with_integer_weight(
-        self, node: Node, view: Conv | Linear | Gather, nodes: list[Node]
+        self,
+        node: Node,
+        view: Conv | Linear | Gather,
+        ranges: Mapping[Value, Quantization],
+        nodes: list[Node],
     ) -> Node:
-        weight = view.input if isinstance(view, Gather) else view.weight
+        if isinstance(view, Gather):
+            weight, integers = view.input, self._quantized(view.input)
+        else:
+            weight, integers = view.weight, self._integer_weight(view, ranges)
         real = Value("float32", weight.shape)
         origin = dataclasses.replace(node.origin, name=f"{node.origin.name}.weight", op="")
-        nodes.append(dequantize_node(self._quantized(weight), real, origin))
+        nodes.append(dequantize_node(integers, real, origin))
         if isinstance(view, Linear):
             args = {"input": view.input, "weight": real, "bias": view.bias}
             return dataclasses.replace(

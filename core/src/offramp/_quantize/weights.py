@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from offramp._ir.quantization import Quantization
-from offramp._ir.values import Value
+from offramp._ir.values import Array, Value
 from offramp._runtime.tensors import to_tensor
 
 # With 16 levels, clipping a block's largest weight often costs less than the coarser step.
@@ -12,16 +12,23 @@ _CLIPPINGS = (1.0, 0.9, 0.8)
 _ROWS_AT_ONCE = 1 << 18
 
 
-def quantize_weight(weight: Value, bits: int, block: int | None) -> Value:
-    """`weight` has its output channels first. Matrices whose rows split into blocks get `bits`."""
+def quantize_weight(
+    weight: Value, bits: int, block: int | None, least: Array | None = None
+) -> Value:
+    """`weight` has its output channels first. Matrices whose rows split into blocks get `bits`.
+
+    `least` is the smallest scale that each channel of an 8-bit weight may have.
+    """
     real = to_tensor(weight.data, "float32").reshape(int(weight.shape[0]), -1)
     if bits == 4 and block and weight.rank == 2 and real.shape[1] % block == 0:
         blocks = real.reshape(-1, block)
         pieces = [_four_bits(piece) for piece in blocks.split(_ROWS_AT_ONCE // block)]
         integers, scale = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     else:
-        bits, low, high = 8, *real.aminmax(dim=1, keepdim=True)
-        scale = _usable(torch.maximum(-low, high) / 127)
+        bits, largest = 8, torch.maximum(real.amax(1, True), -real.amin(1, True))
+        scale = _usable(largest / 127)
+        if least is not None:
+            scale = scale.maximum(to_tensor(least, "float32").reshape(-1, 1))
         integers = (real / scale).round_().to(torch.int8)
     shape = (len(real), -1, *[1] * (weight.rank - 2))
     zero_point = np.zeros((1,) * weight.rank, np.int32)
@@ -37,12 +44,10 @@ def _usable(scale: torch.Tensor) -> torch.Tensor:
 
 
 def _four_bits(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    low, high = blocks.aminmax(dim=1, keepdim=True)
-    full = torch.maximum(low / -8, high / 7)
+    full = torch.maximum(blocks.amin(1, True) / -8, blocks.amax(1, True) / 7)
     # Block scales are bfloat16 numbers, so that an engine can store them in 16 bits exactly.
     scales = _usable(torch.stack([full * clip for clip in _CLIPPINGS])).bfloat16().float()
-    errors = (
-        ((blocks / scales).round_().clamp_(-8, 7).mul_(scales).sub_(blocks)).square_().sum(-1, True)
-    )
-    scale = scales.gather(0, errors.argmin(0, True))[0]
+    rounded = (blocks / scales).round_().clamp_(-8, 7).mul_(scales)
+    errors = rounded.sub_(blocks).square_().sum(-1, True)
+    scale = scales.gather(0, errors.min(0, True).indices)[0]
     return (blocks / scale).round_().clamp_(-8, 7).to(torch.int8), scale
