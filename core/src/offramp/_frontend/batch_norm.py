@@ -56,6 +56,7 @@ def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value]:
 
     def weight() -> Array:
         data = conv.weight.data
+        grouped: Array
         if isinstance(conv, Conv):
             grouped, factors = data.reshape(len(scale), -1), scale[:, None]
         else:

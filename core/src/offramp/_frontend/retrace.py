@@ -36,13 +36,14 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
     try:
         with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return prepared.run_decompositions(dict(opened))
+            retraced: ExportedProgram = prepared.run_decompositions(opened)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise OfframpError(
             f"PyTorch cannot rewrite the model's in-place operations ({cause}). Use their "
             "out-of-place forms, and write to no buffer or input that shares memory with another"
         ) from error
+    return retraced
 
 
 def _modules(module: fx.GraphModule) -> list[fx.GraphModule]:

@@ -24,30 +24,29 @@ def _fold(function: str) -> Callable[..., Dim]:
     return lambda *dims: functools.reduce(functools.partial(apply, function), dims)
 
 
-# By the name of sympy's class or of Python's syntax node. A condition is 0 or 1.
+# By the names of sympy's classes and of Python's syntax nodes. A condition is 0 or 1.
+_BY_NAMES: dict[str, Any] = {
+    "Add": lambda *dims: sum(dims),
+    "Sub": lambda a, b: a - b,
+    "USub": lambda a: -a,
+    "Mul Mult And": lambda *dims: math.prod(dims),
+    "FloorDiv CleanDiv": _fold("//"),
+    "CeilDiv": lambda a, b: -(-a // b),
+    "Mod PythonMod": _fold("%"),
+    "Max max Or": _fold("max"),
+    "Min min": _fold("min"),
+    "Abs abs": lambda a: apply("max", a, -a),
+    "Identity": lambda a: a,
+    "Not": lambda a: 1 - a,
+    "Equality Eq": _fold("=="),
+    "Unequality NotEq": lambda a, b: 1 - apply("==", a, b),
+    "StrictLessThan Lt": _fold("<"),
+    "StrictGreaterThan Gt": lambda a, b: apply("<", b, a),
+    "LessThan LtE": lambda a, b: 1 - apply("<", b, a),
+    "GreaterThan GtE": lambda a, b: 1 - apply("<", a, b),
+}
 FUNCTIONS: dict[str, Callable[..., Dim]] = {
-    name: function
-    for names, function in {
-        "Add": lambda *dims: sum(dims),
-        "Sub": lambda a, b: a - b,
-        "USub": lambda a: -a,
-        "Mul Mult And": lambda *dims: math.prod(dims),
-        "FloorDiv CleanDiv": _fold("//"),
-        "CeilDiv": lambda a, b: -(-a // b),
-        "Mod PythonMod": _fold("%"),
-        "Max max Or": _fold("max"),
-        "Min min": _fold("min"),
-        "Abs abs": lambda a: apply("max", a, -a),
-        "Identity": lambda a: a,
-        "Not": lambda a: 1 - a,
-        "Equality Eq": _fold("=="),
-        "Unequality NotEq": lambda a, b: 1 - apply("==", a, b),
-        "StrictLessThan Lt": _fold("<"),
-        "StrictGreaterThan Gt": lambda a, b: apply("<", b, a),
-        "LessThan LtE": lambda a, b: 1 - apply("<", b, a),
-        "GreaterThan GtE": lambda a, b: 1 - apply("<", a, b),
-    }.items()
-    for name in names.split()
+    name: function for names, function in _BY_NAMES.items() for name in names.split()
 }
 
 

@@ -55,7 +55,7 @@ class Tracer(TorchDispatchMode):
     """One trace. `sizes` are the symbols' values in the example call."""
 
     def __init__(self, sizes: Mapping[str, int], dynamic: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self._sizes = sizes
         self._shapes = ShapeEnv() if dynamic else None

@@ -99,7 +99,7 @@ def concat(node: Node, output: Value) -> View | None:
 def pad(node: Node, output: Value) -> View | None:
     args = node.args
     mode = args.get("mode") or _PAD_MODES[name_of(node).partition("_")[0]]
-    amounts, value = args.get("pad", args.get("padding")), args.get("value") or 0
+    amounts, value = args["pad" if "pad" in args else "padding"], args.get("value") or 0
     if mode == "circular" or not all(map(is_nonnegative, amounts)) or isinstance(value, Sym):
         return None
     pairs = tuple(zip(amounts[-2::-2], amounts[::-2], strict=True))

@@ -4,6 +4,7 @@ from offramp._frontend.rules import (  # noqa: F401
     attention,
     elementwise,
     images,
+    indexing,
     layers,
     movement,
     recurrent,

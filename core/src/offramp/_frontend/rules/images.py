@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offramp._frontend.readers import layers as readers
+from offramp._frontend.readers.table import name_of
 from offramp._frontend.rules.movement import MOST_PIECES, join
 from offramp._frontend.rules.table import expands, is_fixed, piece, rewrites
 from offramp._frontend.tracer import for_real
@@ -107,7 +108,8 @@ def max_pool(node: Any) -> Any:
     x, indices = node.input, node.indices_output is not None
     if x.dim() == 3:
         window = (1, *node.kernel), (1, *node.stride), (0, *node.padding), (1, *node.dilation)
-        results = F.max_pool2d(x.unsqueeze(2), *window, node.ceil_mode, indices)
+        lifted = x.unsqueeze(2)
+        results = _layer("max_pool{}d", lifted)(lifted, *window, node.ceil_mode, indices)
         return [item.squeeze(2) for item in (results if indices else [results])]
     if indices or not (any(node.padding) or node.ceil_mode) or not x.is_floating_point():
         return None
@@ -188,7 +190,7 @@ def resize(node: Any) -> Any:
 )
 def resample(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     """Other kernels, and scale factors that the sizes do not tell."""
-    name = readers.name_of(node)
+    name = name_of(node)
     scales = readers.scale_factors(node)
     corners = [args["align_corners"]] if "align_corners" in args else []
 
