@@ -50,6 +50,7 @@ def test_functions_hold_far_from_zero_and_close_to_it():
             far.clamp(max=1).exp(),
             *each(torch.expm1, torch.log1p, torch.sinh)(near),
             *each(torch.sin, torch.cos)(angle),
+            (near - 8).sigmoid(),
             far / far.flip(0),
             near / near.flip(0),
         )

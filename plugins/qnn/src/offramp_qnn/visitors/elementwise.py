@@ -17,7 +17,7 @@ _ARITHMETIC = {
 }
 _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
 # Fused into a matrix product or a convolution, these have 3 to 10 times the error.
-_COARSE_WHEN_FUSED = ("gelu", "sigmoid", "tanh")
+_COARSE_WHEN_FUSED = ("gelu", "tanh")
 _JUMPS = "rounding the operands to fp16 could move the result by a whole step"
 _POLES = "rounding the operand to fp16 changes the result too much where the slope is steep"
 _REFUSED = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from offramp.sdk import Builder, Value
-from offramp_qnn.visitors.emit import SAFE_RANK, clamp, elementwise, pointwise
+from offramp_qnn.visitors.emit import clamp, elementwise, pointwise
 
 _SMALLEST = 2.0**-24
 # 2 pi, as a part whose multiples fp16 holds exactly and the rest.
@@ -29,11 +29,9 @@ def _tanh(graph: Builder, x: Value, output: Value | None = None) -> Value:
 
 
 def _sigmoid(graph: Builder, x: Value, output: Value | None = None) -> Value:
-    if x.rank <= SAFE_RANK:
-        return _neuron("Sigmoid", graph, x, output)
-    # The compiler moves the native op back out of any reshape, and then cannot build it.
-    half = _scaled(graph, _tanh(graph, _scaled(graph, x, 0.5)), 0.5)
-    return elementwise(graph, "Add", half, 0.5, output=output)
+    """The native op is only good to 5e-4 absolute, which loses small probabilities."""
+    odds = elementwise(graph, "Exp", clamp(graph, x, -18, 9))
+    return elementwise(graph, "Divide", odds, elementwise(graph, "Add", odds, 1), output=output)
 
 
 def exp(graph: Builder, x: Value, output: Value | None = None) -> Value:
