@@ -16,7 +16,7 @@ from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.values import Value
 from offramp._lowering.recording import Claim
 from offramp._lowering.reference import evaluate
-from offramp._runtime.interpreter import run_node, to_torch
+from offramp._runtime.interpreter import call_node, to_torch
 from offramp._runtime.tensors import to_array
 
 
@@ -37,7 +37,7 @@ class _Nodes(torch.nn.Module):
         known = dict(zip(self.inputs, inputs, strict=True))
         known |= {value: getattr(self, name) for name, value in self.weights.items()}
         for node in self.nodes:
-            results = zip(node.outputs, run_node(node, known, self.sizes), strict=False)
+            results = zip(node.outputs, call_node(node, known, self.sizes), strict=False)
             known |= {value: result for value, result in results if value is not None}
         return tuple(known[value] for value in self.nodes[-1].results())
 

@@ -1,13 +1,13 @@
 """The user's `exclude_ops` and `exclude_modules`."""
 
 import fnmatch
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from offramp._errors import OfframpError
+from offramp._frontend.warn import warn
 from offramp._ir.graph import Graph, Node
 
 
@@ -76,9 +76,8 @@ class Exclusions:
         ):
             for name in given:
                 if not any(names(name, node) for node in _nodes(graph)):
-                    warnings.warn(
+                    warn(
                         f"{argument}: {name!r} matches no node; the plan has each op and module",
-                        stacklevel=5,
                     )
 
 

@@ -147,7 +147,7 @@ def _plain(result: Any) -> Any:
         return result
     if result.layout is not torch.strided or result.is_nested or result.is_quantized:
         raise TypeError("it gave a tensor that is not dense")
-    return result.resolve_conj().resolve_neg()
+    return result.resolve_conj().resolve_neg() if result.is_conj() or result.is_neg() else result
 
 
 def named_object(named: Named) -> Any:
@@ -190,20 +190,24 @@ def from_torch(value: Value, item: Any) -> Any:
     return to_array(item.contiguous())
 
 
-def run_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) -> list[Any]:
+def call_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) -> list[Any]:
     """The node's flat results, given a tensor or a number for each operand that is no constant."""
 
     def tensor(value: Value) -> Any:
         return known[value] if value in known else to_tensor(value.data, value.dtype)
 
-    function = _function(node.op)
+    args = {
+        name: materialize(argument, tensor, lambda dim: evaluate(dim, sizes))
+        for name, argument in node.args.items()
+    }
+    return [_plain(result) for result in flatten(_function(node.op)(args))]
+
+
+def run_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) -> list[Any]:
+    """`call_node` for inference, whatever modes the caller is in, with errors that say where."""
     try:
-        args = {
-            name: materialize(argument, tensor, lambda dim: evaluate(dim, sizes))
-            for name, argument in node.args.items()
-        }
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return [_plain(result) for result in flatten(function(args))]
+            return call_node(node, known, sizes)
     except OfframpError:
         raise
     except Exception as error:
