@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import ROOT, dynamic, lowering, running
+from benchmarks import ROOT, accuracy, debugging, dynamic, generation, lowering, quantized, running
 from benchmarks.cache import Cache
 from benchmarks.engines import ENGINES
 from benchmarks.report import Run
@@ -24,6 +24,12 @@ SECTIONS = {
     "growth": lowering.growth,
     "dynamic": dynamic.dynamic,
     "backends": lowering.backends,
+    "compile": debugging.torch_compile,
+    "check": debugging.check,
+    "accuracy": accuracy.accuracy,
+    "quantized": quantized.speed,
+    "footprint": quantized.footprint,
+    "generation": generation.generation,
 }
 # The keys of tests/reference_models.py, which is too slow to import here.
 MODELS = [

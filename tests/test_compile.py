@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import offramp
 
-pytestmark = pytest.mark.filterwarnings("error:offramp ")
+pytestmark = pytest.mark.filterwarnings("error:offramp ", "error:the export holds")
 
 
 @pytest.fixture(autouse=True)
@@ -186,7 +186,7 @@ def test_graph_breaks_keep_aliases_strides_and_grad_mode(plans):
     assert torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(None, marks=pytest.mark.slow), True])
 def test_dynamic_sizes_integers_and_floats(dynamic, plans):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
 
@@ -203,6 +203,19 @@ def test_dynamic_sizes_integers_and_floats(dynamic, plans):
             assert len(plans()) == (1 if dynamic else 2)
     assert len(plans()) <= 6
     assert all("xnnpack" in owners(plan) for plan in plans())
+
+
+def test_strides_decide_what_is_a_copy_as_in_eager():
+    def function(x):
+        wide = x.contiguous().add_(1).expand(2, -1, -1)
+        return wide, torch.vmap(torch.dot)(x, x)
+
+    fast = compiled(function, dynamic=True)
+    for take in lambda base: base[:, 2:6], lambda base: base:
+        base = torch.randn(3, 8)
+        same = base.clone()
+        assert_close(fast(take(base)), function(take(same)), check_stride=True)
+        assert_close(base, same)
 
 
 def test_gradients_come_from_pytorch_with_a_warning(plans):
@@ -230,6 +243,20 @@ def test_what_a_program_cannot_do_runs_in_pytorch_with_a_warning():
     with pytest.warns(UserWarning, match="shares memory"):
         assert_close(compiled(overlapping)(base[:3], base[1:]), overlapping(same[:3], same[1:]))
     assert_close(base, same)
+
+    def reshaping(x):
+        y = x + 1
+        return y[0], y.unsqueeze_(0)
+
+    with pytest.warns(UserWarning, match="shape of a tensor in place"):
+        assert_close(compiled(reshaping)(x), reshaping(x))
+
+    model = nn.Module()
+    model.whole = nn.Buffer(torch.zeros(4))
+    model.part = nn.Buffer(model.whole[:2])
+    with pytest.warns(UserWarning, match="shares memory"):
+        total = compiled(lambda: model.whole.add_(1).sum() + model.part.sum())
+        assert [total(), total()] == [6, 12]
 
 
 @pytest.mark.slow

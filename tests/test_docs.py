@@ -1,6 +1,7 @@
 """The manual's Python examples run, each page from top to bottom in a process of its own."""
 
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
 
 def install(folder):
@@ -24,8 +25,21 @@ def install(folder):
     (info / "entry_points.txt").write_text("\n".join(lines))
 
 
+def as_python(line):
+    """Runs an `offramp` command in the page's process, and checks the status that it states."""
+    _, *args = shlex.split(line, comments=True)
+    return f"""
+from click.testing import CliRunner
+from offramp._cli import main
+done = CliRunner().invoke(main, {args!r}, catch_exceptions=False)
+print(done.output)
+assert done.exit_code == {int("exits with status 1" in line)}, done.output
+"""
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/quantization.md", "docs/sdk.md"]
+    "page",
+    ["README.md", "docs/guide.md", "docs/quantization.md", "docs/sdk.md", "docs/debugging.md"],
 )
 def test_examples_run(page, tmp_path):
     script = []
@@ -34,6 +48,8 @@ def test_examples_run(page, tmp_path):
             (tmp_path / name).write_text(code)
         elif language == "python":
             script.append(code)
+        elif language == "sh" and page == "docs/debugging.md":
+            script += map(as_python, code.splitlines())
     assert script
     if (tmp_path / "pyproject.toml").exists():
         install(tmp_path)

@@ -50,7 +50,8 @@ def _row(name: str, plan: offramp.Plan) -> dict[str, Any]:
     left = {node.name for part in plan.partitions if part.backend == TORCH for node in part.nodes}
     for refusal in plan.refusals:
         if refusal.backend == name and refusal.node.name in left:
-            costs[f"{refusal.node.op}: {refusal.reason}"] += max(refusal.node.flops, 1)
+            op, reason = refusal.node.op, refusal.reason
+            costs[reason if op in reason else f"{op}: {reason}"] += max(refusal.node.flops, 1)
     here = discovery.plugin(name).availability()
     return {
         "backend": name,

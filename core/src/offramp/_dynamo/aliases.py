@@ -13,6 +13,14 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.multiprocessing.reductions import StorageWeakRef
 
+_RESHAPE_IN_PLACE = frozenset(
+    f"{name}_"
+    for name in (
+        *("as_strided", "resize", "resize_as", "set", "squeeze", "swapaxes", "swapdims", "t"),
+        *("transpose", "unsqueeze"),
+    )
+)
+
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
@@ -20,7 +28,32 @@ def example_of(node: fx.Node) -> Any:
 
 def _storage(node: fx.Node) -> StorageWeakRef | None:
     example = example_of(node)
-    return StorageWeakRef(example.untyped_storage()) if isinstance(example, torch.Tensor) else None
+    stored = isinstance(example, torch.Tensor) and torch._C._has_storage(example)
+    return StorageWeakRef(example.untyped_storage()) if stored else None
+
+
+def _shared(graph: fx.Graph) -> set[StorageWeakRef | None]:
+    """The memory that a result shares with an input, another result or (expanded) itself."""
+    results = [node for node in graph.output_node().all_input_nodes if _storage(node)]
+    holders = Counter(map(_storage, {*graph.find_nodes(op="placeholder"), *results}))
+    return {
+        _storage(node)
+        for node in results
+        if holders[_storage(node)] > 1 or 0 in _strides(example_of(node))
+    }
+
+
+def reshapes_shared_memory(graph: fx.Graph) -> bool:
+    """Whether the views cannot be taken again, since an op like `squeeze_` changes their base."""
+    shared = _shared(graph)
+    return any(
+        str(node.target).rpartition(".")[2] in _RESHAPE_IN_PLACE and _storage(node) in shared
+        for node in graph.nodes
+    )
+
+
+def _strides(example: torch.Tensor) -> list[int]:
+    return [optimization_hint(stride) for stride in example.stride()]
 
 
 def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
@@ -31,7 +64,7 @@ def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def _memory_order(example: torch.Tensor) -> list[int] | None:
     """From the outermost axis to the innermost, unless that is the contiguous order."""
-    strides = [optimization_hint(stride) for stride in example.stride()]
+    strides = _strides(example)
     order = sorted(range(example.ndim), key=lambda axis: -strides[axis])
     wide = [axis for axis in order if optimization_hint(example.shape[axis]) != 1]
     return None if wide == sorted(wide) or 0 in strides else order
@@ -47,7 +80,7 @@ def split_results(graph: fx.Graph) -> tuple[list[fx.Node], fx.GraphModule]:
     bases: dict[StorageWeakRef | None, fx.Node] = {}
     for node in graph.nodes:
         bases.setdefault(_storage(node), node)
-    holders = Counter(map(_storage, {*inputs, *graph.output_node().all_input_nodes}))
+    shared = _shared(graph)
 
     after = fx.Graph()
     given, computed = (fx.Proxy(after.placeholder(name)) for name in ("given", "computed"))
@@ -57,8 +90,7 @@ def split_results(graph: fx.Graph) -> tuple[list[fx.Node], fx.GraphModule]:
     def from_program(node: fx.Node) -> fx.Node:
         returned.append(node)
         result: fx.Node = computed[len(returned) - 1].node  # type: ignore[index]
-        example = example_of(node)
-        order = _memory_order(example) if isinstance(example, torch.Tensor) else None
+        order = _memory_order(example_of(node)) if _storage(node) else None
         return after.call_function(_in_order, (result, order)) if order else result
 
     def make(node: fx.Node) -> fx.Node:
@@ -72,7 +104,7 @@ def split_results(graph: fx.Graph) -> tuple[list[fx.Node], fx.GraphModule]:
             return given[inputs[node]].node  # type: ignore[index, no-any-return]
         if isinstance(example, tuple | list):  # Several views, or a shape.
             return after.node_copy(node, make)
-        if storage is None or holders[storage] < 2 or bases[storage] is node:
+        if storage not in shared or bases[storage] is node:
             return from_program(node)
         # An in-place op gives its operand back, and the program has done the writing.
         same = [source for source in node.all_input_nodes if example_of(source) is example]

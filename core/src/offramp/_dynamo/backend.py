@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from offramp._api import lower, partition
+from offramp._api import lower
 from offramp._dynamo.aliases import example_of
 from offramp._dynamo.frozen import Snapshot
 from offramp._dynamo.graph import CapturedGraph, obstacle
 from offramp._errors import InputError, OfframpError
+from offramp._frontend.model import import_program
 from offramp._runtime.program import Program
 
 _log = logging.getLogger("offramp")
@@ -31,7 +32,6 @@ _OPTIONS = [
     for name, parameter in inspect.signature(lower).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name not in _UNAVAILABLE
 ]
-_OF_PLAN_LOWER = ("threads", "simulate", "verify")
 
 # A weight becomes an input once it has ended this many programs in a row that served few calls.
 _MOST_CHANGES = 3
@@ -154,21 +154,27 @@ class _Compiled:
             self._floats = [position for position in self._floats if position not in thawed]
 
     def _lower(self, args: Sequence[Any]) -> tuple[Program | None, list[int]]:
+        # A write to an input must reach the weight that it is a view of.
+        memory = {
+            p: a.untyped_storage().data_ptr() for p, a in enumerate(args) if torch.is_tensor(a)
+        }
+        given = {memory[position] for position in memory.keys() - set(self._weights)} - {0}
+        self._thaw(position for position in self._weights if memory[position] in given)
+
         frozen = {*self._weights, *self._floats}
-        late = {k: v for k, v in self._options.items() if k in _OF_PLAN_LOWER}
-        early = {k: v for k, v in self._options.items() if k not in late}
         with torch.inference_mode(False), torch.no_grad():
             try:
                 exported = self._graph.export(args, frozen)
-            except OfframpError as error:
-                _fall_back(str(error).splitlines()[0], self._options)
+                # Apart from `lower`, whose other errors are about the options, and are raised.
+                mutated = list(import_program(exported).state)
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                _fall_back(f"it does not export ({cause})", self._options)
                 return None, []
-            plan = partition(exported, **early)
-            assert plan._job is not None
-            if mutated := plan._job.model.state:
+            if mutated:
                 # The module keeps its own state: the program writes to it as to any input.
                 self._thaw(int(name.removeprefix("weight")) for name in mutated)
                 return self._lower(args)
-            program = plan.lower(**late)
+            program = lower(exported, **self._options)
         _log.info("torch.compile lowered a graph. %s", program.plan)
         return program, self._graph.passed(frozen)

@@ -1,5 +1,6 @@
 """One of Dynamo's graphs, whose weights are inputs, as a module that can be exported."""
 
+import copy
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 
-from offramp._dynamo.aliases import example_of, split_results
-from offramp._frontend.export import export
+from offramp._dynamo.aliases import example_of, reshapes_shared_memory, split_results
+from offramp._frontend.retrace import without_mutation
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
 
 
 def obstacle(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
@@ -28,6 +30,8 @@ def obstacle(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
                 return "a tensor is not a plain dense one on the CPU"
         elif not isinstance(example, int | torch.SymInt):
             return f"an input is a {type(example).__name__}"
+    if reshapes_shared_memory(module.graph):
+        return "it changes the shape of a tensor in place, and views of that outlive the graph"
     return None
 
 
@@ -104,9 +108,17 @@ class CapturedGraph:
             dict.fromkeys(self._axes[position], Dim.AUTO) if position in self._axes else Dim.AUTO
             for position in passed
         )
-        examples = tuple(args[position] for position in passed)
+        # Each has its own memory and keeps its strides, which decide whether `reshape` copies.
+        examples = tuple(
+            copy.deepcopy(args[position].detach()) if position in self._axes else args[position]
+            for position in passed
+        )
         module = _Frozen(self, args, frozen).eval()
-        return export(module, examples, None, {"inputs": shapes} if any(shapes) else None)
+        dynamic = {"inputs": shapes} if any(shapes) else None
+        exported = without_mutation(torch.export.export(module, examples, dynamic_shapes=dynamic))
+        # A program cannot check conditions on strides, and Dynamo's own guards do.
+        exported._guards_code = [c for c in exported._guards_code if not _LAYOUT.search(c)]
+        return exported
 
 
 class _Frozen(torch.nn.Module):

@@ -52,7 +52,7 @@ function drawTree() {
       .sort((a, b) => backends.indexOf(a[0]) - backends.indexOf(b[0]))
       .map(([name, own]) => coloured(element("i", {}), name, { flexGrow: 1 + (1e4 * weight(own)) / (size || 1) }));
     const letters = (share * pixels) / LETTER - 1;
-    const figure = letters > module.name.length + 7 && ` ${shareOf(module.nodes)}`;
+    const figure = letters > module.name.length + 8 && ` · ${shareOf(module.nodes)}`;
     const cell = element("button", { className: "cell", ariaLabel: module.name }, ...fills,
       letters >= Math.min(module.name.length, 4) && element("span", {}, module.name, figure));
     cell.onmouseenter = () => (cell.title = describe(module));
