@@ -58,7 +58,7 @@ def quantized_graphs():
 def partition_of(module, x, **options):
     graphs, optimize = [], serializer.optimize
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(serializer, "optimize", lambda g: graphs.append(optimize(g)) or graphs[-1])
+        patch.setattr(serializer, "optimize", lambda *a: graphs.append(optimize(*a)) or graphs[-1])
         offramp.lower(module.eval(), (x,), backends=["xnnpack"], **options)
     (only,) = graphs
     return only
