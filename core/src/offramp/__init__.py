@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from offramp._api import lower, partition
     from offramp._check.compare import check
     from offramp._plugin.discovery import backend, backends
+    from offramp._pte.api import to_pte
     from offramp._report.plan import Plan
     from offramp._runtime.program import Program, load
 
@@ -22,6 +23,7 @@ __all__ = [
     "load",
     "lower",
     "partition",
+    "to_pte",
 ]
 
 # Each name is imported on first use, so that loading and running a file needs no torch.
@@ -34,6 +36,7 @@ _HOMES = {
     "load": "_runtime.program",
     "lower": "_api",
     "partition": "_api",
+    "to_pte": "_pte.api",
 }
 
 

@@ -121,9 +121,15 @@ def make_plan(
     calibration: Iterable[Any] | None = None,
     max_error: float | None = None,
     keep_all: bool = False,
+    pte: bool = False,
 ) -> Plan:
-    """`partition`. With `keep_all`, even masks and lone shape ops stay on the backend."""
+    """`partition`. With `keep_all`, even masks and lone shape ops stay on the backend.
+
+    With `pte`, backends take only what they can run in ExecuTorch's runtime.
+    """
     *targets, host = _targets(backends)
+    if pte:
+        targets = _for_pte(targets, named=backends is not None)
     if quantize is not None:
         check_request(targets, quantize, max_error)
     elif calibration is not None or max_error is not None:
@@ -163,6 +169,21 @@ def prepare(
     for rewrite in (fold_batch_norms, fuse_layers):
         rewrite(imported.graph, lambda node: bool(excluded(node)))
     return imported
+
+
+def _for_pte(targets: Sequence[Target], named: bool) -> list[Target]:
+    """The backends that have a delegate in ExecuTorch. One that the user named must have it."""
+    chosen = []
+    for target in targets:
+        with discovery.blame(target.plugin.package, "describing its ExecuTorch delegate"):
+            if writer := target.plugin.hook.offramp_pte_writer():
+                chosen.append(Target(target.plugin, target.options, writer(target.options)))
+            elif named:
+                raise OfframpError(
+                    f"backend {target.name!r} has no delegate for ExecuTorch's runtime: leave it "
+                    "out of backends, or write an .offramp file"
+                )
+    return chosen
 
 
 def _targets(backends: Backends) -> list[Target]:

@@ -18,7 +18,8 @@ from offramp._cli.progress import working
     "-o",
     "--output",
     type=options.NEW_FILE,
-    help="The program to write. The default is MODEL with the suffix .offramp.",
+    help="The program to write; with the suffix .pte, one for ExecuTorch's runtime. The default "
+    "is MODEL with the suffix .offramp.",
 )
 @options.partitioning
 @options.quantizing
@@ -34,24 +35,31 @@ from offramp._cli.progress import working
 def lower(
     model: Path, output: Path | None, modules: tuple[str, ...], as_json: bool, **settings: Any
 ) -> None:
-    """Lower a .pt2 to an .offramp file, and print the plan.
+    """Lower a .pt2 to an .offramp or .pte file, and print the plan.
 
     MODEL is what torch.export.save wrote. Reading it can run code, so lower only what you trust.
 
     \b
       offramp lower model.pt2
+      offramp lower model.pt2 -o model.pte
       offramp lower model.pt2 -o phone.offramp -b qnn:soc=SM8650 -b xnnpack
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
     output = output or model.with_suffix(".offramp")
     options.check_output(output, [model, *settings["calibration"]])
     exported = read_exported(model, modules)
-    with working(f"Lowering {model}"):
-        program = offramp.lower(exported, **with_calibration(settings, exported))
-    with working(f"Writing {output}"):
-        program.save(output)
+    if output.suffix.lower() == ".pte":
+        del settings["simulate"]  # It is about calls, and nothing here calls a .pte.
+        with working(f"Writing {output}"):
+            plan = offramp.to_pte(exported, path=output, **with_calibration(settings, exported))
+    else:
+        with working(f"Lowering {model}"):
+            program = offramp.lower(exported, **with_calibration(settings, exported))
+        with working(f"Writing {output}"):
+            program.save(output)
+        plan = program.plan
     size = output.stat().st_size
     if as_json:
-        options.echo_json({"output": str(output), "bytes": size, "plan": program.plan.to_dict()})
+        options.echo_json({"output": str(output), "bytes": size, "plan": plan.to_dict()})
     else:
-        click.echo(f"{program.plan}\n\nWrote {click.format_filename(output)} ({size:,} bytes)")
+        click.echo(f"{plan}\n\nWrote {click.format_filename(output)} ({size:,} bytes)")

@@ -31,7 +31,9 @@ def build_step(
     if states and target.name == HOST:
         graph = update_in_place(graph, states)
     with blame(plugin.package, "serializing a partition"):
-        payload = plugin.serializer(target.options).serialize(graph, weights)
+        serializer = plugin.serializer(target.options)
+        serializer.for_pte = target.pte is not None
+        payload = serializer.serialize(graph, weights)
     if not isinstance(payload, bytes):
         raise PluginError(f"{plugin.package}: its serializer must return bytes")
     delegate = Delegate(

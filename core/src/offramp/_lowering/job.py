@@ -23,6 +23,9 @@ from offramp._quantize.quantizer import Quantizer
 
 
 class Job:
+    # The partitions of the last program that `lower` gave, after any vetoes.
+    lowered: Region
+
     def __init__(
         self, model: Model, policy: Policy, fallback: bool, quantizer: Quantizer | None
     ) -> None:
@@ -63,6 +66,7 @@ class Job:
         while True:
             attempt = _Build(self, region, verify)
             if not attempt.vetoes:
+                self.lowered = region
                 return attempt.executable()
             vetoes = {(c.root.origin.name, c.backend): f.reason for c, f in attempt.vetoes.items()}
             policy = dataclasses.replace(policy, vetoes={**policy.vetoes, **vetoes})

@@ -16,6 +16,7 @@ from offramp._ir.views.base import Call, View, call_of
 from offramp._ir.views.movement import Permute, PixelShuffle
 from offramp._plugin.builder import Builder
 from offramp._plugin.discovery import HOST, TORCH, Plugin, blame
+from offramp._plugin.pte import PteWriter
 from offramp._plugin.visitor import NodeVisitor
 from offramp._runtime import fallback
 
@@ -67,6 +68,8 @@ class Target:
 
     plugin: Plugin
     options: Any
+    # Set if its partitions are to run in ExecuTorch's runtime.
+    pte: PteWriter | None = None
 
     @property
     def name(self) -> str:
@@ -103,7 +106,8 @@ class Target:
         raise reason
 
     def _builder(self, origin: str) -> Builder:
-        return Builder(self.options, origin, lambda view: self.record(view, origin).ops)
+        for_pte = self.pte is not None
+        return Builder(self.options, origin, lambda view: self.record(view, origin).ops, for_pte)
 
     def _channels_last(
         self, visitor: NodeVisitor, package: str, view: Any, origin: str
@@ -153,6 +157,11 @@ class Target:
             if validate.get_hookimpls():
                 with blame(self.plugin.package, f"validating {op.type}"):
                     reason = validate(op=op, options=self.options)
+                if reason:
+                    raise Refused(reason)
+            if self.pte:
+                with blame(self.plugin.package, f"validating {op.type} for ExecuTorch"):
+                    reason = self.pte.validate(op)
                 if reason:
                     raise Refused(reason)
 

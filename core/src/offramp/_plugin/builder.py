@@ -18,10 +18,16 @@ from offramp._ir.views.movement import Permute, Reshape
 
 
 class Builder:
-    """Records the vendor operations for one node. `options` are the backend's."""
+    """Records the vendor operations for one node. `options` are the backend's.
 
-    def __init__(self, options: Any, origin: str, visit: Callable[[View], Sequence[Op]]) -> None:
+    `for_pte` says that they will run in ExecuTorch's runtime, and not in the plugin's own adapter.
+    """
+
+    def __init__(
+        self, options: Any, origin: str, visit: Callable[[View], Sequence[Op]], for_pte: bool
+    ) -> None:
         self.options = options
+        self.for_pte = for_pte
         self._origin = origin
         self._visit = visit
         self._ops: list[Op] = []

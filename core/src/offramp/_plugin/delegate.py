@@ -19,6 +19,9 @@ class Serializer:
     Override `serialize` to fuse operations before calling it, or to write a format of your own.
     """
 
+    # Whether the payload is on its way to ExecuTorch's runtime, through the plugin's `PteWriter`.
+    for_pte = False
+
     def __init__(self, options: Any) -> None:
         self.options = options
 

@@ -17,6 +17,7 @@ from offramp._ir.executable import Compiled
 from offramp._ir.subgraph import Op
 from offramp._plugin.backend import Backend
 from offramp._plugin.delegate import Delegate, RuntimeAdapter, Serializer
+from offramp._plugin.pte import PteWriter
 from offramp._plugin.visitor import NodeVisitor
 
 hookspec = pluggy.HookspecMarker("offramp")
@@ -64,3 +65,8 @@ def offramp_compile(delegate: Delegate) -> Compiled | str | None:
 @hookspec(firstresult=True)
 def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path] | None:
     """Optional. Write the partition as the vendor's own files, named `stem` plus a suffix."""
+
+
+@hookspec(firstresult=True)
+def offramp_pte_writer() -> type[PteWriter] | None:
+    """Optional. The class that writes partitions as delegates for ExecuTorch's runtime."""

@@ -13,6 +13,7 @@ from offramp._ir.weights import Weights
 from offramp._plugin.backend import Availability, Backend, Scheme
 from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
 from offramp._plugin.hookspecs import hookimpl
+from offramp._plugin.pte import PteDelegate, PteWriter
 from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
 
 # Running a saved program needs none of these, so each is imported on first use.
@@ -47,6 +48,8 @@ __all__ = [
     "OfframpError",
     "Op",
     "OpTime",
+    "PteDelegate",
+    "PteWriter",
     "Quantization",
     "Refused",
     "RunSettings",

@@ -9,6 +9,7 @@ from offramp.sdk import (
     Delegate,
     NodeVisitor,
     Op,
+    PteWriter,
     RuntimeAdapter,
     Scheme,
     Serializer,
@@ -89,3 +90,10 @@ def offramp_runtime_adapter() -> type[RuntimeAdapter]:
     from offramp_enn.runtime import EnnRuntime
 
     return EnnRuntime
+
+
+@hookimpl
+def offramp_pte_writer() -> type[PteWriter]:
+    from offramp_enn.pte import EnnPteWriter
+
+    return EnnPteWriter

@@ -8,6 +8,7 @@ from offramp.sdk import (
     Delegate,
     NodeVisitor,
     Op,
+    PteWriter,
     RuntimeAdapter,
     Scheme,
     Serializer,
@@ -76,3 +77,10 @@ def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path]:
     from offramp_qnn.export import export_native
 
     return export_native(delegate, stem)
+
+
+@hookimpl
+def offramp_pte_writer() -> type[PteWriter]:
+    from offramp_qnn.pte import QnnPteWriter
+
+    return QnnPteWriter

@@ -10,10 +10,12 @@ from offramp_xnnpack.rewrites.winograd import winograd
 
 class XnnpackSerializer(Serializer):
     def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
-        return super().serialize(optimize(graph), weights)
+        return super().serialize(optimize(graph, self.for_pte), weights)
 
 
-def optimize(graph: Subgraph) -> Subgraph:
+def optimize(graph: Subgraph, for_pte: bool = False) -> Subgraph:
     ops = simplify(graph.ops, graph.outputs)
+    if for_pte and any(value.is_dynamic for value in graph.inputs):
+        return replace(graph, ops=tuple(ops))  # ExecuTorch cannot slice as the rewrites do.
     pieces = (piece for op in ops for piece in split_depthwise(op) or winograd(op) or [op])
     return replace(graph, ops=tuple(pieces))

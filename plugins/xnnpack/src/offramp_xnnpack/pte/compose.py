@@ -42,7 +42,7 @@ _WITH_ATTRIBUTES = {
     *("convolution_2d", "deconvolution_2d", "average_pooling_2d", "max_pooling_2d"),
     *("static_resize_bilinear_2d", "static_transpose", "static_constant_pad"),
 }
-# A slice's size that reaches the end of any axis.
+# XNNPACK cuts a slice short at the end of its axis, so this size follows a dynamic one.
 _TO_THE_END = 2**30
 
 
@@ -118,9 +118,9 @@ class _Pieces:
     def slice(self, x: Value, offsets: Sequence[Dim], shape: Sequence[Dim]) -> Value:
         sizes = []
         for start, size, whole in zip(offsets, shape, x.shape, strict=True):
-            if isinstance(start, Sym) or (isinstance(size, Sym) and size != whole):
+            if isinstance(start, Sym) or (isinstance(size, Sym) and size != whole - start):
                 _refuse("slices only at fixed positions")
-            sizes.append(0 if isinstance(size, Sym) else size)
+            sizes.append(_TO_THE_END if isinstance(size, Sym) else size)
         return self.emit("static_slice", [x], shape, offsets=tuple(offsets), sizes=tuple(sizes))
 
     def tanh_gelu(self, x: Value) -> Value:
@@ -131,7 +131,13 @@ class _Pieces:
         return self.apply("multiply", self.apply("sigmoid", self.clamp(inner, -128, 128)), x)
 
     def square_root(self, x: Value) -> Value:
-        return self.apply("square_root", x)
+        """XNNPACK's is wrong above 8e37, and NaN for infinity. So take the root of two factors."""
+        huge = 2.0**100
+        rest = self.apply("multiply", x, 1 / huge)
+        factors = self.clamp(x, high=huge), self.clamp(rest, 1, huge)
+        root = self.apply("multiply", *(self.apply("square_root", factor) for factor in factors))
+        one_or_infinity = self.clamp(self.apply("multiply", rest, 1 / huge), 1)
+        return self.apply("multiply", root, one_or_infinity)
 
     def reduce(self, name: str, x: Value, axes: Sequence[int]) -> Value:
         """The right elements in the right order, in any shape."""

@@ -1,4 +1,4 @@
-"""Writes operations in the schema of ExecuTorch's XNNPACK delegate, with constants as named data."""
+"""Writes operations in the schema of ExecuTorch's XNNPACK delegate. Constants are named data."""
 
 import hashlib
 import math

@@ -1,0 +1,40 @@
+"""How a backend's partitions become the delegates of an ExecuTorch program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from offramp._ir.subgraph import Op
+from offramp._plugin.delegate import Delegate
+
+
+@dataclass(frozen=True, kw_only=True)
+class PteDelegate:
+    """One call in a `.pte` file. It takes the partition's inputs and gives its outputs, in order.
+
+    `backend_id` is the name that the backend has in ExecuTorch's runtime. The keys of `named_data`
+    are shared by the whole file, and by the runtime's caches: derive each from its content.
+    """
+
+    backend_id: str
+    payload: bytes
+    compile_specs: Mapping[str, bytes] = field(default_factory=dict)
+    named_data: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class PteWriter:
+    """Writes partitions for ExecuTorch's runtime. `options` are the backend's."""
+
+    # Whether the `executorch` package runs these delegates on any machine, so files can be tried.
+    runs_on_host = False
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def validate(self, op: Op) -> str | None:
+        """A reason if that runtime cannot run a recorded operation. It refuses the node."""
+        return None
+
+    def write(self, delegate: Delegate, sizes: Mapping[str, int]) -> PteDelegate:
+        """Translate a serialized and compiled partition. `sizes` are those of the example call."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Writes programs for ExecuTorch's runtime, with the `executorch` package as a library."""

@@ -1,0 +1,115 @@
+"""A lowered program as the calls that ExecuTorch's runtime will make, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from offramp._errors import OfframpError
+from offramp._ir.executable import Executable
+from offramp._ir.graph import Node
+from offramp._ir.values import Value
+from offramp._lowering.job import Job
+from offramp._lowering.partitioner import Part, Region
+from offramp._lowering.recording import Claim
+from offramp._plugin.delegate import Delegate
+from offramp._plugin.discovery import blame
+from offramp._plugin.pte import PteDelegate
+from offramp._runtime.blocks import steps_in
+
+
+@dataclass(frozen=True, eq=False)
+class Delegated:
+    """A vendor's partition."""
+
+    part: Part
+    operands: Sequence[Value]
+    results: Sequence[Value]
+    delegate: PteDelegate
+    runs_on_host: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """A `torch.cond`. Its operands are the predicate, and then the inputs of both bodies."""
+
+    node: Node
+    operands: Sequence[Value]
+    results: Sequence[Value]
+    bodies: Sequence[Body]
+
+
+# A claim of `host` or `torch` is a call to ExecuTorch's own kernels.
+Call: TypeAlias = Claim | Delegated | Branch
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    inputs: Sequence[Value]
+    calls: Sequence[Call]
+    outputs: Sequence[Value]
+
+    def walk(self) -> Iterator[Call]:
+        """Every call, those in branches included."""
+        for call in self.calls:
+            yield call
+            for body in call.bodies if isinstance(call, Branch) else ():
+                yield from body.walk()
+
+    def until(self, count: int) -> Body:
+        """The first calls alone. All that they compute and do not use is an output."""
+        calls = self.calls[:count]
+        used = {value for call in calls for value in call.operands}
+        return Body(self.inputs, calls, [v for c in calls for v in c.results if v not in used])
+
+
+def describe(call: Call | Node) -> str:
+    """The call, as its user would find it in the model."""
+    if isinstance(call, Delegated):
+        first = describe(call.part.claims[0])
+        return f"the {call.part.backend} partition that starts at {first}"
+    node = call if isinstance(call, Node) else call.root if isinstance(call, Claim) else call.node
+    origin = node.origin
+    place = ", ".join(filter(None, (f"node {origin.name}", origin.module, origin.source)))
+    return f"{origin.op or node.op} ({place})"
+
+
+def calls_of(job: Job, executable: Executable) -> Body:
+    """`executable` is what `job` has just lowered."""
+    steps = {step.partition: step for step in steps_in(executable.main)}
+    numbers: Mapping[Part, int] = {part: i for i, part in enumerate(job.lowered.partitions())}
+
+    def calls(part: Part) -> Sequence[Call]:
+        if part.bodies:
+            node = part.claims[0].node
+            return [Branch(node, [*node.values()], node.results(), [*map(body, part.bodies)])]
+        target, step = job.targets[part.backend], steps[numbers[part]]
+        if target.pte is None:
+            return part.claims
+        delegate = Delegate(
+            payload=step.payload,
+            payload_version=step.payload_version,
+            weights=executable.weights,
+            options=target.options,
+            inputs=step.inputs,
+            outputs=step.outputs,
+            compiled=step.compiled,
+        )
+        with blame(target.plugin.package, "writing a partition for ExecuTorch"):
+            written = target.pte.write(delegate, job.model.sizes)
+        return [Delegated(part, step.inputs, step.outputs, written, target.pte.runs_on_host)]
+
+    def body(region: Region) -> Body:
+        return Body(region.inputs, [c for p in region.parts for c in calls(p)], region.outputs)
+
+    return body(job.lowered)
+
+
+def require_no_loops(region: Region) -> None:
+    for node in (part.claims[0].node for inner in region.walk() for part in inner.parts):
+        if node.bodies and node.op != "control.cond":
+            raise OfframpError(
+                f"a .pte file cannot hold the loop {describe(node)}. Write it as a Python loop of "
+                "a fixed length, or export its body and loop in the app"
+            )

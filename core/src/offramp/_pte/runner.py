@@ -1,0 +1,38 @@
+"""Loads and runs a file in ExecuTorch's runtime. This is for a child process: it may crash."""
+
+import importlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from offramp._errors import EngineError
+
+_LOG_PREFIX = re.compile(r"^\[[^]]*\]\s*")
+
+
+def run(path: str, inputs: Sequence[Any] | None) -> list[Any]:
+    """The outputs of one call. With no inputs the file is only loaded."""
+    # `executorch.runtime` wraps this, but takes seconds to import the whole compiler with it.
+    runtime = importlib.import_module("executorch.extension.pybindings._C")
+    importlib.import_module("executorch.kernels.quantized")
+
+    # Its exceptions hold only a number. The reason is in its log.
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        standard_error = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            program = runtime._load_program(path)
+            method = program.load_method("forward")
+            outputs = [] if inputs is None else method(inputs)
+            return [item.clone() if isinstance(item, torch.Tensor) else item for item in outputs]
+        except RuntimeError as error:
+            log.seek(0)
+            lines = [_LOG_PREFIX.sub("", line).strip() for line in log if "cpuinfo" not in line]
+            raise EngineError("; ".join([*lines[:2], str(error)])) from None
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
