@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
-from offramp.testing._grids import GRIDS
-from offramp.testing._results import AFTER_CONV, GRID
+from offramp.testing._grids import GRIDS, groups
+from offramp.testing._results import AFTER_CONV, GRID, QUANTIZED
 from offramp.testing._sample import Sample, is_image, seeded
 
 # A model holds these operators' further tensors as weights, so their samples do too.
@@ -35,11 +35,15 @@ def opinfos() -> dict[str, Any]:
 
 
 def operator_names(with_opinfo: bool) -> list[str]:
-    return [*(GRID + name for name in GRIDS), *(sorted(opinfos()) if with_opinfo else ())]
+    ours = [*(GRID + name for name in GRIDS), *(QUANTIZED + name for name in groups.GRIDS)]
+    return [*ours, *(sorted(opinfos()) if with_opinfo else ())]
 
 
 def samples_of(operator: str) -> dict[str, Sample]:
     """The operator's samples by name, the same in every process."""
+    if operator.startswith(QUANTIZED):
+        grid = groups.GRIDS[operator.removeprefix(QUANTIZED)]
+        return {str(number): sample for number, sample in enumerate(seeded(list, grid()))}
     is_grid = operator.startswith(GRID)
     source = GRIDS[operator.removeprefix(GRID)]() if is_grid else _opinfo_samples(operator)
     samples = {}

@@ -176,7 +176,9 @@ def _explained(
     runs = np.stack([want, *others])
     same = ((runs == got) | ((runs != runs) & (got != got))).any(0)
     if want.dtype.kind not in "fc":
-        return np.asarray(same)
+        # Where nearly every change gives another integer, as with a hash, none can be demanded.
+        distinct = np.count_nonzero(np.diff(np.sort(runs, 0), axis=0), 0)
+        return np.asarray(same | (distinct > 2 * _NOISY_RUNS))
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     # The smallest normal number of a float format is 4 over its largest.
     slack = tolerance * scale + 4 / (largest or _FLOAT32_MAX)

@@ -11,6 +11,9 @@ Outcome: TypeAlias = Literal["delegated", "refused", "wrong", "crashed", "no-op"
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 # The operators that are argument grids for op views are named with this prefix.
 GRID = "view."
+QUANTIZED = "quantized."
+# How the names begin that are not OpInfo's.
+OURS = (GRID, QUANTIZED)
 AFTER_CONV = "+conv"
 
 
@@ -75,7 +78,7 @@ class Report:
         return [
             operator
             for operator, results in self._by_operator(backend).items()
-            if not operator.startswith(GRID) and _is_delegated(results)
+            if not operator.startswith(OURS) and _is_delegated(results)
         ]
 
     def assert_ok(self) -> None:
@@ -117,7 +120,8 @@ class Report:
         tables = [
             totals,
             table("Op view", (name for name in names if name.startswith(GRID))),
-            table("OpInfo operator", (name for name in names if not name.startswith(GRID))),
+            table("On integers", (name for name in names if name.startswith(QUANTIZED))),
+            table("OpInfo operator", (name for name in names if not name.startswith(OURS))),
         ]
         blocks = ["\n".join(map(_row, rows)) for rows in tables if len(rows) > 2]
         return "\n\n".join([_LEGEND, *blocks]) + "\n"
@@ -168,7 +172,7 @@ Operators that no backend takes are left out: they run on `host` or in PyTorch."
 
 
 def _opinfo_count(operators: Iterable[str]) -> int:
-    return sum(not name.startswith(GRID) for name in operators)
+    return sum(not name.startswith(OURS) for name in operators)
 
 
 def _share(results: list[Result]) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from offramp._plugin import discovery
 from offramp._plugin.discovery import ConfiguredBackend
 from offramp.testing._journal import Journal
 from offramp.testing._operator import OperatorRun
-from offramp.testing._results import GRID, Report, Result
+from offramp.testing._results import OURS, Report, Result
 from offramp.testing._worker import Worker, borrow
 
 
@@ -176,7 +176,7 @@ def engine(name: str) -> str:
 
 
 def _needs_opinfo(patterns: Iterable[str]) -> bool:
-    return not all(pattern.startswith(GRID) for pattern in patterns)
+    return not all(pattern.startswith(OURS) for pattern in patterns)
 
 
 def _require_positive(**numbers: float | None) -> None:

@@ -22,6 +22,9 @@ import torch.fx.config
 from offramp._errors import OfframpError
 from offramp._plugin.discovery import ConfiguredBackend, backend
 from offramp.testing import _catalog, _reproducer
+from offramp.testing._grids.groups import BY_SCHEME
+from offramp.testing._quantized import QuantizedTrial
+from offramp.testing._results import QUANTIZED
 from offramp.testing._sample import Sample
 from offramp.testing._trial import Trial, Unexportable
 
@@ -30,7 +33,10 @@ _samples = functools.lru_cache(1)(_catalog.samples_of)
 
 @functools.lru_cache(64)
 def _trial(operator: str, names: tuple[str, ...]) -> Trial:
-    return Trial([_samples(operator)[name] for name in names])
+    samples = [_samples(operator)[name] for name in names]
+    if operator.startswith(QUANTIZED):
+        return QuantizedTrial(samples, operator.removeprefix(QUANTIZED) in BY_SCHEME)
+    return Trial(samples)
 
 
 def _configured(spec: tuple[str, dict[str, object]]) -> ConfiguredBackend:
@@ -72,7 +78,8 @@ class Requests:
         operator: str, names: tuple[str, ...], spec: tuple[str, dict[str, object]]
     ) -> str:
         chosen = _configured(spec)
-        script = _reproducer.script(_trial(operator, names), chosen)
+        trial = _trial(operator, names)
+        script = "" if isinstance(trial, QuantizedTrial) else _reproducer.script(trial, chosen)
         return script or _reproducer.rerun_script(chosen, operator)
 
 

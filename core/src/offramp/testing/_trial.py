@@ -78,7 +78,7 @@ class Trial:
                 for node in partition.nodes
                 if partition.backend == backend.name
             }
-            declared, exact = _precision(backend), _precision(ConfiguredBackend(HOST, None))
+            declared, exact = precision_of(backend), precision_of(ConfiguredBackend(HOST, None))
             verdicts = [
                 judge(sample, actual[i], self.expected[i], declared if i in theirs else exact)
                 for i, sample in enumerate(self.samples)
@@ -140,7 +140,7 @@ class Trial:
         """`fault`, unless PyTorch's own run of the exported program is already wrong."""
         if len(self.samples) > 1:
             return fault
-        sample, exact = self.samples[index], _precision(ConfiguredBackend(HOST, None))
+        sample, exact = self.samples[index], precision_of(ConfiguredBackend(HOST, None))
         try:
             # A new export, since a run may change the state of this one.
             (actual,) = self._call(export(Batch([sample]), (self._inputs(),)).module())
@@ -152,7 +152,7 @@ class Trial:
         return fault
 
 
-def _precision(backend: ConfiguredBackend) -> Precision:
+def precision_of(backend: ConfiguredBackend) -> Precision:
     declared = plugin(backend.name).backend
     tolerance, largest = declared.tolerance, declared.largest
     return Precision(

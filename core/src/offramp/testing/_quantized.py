@@ -1,0 +1,71 @@
+"""Trials of ops on integers. The oracle is PyTorch's run of the graph with its roundings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from offramp._api import make_plan
+from offramp._compare import relative_error
+from offramp._lowering.reference import evaluate
+from offramp._plugin.discovery import ConfiguredBackend, plugin
+from offramp._quantize.groups import IN_FLOAT
+from offramp.testing._sample import Sample
+from offramp.testing._trial import Finding, Trial, precision_of
+
+# An engine may round to the other neighbour, and a later layer may add to that: two and a half
+# steps of 8 bits, as a share of the largest magnitude.
+TOLERANCE = 0.02
+_WORST_FIRST = ("wrong", "refused", "delegated", "no-op")
+
+
+class QuantizedTrial(Trial):
+    """With `by_scheme` the samples are float layers, and each gets its worst scheme's finding."""
+
+    def __init__(self, samples: Sequence[Sample], by_scheme: bool) -> None:
+        super().__init__(samples)
+        self._by_scheme = by_scheme
+
+    def _run(self, backend: ConfiguredBackend) -> list[Finding]:
+        schemes = list(plugin(backend.name).backend.schemes) if self._by_scheme else [None]
+        if not schemes:
+            return [Finding("refused", "the backend declares no scheme")] * len(self.samples)
+        runs = [self._run_scheme(backend, scheme) for scheme in schemes]
+        return [
+            min(findings, key=lambda finding: _WORST_FIRST.index(finding.outcome))
+            for findings in zip(*runs, strict=True)
+        ]
+
+    def _run_scheme(self, backend: ConfiguredBackend, scheme: str | None) -> list[Finding]:
+        calibration = [(self._inputs(),)] if scheme else None
+        plan = make_plan(
+            self.exported,
+            backends=[backend],
+            quantize=scheme,
+            calibration=calibration,
+            keep_all=True,
+        )
+        expected = [results[0] for results in self.expected]
+        if scheme and plan._job:
+            expected = evaluate(plan._job.model.graph, [x for xs in self._inputs() for x in xs], {})
+        program = plan.lower(simulate=True, verify=False, threads=1)
+        actual = [results[0] for results in self._call(program)]
+        in_float = {
+            self._place(refusal.node.module)[0]: f"{refusal.node.op}: {refusal.reason}"
+            for refusal in program.plan.refusals
+            if refusal.backend == backend.name and refusal.reason.startswith(IN_FLOAT)
+        }
+        findings = []
+        for index, (finding, where) in enumerate(self._placements(program.plan, backend.name)):
+            # Where a result spans few of its steps, a tie that goes the other way counts for more.
+            step = self.samples[index].kwargs.get("scale", 0) / float(expected[index].abs().max())
+            tolerance = max(TOLERANCE, 1.5 * step, precision_of(backend).tolerance)
+            error = relative_error(actual[index].numpy(), expected[index].numpy())
+            if not error <= tolerance:
+                detail = f"error {error:.2g} against a tolerance of {tolerance:.2g} (on {where})"
+                finding = Finding("wrong", detail)
+            elif index in in_float:
+                finding = Finding("refused", in_float[index])
+            if scheme and finding.detail:
+                finding = finding._replace(detail=f"quantize={scheme!r}: {finding.detail}")
+            findings.append(finding)
+        return findings
