@@ -15,7 +15,8 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/classify_photo.py
 
 demo-text: $(VENV)/.demo
-	$(BIN)/python examples/continue_text.py
+	$(BIN)/python examples/lower_chat.py $(ARGS)
+	$(BIN)/python examples/chat.py
 
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)

@@ -9,7 +9,10 @@ from torch import nn, randn
 
 import offramp
 from cases import net
-from offramp.sdk import pack_int4, unpack_int4
+from offramp._lowering.reference import evaluate
+from offramp._quantize.quantizer import replay
+from offramp._quantize.search import fewest_in_float
+from offramp.sdk import Scheme, pack_int4, unpack_int4
 from quantizing import assert_quantizes, ran_in_float, relative_l2
 from support import owners, reloaded
 from toy import toy_installed  # noqa: F401
@@ -76,6 +79,38 @@ def test_the_budget_keeps_the_sensitive_layer_in_float():
     )
     assert relative_l2(actual, expected) == pytest.approx(report.error, rel=1e-3)
     assert report.error <= 0.03 and "1 in float, most sensitive first: 3" in str(program.plan)
+
+
+@pytest.mark.parametrize("predictable", [True, False])
+def test_the_search_meets_its_goal_in_few_runs(predictable):
+    alone, tried = [1 / rank for rank in range(1, 201)], []
+
+    def measure(kept):
+        tried.append(kept)
+        return np.linalg.norm(alone[kept:]) if predictable else float(kept < 150)
+
+    kept, error = fewest_in_float(alone, measure, 0, measure(0), 0.2)
+    assert len(tried) <= (2 if predictable else 13)
+    assert error == measure(kept) <= 0.2 < measure(kept - 1)
+
+
+def test_a_channel_with_a_bias_but_almost_no_weights_stays_on_integers():
+    model = residual_net()
+    with torch.no_grad():
+        model.conv.weight[0] *= 1e-9
+        model.head.weight[1] = 0
+    assert_quantizes(model, randn(2, 3, 12, 12), scheme="int8")
+
+
+def test_a_saved_report_replays_the_same_graph():
+    model, x = residual_net(), randn(2, 3, 12, 12)
+    options = {"quantize": "int8", "calibration": [(x,)], "max_error": 0.002}
+    program = reloaded(offramp.lower(model, (x,), backends=["xnnpack"], **options))
+    report = program.plan.quantization
+    assert report.layers and report.float_layers
+    graph = offramp.partition(model, (x,), backends=["xnnpack"])._job.model.graph
+    (result,) = evaluate(replay(graph, Scheme(activations="int8"), report), [x], {})
+    assert relative_l2(result, program(x)) < report.error / 2
 
 
 def test_a_budget_that_nothing_meets_gives_the_float_model():
