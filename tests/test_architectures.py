@@ -7,7 +7,7 @@ import offramp
 from architectures import ARCHITECTURES
 from support import assert_close, owners, reloaded
 
-QUICK = ("bert", "qwen2", "wav2vec2", "nn.MultiheadAttention", "nn.LSTM", "nn.GRU", "nn.cells")
+QUICK = ("bert", "wav2vec2", "nn.MultiheadAttention", "nn.LSTM", "nn.GRU", "nn.cells")
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|oneDNN)")

@@ -93,7 +93,7 @@ def halves(x):
 
 
 @pytest.mark.parametrize("route", [lambda exported: exported, through_a_file], ids=["live", "pt2"])
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_branch_on_a_size_is_guarded(route, strict):
     def exported(module):
         shapes = dynamic({1: AUTO})

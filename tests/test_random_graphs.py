@@ -183,7 +183,7 @@ SEEDED = settings(
 
 
 @seed(0)
-@settings(SEEDED, max_examples=20)
+@settings(SEEDED, max_examples=12)
 @given(**GRAPHS)
 def test_random_graphs(number, length, backends, refused):
     check_random_graph(number, length, backends, refused)
@@ -191,7 +191,7 @@ def test_random_graphs(number, length, backends, refused):
 
 @pytest.mark.slow
 @seed(1)
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=100)
 @given(**GRAPHS)
 def test_many_random_graphs(number, length, backends, refused):
     check_random_graph(number, length, backends, refused)

@@ -189,6 +189,10 @@ CALLS = {
     "reduction.primitive_variance": lambda x, n: prims.var(x, (0, 2), correction=1),
     "reduction.cosine_similarity": lambda x, n: F.cosine_similarity(x.relu(), x[:, :1], 1, 0.1),
     "images.patches": lambda x, n: (F.unfold(x, (2, 3), (2, 1), (1, 0), 2), F.unfold(x[0], 2)),
+    "reduction.soft_margin_loss": lambda x, n: [
+        F.soft_margin_loss(x * 9, x.flip(0).sign(), reduction=how)
+        for how in ("none", "mean", "sum")
+    ],
     "reduction.logsumexp": lambda x, n: (x.relu().log().logsumexp(0), n.logsumexp((0, 1))),
     "reduction.softmax": lambda x, n: (x.softmax(1), x.softmax(-1), (x * 99).log_softmax(2)),
     "reduction.promote_softmax": lambda x, n: n.softmax(0, torch.float32),
