@@ -69,14 +69,15 @@ def test_matrix_products():
     lowers(module, randn(2, 1, 3, 4), randn(3, 4, 5), randn(4, 6), randn(4))
 
 
-@pytest.mark.parametrize("masked", [None, "causal", "float"])
+@pytest.mark.parametrize("masked", [None, "causal", "float", "bool"])
 def test_attention(masked):
     def forward(q, k, v, mask):
-        mask = mask if masked == "float" else None
+        mask = mask if masked in ("float", "bool") else None
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=masked == "causal")
 
     mask = randn(3, 5)
     mask[1] = -INF
+    mask = mask > 0 if masked == "bool" else mask
     lowers(forward, randn(1, 2, 3, 4), randn(1, 2, 5, 4), randn(1, 2, 5, 4), mask)
 
 
