@@ -79,6 +79,14 @@ def cosine_similarity(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     return similarity
 
 
+@rewrites("soft_margin_loss.default")
+def soft_margin_loss(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    """PyTorch's own takes `exp` of the margin, which overflows on a 16-bit engine."""
+    margin = args["self"] * args["target"]
+    losses = (-margin.abs()).exp().log1p() - margin.clamp(max=0)
+    return (losses, losses.mean(), losses.sum())[args["reduction"]]
+
+
 @rewrites("logsumexp.default")
 def logsumexp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     if out.is_complex():
