@@ -117,16 +117,19 @@ def test_parameters_that_keep_changing_become_inputs(plans):
 
 
 def test_instances_that_share_a_graph_keep_their_own_weights_and_can_be_freed(plans):
-    models, x = [mlp(), mlp()], torch.randn(2, 32)
+    models, x = [mlp(), mlp(), mlp()], torch.randn(2, 32)
     call = compiled(lambda model, x: model(x))
-    for index in 0, 1, 0, 1:
-        assert_close(call(models[index], x), models[index](x))
-    assert len(plans()) == 2
+    for lowerings in 3, 6:
+        for index in 0, 1, 2:
+            models[index].load_state_dict(mlp().state_dict())
+        for index in 0, 1, 2, 0, 1, 2:
+            assert_close(call(models[index], x), models[index](x))
+        assert len(plans()) == lowerings
     memory = StorageWeakRef(models.pop()[0].weight.untyped_storage())
     gc.collect()
     assert memory.expired()
     assert_close(call(models[0], x), models[0](x))
-    assert len(plans()) == 2
+    assert len(plans()) == 6
 
 
 class Stateful(nn.Module):
@@ -147,7 +150,7 @@ def test_buffers_and_inputs_are_mutated_as_in_eager(training, plans):
     model = Stateful().train(training)
     twin, fast = copy.deepcopy(model), compiled(model)
     counts = []
-    for x in torch.randn(8, 3, 4):
+    for x in torch.randn(12, 3, 4):
         x, same = x.clone(), x.clone()
         assert_close(fast(x), twin(same))
         assert_close(x, same)

@@ -13,7 +13,6 @@ import torch
 from torch import fx
 
 from offramp._api import lower
-from offramp._dynamo.aliases import example_of
 from offramp._dynamo.frozen import Snapshot
 from offramp._dynamo.graph import CapturedGraph, obstacle
 from offramp._errors import InputError, OfframpError
@@ -33,7 +32,7 @@ _OPTIONS = [
     if parameter.kind is parameter.KEYWORD_ONLY and name not in _UNAVAILABLE
 ]
 
-# A weight becomes an input once it has ended this many programs in a row that served few calls.
+# A weight or a float becomes an input after this many changes in a row, with few calls between.
 _MOST_CHANGES = 3
 _FEW_CALLS = 16
 # Modules of one class share a graph, and each has a program of its own.
@@ -67,11 +66,12 @@ def _fall_back(reason: str, options: Mapping[str, Any]) -> None:
 
 @dataclass
 class _Lowered:
-    """`program` is None if the graph does not export."""
+    """`program` is None if the graph does not export. `round` counts the changes before it."""
 
     program: Program | None
     passed: list[int]
     snapshot: Snapshot
+    round: int
     calls: int = 0
 
 
@@ -82,6 +82,7 @@ class _Compiled:
         # By the identities of the weights and the values of the floats.
         self._lowered: dict[tuple[Any, ...], _Lowered] = {}
         self._changes: Counter[int] = Counter()
+        self._round = 0
         self._lock = threading.RLock()
 
     def call(self, *args: Any) -> Any:
@@ -116,36 +117,41 @@ class _Compiled:
         self._thaw_restless(key)
         program, passed = self._lower(args)
         key, weights = self._key(args), [args[position] for position in self._weights]
-        lowered = _Lowered(program, passed, Snapshot(weights, lambda _: self._retire(key)))
-        self._lowered[key] = lowered
+        snapshot = Snapshot(weights, lambda _: self._retire(key))
+        lowered = self._lowered[key] = _Lowered(program, passed, snapshot, self._round)
         return lowered
 
     def _retire(self, key: tuple[Any, ...]) -> None:
         """Drop the program of weights that were changed or freed, and note which they were."""
-        if lowered := self._lowered.pop(key, None):
-            changed = [self._weights[index] for index in lowered.snapshot.changed()]
+        lowered = self._lowered.pop(key, None)
+        # One change to each of many instances counts once.
+        if lowered and lowered.round == self._round:
+            self._round += 1
             if lowered.calls < _FEW_CALLS:
-                self._changes.update(changed)
+                self._changes.update(self._weights[index] for index in lowered.snapshot.changed())
             else:
                 self._changes.clear()
 
     def _thaw_restless(self, key: tuple[Any, ...]) -> None:
         """Make inputs of what changes too often to be lowered each time."""
-        positions = [*self._weights, *self._floats]
-        seen = dict(zip(positions, map(set, zip(key, *self._lowered, strict=True)), strict=True))
-        crowded = len(self._lowered) >= _MOST_PROGRAMS
-        weights = [
-            position
-            for position in self._weights
-            if self._changes[position] >= _MOST_CHANGES or (crowded and len(seen[position]) > 1)
+        positions, parameters = [*self._weights, *self._floats], self._graph.parameters
+        others = [
+            {p for p, own, its in zip(positions, key, other, strict=True) if own != its}
+            for other in self._lowered
         ]
-        if any(isinstance(example_of(self._graph.inputs[p]), torch.nn.Parameter) for p in weights):
+        # With the same parameters it is the same instance, and what differs was replaced.
+        crowded = len(others) >= _MOST_PROGRAMS
+        changes = self._changes + Counter(
+            p for differing in others if crowded or not differing & parameters for p in differing
+        )
+        restless = {position for position in positions if changes[position] >= _MOST_CHANGES}
+        if restless & parameters:
             warnings.warn(
                 "offramp stops freezing parameters that keep changing, so a backend that needs "
                 "constant weights leaves their layers to PyTorch",
                 stacklevel=2,
             )
-        self._thaw([*weights, *(p for p in self._floats if len(seen[p]) > _MOST_CHANGES)])
+        self._thaw(restless)
 
     def _thaw(self, positions: Iterable[int]) -> None:
         if thawed := set(positions):

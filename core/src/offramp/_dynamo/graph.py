@@ -50,6 +50,7 @@ class CapturedGraph:
 
     Attributes:
         weights: The positions of parameters and buffers.
+        parameters: Those of parameters alone.
         floats: Those of Python floats, which Dynamo passes as tensors if they may vary.
         finish: From the graph's inputs and the program's results to the graph's results.
         grad_mode: What the graph leaves `torch.is_grad_enabled()` at, if it sets that.
@@ -64,6 +65,7 @@ class CapturedGraph:
         self.grad_mode: bool | None = switches[-1].args[0] if switches else None
 
         self.weights: list[int] = []
+        self.parameters = {p for p, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)}
         self.floats: list[int] = []
         # The dynamic axes of each tensor, and for each integer, an axis that it is the size of.
         self._axes: dict[int, list[int]] = {}
@@ -78,7 +80,7 @@ class CapturedGraph:
             static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
             if node.meta["grapharg"].pass_arg_as_tensor:
                 self.floats += [position] if example.is_floating_point() else []
-            elif (static or isinstance(example, torch.nn.Parameter)) and not axes:
+            elif (static or position in self.parameters) and not axes:
                 self.weights.append(position)
         for position, node in enumerate(self.inputs):
             size = example_of(node)
