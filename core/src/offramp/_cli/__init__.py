@@ -16,7 +16,7 @@ _FLAGS = {
     "simulate=True": "--simulate",
     "fallback=False": "--no-fallback",
     'quantize="int8"': "--quantize int8",
-    "max_error": "--max-error",
+    "max_error ": "--max-error ",
     "an iterable of argument tuples, such as calibration=[(x1,), (x2,)], made of": "--calibration "
     "with files of",
 }
