@@ -17,9 +17,9 @@ class PteDelegate:
     """
 
     backend_id: str
-    payload: bytes
+    payload: bytes = field(repr=False)
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
-    named_data: Mapping[str, bytes] = field(default_factory=dict)
+    named_data: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
 
 class PteWriter:

@@ -19,7 +19,8 @@ from offramp._plugin.pte import PteDelegate
 from offramp._runtime.blocks import steps_in
 
 
-@dataclass(frozen=True, eq=False)
+# Export takes the `repr` of each key in a module's dicts, and this one's would be a whole model.
+@dataclass(frozen=True, eq=False, repr=False)
 class Delegated:
     """A vendor's partition."""
 

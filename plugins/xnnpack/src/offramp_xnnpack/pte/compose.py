@@ -115,6 +115,9 @@ class _Pieces:
         inferred = tuple(0 if isinstance(size, Sym) else size for size in shape)
         return self.emit("static_reshape", [x], shape, shape=inferred)
 
+    def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
+        return self.emit("static_transpose", [x], [x.shape[axis] for axis in order], perm=order)
+
     def slice(self, x: Value, offsets: Sequence[Dim], shape: Sequence[Dim]) -> Value:
         sizes = []
         for start, size, whole in zip(offsets, shape, x.shape, strict=True):
@@ -154,11 +157,12 @@ class _Pieces:
             return x
         if name != "mean" and isinstance(count, Sym):
             _refuse(f"has no {name} over a dynamic axis")
+        others = [axis for axis in range(x.rank) if axis not in axes]
+        if isinstance(count, Sym) and len(axes) == 2 and others:
+            return self._average(self.transpose(x, (*others[:-1], *axes, others[-1])))
         start, end = axes[0], axes[-1] + 1
         if end - start > len(axes) or (name == "sum" and end < x.rank):
-            order = (*(axis for axis in range(x.rank) if axis not in axes), *axes)
-            x = self.emit("static_transpose", [x], [x.shape[axis] for axis in order], perm=order)
-            start, end = x.rank - len(axes), x.rank
+            x, start, end = self.transpose(x, (*others, *axes)), len(others), x.rank
         if name != "max" and end == x.rank and isinstance(count, int) and not x.quantization:
             weight = 1 / count if name == "mean" else 1
             row = Value("float32", (1, count), lambda: np.full((1, count), weight, np.float32))

@@ -21,6 +21,8 @@ def total(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
     if isinstance(count, int) and count <= _LONGEST_SUM:
         return _native(x, name, axes)
+    if x.graph.for_pte and not isinstance(count, int):  # Stages would need dynamic reshapes.
+        return _native(x, name, axes)
     axis, *others = axes
     size, plain = x.shape[axis], name.removesuffix("_squared")
     if isinstance(size, int) and size > _LONGEST_SUM:
