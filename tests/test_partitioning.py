@@ -9,7 +9,9 @@ from torch import nn, randn
 
 import offramp
 from cases import net, trained
+from offramp._plugin import discovery
 from offramp._runtime.steps import delegate_for
+from offramp.sdk import NodeVisitor
 from support import as_module, assert_close, lower_all, owners, reloaded
 from toy import toy_installed  # noqa: F401
 
@@ -122,11 +124,11 @@ def test_masks_stay_on_the_host_and_are_made_once():
     assert len(program.plan.partitions[0].outputs) == 2
 
 
-def test_a_piece_is_never_decomposed_into_itself():
-    # The rule for `where` makes its two limits with `where`, which this backend also refuses.
+def test_a_mask_drops_nan_where_the_engine_has_no_select():
     x, mask = randn(2, 4, 5), randn(4, 5) > 0
+    x[:, mask] = torch.nan
     program = lower_all(lambda x, mask: x.masked_fill(mask, -1e4), x, mask, backend="enn")
-    assert owners(program) == ["host", "enn"]
+    assert owners(program) == ["host"]
 
 
 def test_layout_changes_cancel_between_convolutions():
@@ -157,6 +159,8 @@ def block():
         ({"exclude_ops": ["aten.relu"]}, ["relu"]),
         ({"exclude_ops": "batch_norm"}, ["batch_norm"]),
         ({"exclude_ops": [torch.ops.aten.tanh.default, torch.ops.aten.relu]}, ["relu", "tanh"]),
+        ({"exclude_ops": torch.ops.aten.relu}, ["relu"]),
+        ({"exclude_ops": {"relu": "too slow"}.keys()}, ["relu"]),
         ({"exclude_modules": ["0.3"]}, ["conv2d"]),
         ({"exclude_modules": ["0"]}, ["conv2d", "batch_norm", "relu", "conv2d"]),
         ({"exclude_modules": ["*.2"]}, ["relu"]),
@@ -175,9 +179,10 @@ def test_a_module_can_be_excluded_as_an_object():
     assert ops_on(program, "torch") == ["aten.tanh.default"]
 
 
-def test_an_exclusion_that_matches_nothing_warns():
+@pytest.mark.parametrize("options", [{"exclude_ops": ["rellu"]}, {"exclude_modules": [nn.GELU]}])
+def test_an_exclusion_that_matches_nothing_warns(options):
     with pytest.warns(UserWarning, match="matches no node"):
-        lowered(block(), randn(1, 2, 3, 3), backends=["xnnpack"], exclude_ops=["rellu"])
+        lowered(block(), randn(1, 2, 3, 3), backends=["xnnpack"], **options)
 
 
 @pytest.mark.parametrize(
@@ -236,3 +241,37 @@ def test_the_plan_fits_a_screen_and_survives_saving():
     )
     with pytest.raises(offramp.OfframpError, match="lowered already"):
         loaded.lower()
+
+
+def test_a_plan_keeps_the_state_that_it_was_made_with():
+    model, x = net(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(2)).eval(), torch.ones(2)
+    plan = offramp.partition(model, (x,), backends=["xnnpack"])
+    expected = model(x)
+    assert_close(plan.lower()(x), expected)
+
+
+def test_a_custom_op_whose_result_is_unread_never_reaches_a_visitor(monkeypatch):
+    @torch.library.custom_op("partitioning::wave", mutates_args=())
+    def wave(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    class Wave(NodeVisitor):
+        def define_node(self, node, graph):
+            graph.add("sin", [node["x"]], [node.output])
+
+    wave.register_fake(torch.empty_like)
+    visitors = discovery.plugin("toy").visitors
+    monkeypatch.setitem(visitors, "partitioning.wave.default", [(Wave(), "offramp")])
+    assert owners(lowered(lambda x: wave(x), randn(3), backends=["toy"])) == ["toy"]
+    program = lowered(lambda x: (wave(x), x.cos())[1], randn(3), backends=["toy"])
+    assert ops_on(program, "torch") == ["partitioning.wave.default"]
+
+
+def test_bad_threads_are_refused_before_the_export():
+    with pytest.raises(offramp.OfframpError, match="threads must be"):
+        offramp.lower(as_module(lambda x: 1 / 0), (randn(1),), threads=0)
+
+
+def test_a_backend_is_configured_by_one_name():
+    with pytest.raises(offramp.OfframpError, match="one name"):
+        offramp.backend(["toy"])

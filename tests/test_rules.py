@@ -78,10 +78,6 @@ CALLS = {
     ),
     "elementwise.promote_comparison": lambda x, n: (x < n, n >= 0.5),
     "elementwise.promote_where": lambda x, n: torch.where(x > 0, x, n),
-    "elementwise.mask_scores": lambda x, n: (
-        x.masked_fill(n > 0, -math.inf),
-        torch.where(n > 0, x * 1e5, -1e4),
-    ),
     "elementwise.scaled_elu": lambda x, n: aten.elu(x, 0.5, 2.0, 3.0),
     "elementwise.celu": lambda x, n: F.celu(x, 0.7),
     "elementwise.softplus": lambda x, n: (F.softplus(x * 30), F.softplus(x, -2)),

@@ -12,16 +12,16 @@ from offramp._frontend.rules import OP_RULES, VIEW_RULES
 from offramp._frontend.tracer import Tracer, Untraceable, pytorch_rules
 from offramp._ir.dims import Sym
 from offramp._ir.graph import Graph, Node, call_key, leaves, replace_values
-from offramp._ir.values import NUMPY_DTYPES, Value, is_float
+from offramp._ir.values import NUMPY_DTYPES, Value
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Binary
 from offramp._ir.views.movement import Permute, Reshape, Slice
 from offramp._runtime.interpreter import flatten, materialize, sizes_in
 from offramp._runtime.operators import find_op
 
-# Rules may look at constants of up to this many elements: fill values and indices.
+# Rules may look at constant indices of up to this many elements.
 _MOST_KNOWN = 4096
-_KNOWN_DTYPES = ("float16", "float32", "float64", "int32", "int64")
+_INDEX_DTYPES = ("int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,15 @@ class Expansion:
     results: dict[Value, Value]
 
 
-def _known(value: Value) -> tuple[str, Any] | None:
-    if not value.is_constant or value.dtype not in _KNOWN_DTYPES:
-        return None
-    if is_float(value.dtype):
-        return ("known_number", float(value.data.item())) if value.rank == 0 else None
-    small = int(value.numel) <= _MOST_KNOWN
-    return ("known_integers", tuple(value.data.ravel().tolist())) if small else None
+def _known(value: Value) -> tuple[int, ...] | None:
+    small = value.is_constant and int(value.numel) <= _MOST_KNOWN
+    return tuple(value.data.ravel().tolist()) if small and value.dtype in _INDEX_DTYPES else None
 
 
 def type_key(node: Node) -> Hashable:
     """Equal for two nodes that decompose alike."""
     order = {value: i for i, value in enumerate(dict.fromkeys(node.values()))}
-    key = call_key(node, lambda v: (order[v], v.dtype, v.shape, v.is_constant, repr(_known(v))))
+    key = call_key(node, lambda v: (order[v], v.dtype, v.shape, v.is_constant, _known(v)))
     return key, tuple(value is None for value in node.outputs)
 
 
@@ -136,7 +132,7 @@ def _run(
     tensors = {value: tracer.input(value) for value in operands}
     for value, tensor in tensors.items():
         if known := _known(value):
-            setattr(tensor, *known)
+            tensor.known_integers = known  # type: ignore[attr-defined]
     tensors |= {
         value: tracer.like(value) for value in (view._results() if view else node.results())
     }

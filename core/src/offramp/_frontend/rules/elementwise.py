@@ -13,7 +13,7 @@ from offramp._frontend.readers.table import name_of, promoted
 from offramp._frontend.rules.table import expands, rewrites, scalar
 from offramp._frontend.tracer import for_real
 from offramp._ir.graph import Node
-from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary, Where
+from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary
 from offramp._runtime.operators import find_op
 
 aten = torch.ops.aten
@@ -135,25 +135,6 @@ def promote_where(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     names = ("mask", "value", "self") if "mask" in args else ("condition", "self", "other")
     condition, if_true, if_false = (args[name] for name in names)
     return torch.where(condition.bool(), _tensor(if_true, out.dtype), _tensor(if_false, out.dtype))
-
-
-@expands(Where)
-def mask_scores(node: Any) -> Tensor | None:
-    """Masks attention scores on an engine without `Where`, between two limits made on the host.
-
-    Only for fills that mean "never": elsewhere a model may rely on a mask to drop NaN.
-    """
-    for fill, x, filled in (
-        (node.if_true, node.if_false, node.condition),
-        (node.if_false, node.if_true, ~node.condition),
-    ):
-        value = getattr(fill, "known_number", None)
-        if x.is_floating_point() and value is not None and value <= -1e4:
-            if value == -math.inf:
-                return torch.minimum(x, torch.where(filled, fill, math.inf))
-            high, low = (torch.where(filled, fill, sign * math.inf) for sign in (1, -1))
-            return torch.maximum(torch.minimum(x, high), low)
-    return None
 
 
 @rewrites("elu")
