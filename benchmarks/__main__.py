@@ -14,6 +14,7 @@ import click
 from benchmarks import ROOT, accuracy, debugging, dynamic, generation, lowering, quantized, running
 from benchmarks.cache import Cache
 from benchmarks.engines import ENGINES
+from benchmarks.pte import pte
 from benchmarks.report import Run
 
 SECTIONS = {
@@ -30,6 +31,7 @@ SECTIONS = {
     "quantized": quantized.speed,
     "footprint": quantized.footprint,
     "generation": generation.generation,
+    "pte": pte,
 }
 # The keys of tests/reference_models.py, which is too slow to import here.
 MODELS = [

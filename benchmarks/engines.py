@@ -101,16 +101,20 @@ def open_onnxruntime(path: Path, threads: int) -> Bind:
     return bind
 
 
-def open_openvino(path: Path, threads: int) -> Bind:
+def compile_openvino(path: Path, threads: int, precision: str) -> Any:
     import openvino
 
-    # Left to itself, it picks bf16 where the CPU has it.
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return openvino.Core().compile_model(path, "CPU", settings)
+
+
+def open_openvino(path: Path, threads: int, precision: str = "f32") -> Bind:
+    """Left to itself, it would pick bf16 where the CPU has it."""
+    request = compile_openvino(path, threads, precision).create_infer_request()
     return lambda inputs: lambda: request.infer(inputs, share_inputs=True)[0]
 
 

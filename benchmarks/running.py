@@ -1,13 +1,12 @@
 """Sections that run saved files: latency and error, the cost of a call, and a cold start."""
 
 import json
-import math
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import ROOT
-from benchmarks.engines import ENGINES, US
+from benchmarks.engines import ENGINES, US, Bind
 from benchmarks.measure import one_round, worker
 from benchmarks.report import Run, Table, at_least, at_most
 from offramp._compare import relative_error
@@ -32,11 +31,17 @@ def read_example(path: Path) -> tuple[list[np.ndarray], np.ndarray]:
         return [arrays[name] for name in arrays if name != "out"], arrays["out"]
 
 
-def _load(engine: str, path: Path, threads: int, example: Path) -> float:
+def hold(call: Callable[[], Any]) -> None:
+    """In a worker: make this the call that is timed."""
+    _loaded[:] = [call]
+
+
+def load(opener: Callable[[Path, int], Bind], path: Path, threads: int, example: Path) -> float:
+    """In a worker: hold a call of the file on the example, and return its error."""
     _loaded.clear()
     inputs, expected = read_example(example)
-    call = ENGINES[engine].open(path, threads)(inputs)
-    _loaded.append(call)
+    call = opener(path, threads)(inputs)
+    hold(call)
     return relative_error(np.asarray(call()), expected)
 
 
@@ -60,26 +65,34 @@ class Contender:
 
 
 @contextmanager
-def contenders(run: Run) -> Iterator[dict[str, Contender]]:
+def contenders(names: Iterable[str]) -> Iterator[dict[str, Contender]]:
     with ExitStack() as stack:
-        yield {engine: Contender(stack) for engine in run.engines}
+        yield {name: Contender(stack) for name in names}
+
+
+def best_rounds(field: dict[str, Contender], rounds: int) -> dict[str, float]:
+    """The seconds of each contender's call, in the best of its turns."""
+    turns = [{name: one.do(_time) for name, one in field.items()} for _ in range(rounds)]
+    return {name: min(turn[name] for turn in turns) for name in field}
+
+
+def on_threads(threads: int) -> str:
+    return f"{threads} thread{'s' * (threads > 1)}"
 
 
 def race(
     run: Run, field: dict[str, Contender], model: str, threads: int
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Each engine's seconds for a call in its best round, and its error."""
-    print(f"timing {model} on {threads} thread(s)", file=sys.stderr)
+    print(f"timing {model} on {on_threads(threads)}", file=sys.stderr)
     example = run.cache.example(model)
     errors = {
-        engine: contender.do(_load, engine, run.cache.file(model, engine), threads, example)
+        engine: contender.do(
+            load, ENGINES[engine].open, run.cache.file(model, engine), threads, example
+        )
         for engine, contender in field.items()
     }
-    best = dict.fromkeys(field, math.inf)
-    for _ in range(run.rounds):
-        for engine, contender in field.items():
-            best[engine] = min(best[engine], contender.do(_time))
-    return best, errors
+    return best_rounds(field, run.rounds), errors
 
 
 def titled(values: dict[str, float], scale: float = 1) -> dict[str, float]:
@@ -89,7 +102,7 @@ def titled(values: dict[str, float], scale: float = 1) -> dict[str, float]:
 def latency(run: Run) -> Iterator[Table]:
     errors = {model: dict.fromkeys(run.engines, 0.0) for model in run.models}
     times: dict[int, dict[str, dict[str, float]]] = {threads: {} for threads in run.threads}
-    with contenders(run) as field:
+    with contenders(run.engines) as field:
         for model in run.models:
             for threads in run.threads:
                 times[threads][model], found = race(run, field, model, threads)
@@ -110,8 +123,12 @@ def latency(run: Run) -> Iterator[Table]:
 def _latency_table(run: Run, threads: int, times: dict[str, dict[str, float]]) -> Table:
     peers = [engine for engine in run.engines if engine != US and US in run.engines]
     gains = {peer: {model: row[peer] / row[US] for model, row in times.items()} for peer in peers}
-    means = {peer: geometric_mean(gain.values()) for peer, gain in gains.items()}
     column = {peer: f"over {ENGINES[peer].title}" for peer in peers}
+    if len(peers) > 1:
+        gains["fastest"] = {model: min(gains[peer][model] for peer in peers) for model in times}
+        column["fastest"] = "over the fastest"
+        peers.append("fastest")
+    means = {peer: geometric_mean(gain.values()) for peer, gain in gains.items()}
     rows = [
         {"model": model} | titled(row, 1e3) | {column[peer]: gains[peer][model] for peer in peers}
         for model, row in times.items()
@@ -124,8 +141,13 @@ def _latency_table(run: Run, threads: int, times: dict[str, dict[str, float]]) -
             at_least("mean speed-up over ExecuTorch", means["executorch"], 1.5),
             at_most("worst time over ExecuTorch's", 1 / min(gains["executorch"].values()), 1.05),
         ]
+    if "fastest" in peers:
+        targets += [
+            at_least("mean speed-up over each model's fastest peer", means["fastest"], 1),
+            at_most("worst time over the fastest peer's", 1 / min(gains["fastest"].values()), 1.1),
+        ]
     return Table(
-        f"Latency on {threads} thread{'s' * (threads > 1)}",
+        f"Latency on {on_threads(threads)}",
         f"Milliseconds in fp32, then Offramp's speed-ups. The median call of the best of "
         f"{run.rounds} interleaved rounds, with each engine in its own process.",
         rows,
@@ -134,7 +156,7 @@ def _latency_table(run: Run, threads: int, times: dict[str, dict[str, float]]) -
 
 
 def call(run: Run) -> Iterator[Table]:
-    with contenders(run) as field:
+    with contenders(run.engines) as field:
         times, _ = race(run, field, "one_node", 1)
     targets = []
     if {US, "onnxruntime"} <= times.keys():

@@ -1,0 +1,126 @@
+"""The section on the accuracy and size of quantized models. It is slow, untimed and cached."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import variants
+from benchmarks.measure import cost, worker
+from benchmarks.report import Run, Table, at_most
+from benchmarks.variants import BUDGET, LANGUAGE, VARIANTS, record_of, reduced
+
+
+def _perplexity(inputs: list[Any], logits: np.ndarray) -> float:
+    import torch
+
+    tokens = torch.from_numpy(np.concatenate([tokens for (tokens,) in inputs]))
+    scores = torch.from_numpy(logits)[:, :-1].flatten(0, 1)
+    return float(torch.nn.functional.cross_entropy(scores, tokens[:, 1:].flatten()).exp())
+
+
+def _cosine(actual: np.ndarray, expected: np.ndarray) -> str:
+    lengths = np.linalg.norm(actual, axis=-1) * np.linalg.norm(expected, axis=-1)
+    return f"cosine {np.mean((actual * expected).sum(-1) / lengths):.4f}"
+
+
+def _quality(model: str, inputs: list[Any], actual: np.ndarray, expected: np.ndarray) -> str:
+    """The measure that the model's users go by."""
+    if model == "minilm":
+        mask = np.concatenate([mask for _, mask in inputs])[..., None]
+        return _cosine((actual * mask).sum(1), (expected * mask).sum(1))
+    if model in LANGUAGE:
+        return f"perplexity {_perplexity(inputs, actual):.1f} ({_perplexity(inputs, expected):.1f})"
+    if model == "dinov2_small":
+        return _cosine(actual[:, 0], expected[:, 0])
+    if model == "whisper_tiny_enc":
+        return _cosine(actual, expected)
+    return f"top-1 {np.sum(actual.argmax(1) == expected.argmax(1))}/{len(actual)}"
+
+
+def _prepare(folder: Path, names: list[str]) -> None:
+    """Write each variant's file, and a record of how it does on the unseen inputs."""
+    import torch
+
+    from benchmarks.samples import calibration_and_unseen
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    calibration, unseen = calibration_and_unseen(folder.name)
+    exported = torch.export.load(folder / "model.pt2")
+    eager = exported.module()
+    expected = torch.cat([eager(*map(torch.from_numpy, inputs)) for inputs in unseen])
+    for name in names:
+        variant, path = VARIANTS[name], folder / VARIANTS[name].file
+        print(f"judging {folder.name}: {variant.title}", file=sys.stderr)
+        with cost() as record:
+            if variant.engine == "offramp":
+                record["report"] = variants.quantize_offramp(exported, name, path, calibration)
+            elif variant.engine == "onnxruntime":
+                variants.quantize_onnxruntime(path, calibration)
+            else:
+                record["ran in"] = variants.openvino_precisions(path)
+        bind = variant.open(path, 1)
+        actual = np.concatenate([np.array(bind(list(inputs))()) for inputs in unseen])
+        difference = torch.from_numpy(actual) - expected
+        record |= {
+            "error": float(
+                difference.norm(dtype=torch.float64) / expected.norm(dtype=torch.float64)
+            ),
+            "quality": _quality(folder.name, unseen, actual, expected.numpy()),
+            "file_mb": path.stat().st_size / 2**20,
+        }
+        record_of(folder, name).write_text(json.dumps(record))
+
+
+def records(run: Run) -> dict[str, dict[str, Any]]:
+    """By model and variant. Those that the cache lacks are made now."""
+    found = {}
+    with worker() as process:
+        for model in run.models:
+            folder, names = run.cache.exported(model).parent, reduced(model, run.engines)
+            if missing := [name for name in names if not record_of(folder, name).exists()]:
+                for name in {"onnxruntime", "openvino"}.intersection(missing):
+                    run.cache.file(model, name)
+                process.submit(_prepare, folder, missing).result()
+            found[model] = {name: json.loads(record_of(folder, name).read_text()) for name in names}
+    return found
+
+
+def accuracy(run: Run) -> Iterator[Table]:
+    found = records(run)
+    yield Table(
+        "Accuracy on unseen inputs",
+        "The relative L2 error against eager, and the model's own measure: agreement of the top "
+        "class, cosine similarity of embeddings, or perplexity (eager's in brackets). MobileNetV2 "
+        "and ConvNeXt have random weights, which amplify rounding as trained ones do not.",
+        [
+            {"model": model}
+            | {VARIANTS[n].title: f"{r['error']:.3f}, {r['quality']}" for n, r in row.items()}
+            for model, row in found.items()
+        ],
+    )
+    rows = [_budget_row(model, row["budget"]) for model, row in found.items() if "budget" in row]
+    if rows:
+        yield Table(
+            f"max_error={BUDGET}",
+            "The error reached, and the CPU time of the whole of `lower` on one thread.",
+            rows,
+            [at_most("error on unseen inputs", max(row["unseen"] for row in rows), 1.5 * BUDGET)],
+        )
+
+
+def _budget_row(model: str, record: dict[str, Any]) -> dict[str, Any]:
+    report = record["report"]
+    return {
+        "model": model,
+        "scheme": report["scheme"],
+        "quantized layers": report["layers"],
+        "float layers": len(report["float_layers"]),
+        "calibration": report["error"],
+        "unseen": record["error"],
+        "seconds": record["cpu_s"],
+    }
