@@ -27,7 +27,8 @@ def call_of(
     from torch.utils import _pytree as pytree
 
     if not sources and exported.example_inputs is not None:
-        return exported.example_inputs
+        args, kwargs = exported.example_inputs
+        return args, kwargs
     leaves = (
         torch.from_numpy(np.array(leaf, order="C")) if isinstance(leaf, np.ndarray) else leaf.item()
         for leaf in gather(sources, inputs_of(program._executable))

@@ -74,7 +74,7 @@ def _median(
     call: Callable[[], tuple[float, float]], records: list[Any]
 ) -> tuple[tuple[float, float], list[Any]]:
     """The start and length of the median of several calls, and what it added to `records`."""
-    rounds = []
+    rounds: list[tuple[tuple[float, float], list[Any]]] = []
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
         records.clear()
