@@ -94,6 +94,16 @@ def test_softmax_of_logits_far_from_zero():
     lowers(lambda x: (x.softmax(-1), x.log_softmax(-1)), torch.randint(198, 203, (3, 5)).float())
 
 
+def test_log_softmax_under_a_mask():
+    keep = torch.tensor([True, True, False, True, False])
+    lowers(lambda x, keep: x.where(keep, -torch.inf).log_softmax(-1)[:, :2], randn(3, 5) * 4, keep)
+
+
+def test_a_nan_fill_is_refused():
+    x, keep = randn(5), torch.tensor([True, True, False, True, False])
+    assert_refused(lambda x, keep: x.where(keep, torch.nan), x, keep, backend="qnn", reason="NaN")
+
+
 def test_products():
     linear = nn.Linear(6, 3).requires_grad_(False)
 

@@ -37,6 +37,7 @@ def require_in_range(graph: Builder, *operands: Value) -> None:
     for operand in operands:
         if operand.is_constant:
             sizes = np.abs(operand.data, dtype=np.float32)
+            graph.require(not np.isnan(sizes).any(), "a constant is NaN, which the NPU lacks")
             beyond = sizes[(sizes > LARGEST) & (sizes < _MASK_MAGNITUDE)]
             if beyond.size:
                 graph.refuse(f"a constant of size {beyond.max():g}: fp16 ends at {LARGEST:g}")

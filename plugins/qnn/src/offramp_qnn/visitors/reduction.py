@@ -4,6 +4,8 @@ from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_qnn.visitors import emit
 from offramp_qnn.visitors.emit import SAFE_RANK, dims, require_float
 
+# A logit this far below its row's peak adds nothing to the sum.
+_NEGLIGIBLE = -24
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
 
 
@@ -53,5 +55,12 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
     # They also lose digits when the logits are far from zero.
     peak = graph.emit("ReduceMax", [x], (*x.shape[:-1], 1), axes=(last,), keep_dims=True)
     x = emit.elementwise(graph, "Subtract", x, peak)
-    result = graph.emit("LogSoftmax" if node.log else "Softmax", [x], x.shape, axis=last)
+    if node.log:
+        # A masked logit spoils its whole row. So take from the native op only the peak's result,
+        # which is minus the logarithm of the sum.
+        logs = graph.emit("LogSoftmax", [emit.clamp(graph, x, _NEGLIGIBLE, 0)], x.shape, axis=last)
+        offset = graph.emit("ReduceMax", [logs], peak.shape, axes=(last,), keep_dims=True)
+        result = emit.elementwise(graph, "Add", x, offset)
+    else:
+        result = graph.emit("Softmax", [x], x.shape, axis=last)
     emit.copy(graph, graph.permute(result, swap), node.output)
