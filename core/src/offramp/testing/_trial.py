@@ -14,7 +14,9 @@ from torch import Tensor
 from offramp._api import make_plan
 from offramp._errors import OfframpError
 from offramp._frontend.export import export
-from offramp._plugin.discovery import HOST, ConfiguredBackend, plugin
+from offramp._lowering.reference import reference_values
+from offramp._lowering.veto import Examiner
+from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend, plugin
 from offramp._report.plan import Plan
 from offramp.testing._judge import Precision, Verdict, is_identity, judge
 from offramp.testing._results import Outcome
@@ -64,7 +66,7 @@ class Trial:
             return [self._unless_export_differs(finding, i) for i in range(len(self.samples))]
 
     def _run(self, backend: ConfiguredBackend) -> list[Finding]:
-        plan = make_plan(self.exported, backends=[backend], keep_all=True)
+        original = plan = make_plan(self.exported, backends=[backend], keep_all=True)
         used = any(partition.backend == backend.name for partition in plan.partitions)
         verdicts = None if used else self._without_vendor
         if verdicts is None:
@@ -83,6 +85,8 @@ class Trial:
                 judge(sample, actual[i], self.expected[i], declared if i in theirs else exact)
                 for i, sample in enumerate(self.samples)
             ]
+            if len(verdicts) == 1 and verdicts[0].fault and _only_rounds(original, backend):
+                verdicts = [Verdict(leniency="rounded before a steep step")]
             if not used:
                 self._without_vendor = verdicts
         placements = self._placements(plan, backend.name)
@@ -150,6 +154,25 @@ class Trial:
         if difference:
             return Finding("unexportable", f"PyTorch's export differs from eager: {difference}")
         return fault
+
+
+def _only_rounds(plan: Plan, backend: ConfiguredBackend) -> bool:
+    """Whether a half-precision backend is right on PyTorch's inputs, where a steep step follows.
+
+    That step is a rounding to integers, or an op that PyTorch itself runs on the backend's results.
+    """
+    job, tolerance = plan._job, precision_of(backend).tolerance
+    if job is None or job.model.examples is None or tolerance < torch.finfo(torch.float16).eps:
+        return False
+    parts = list(job.region.partitions())
+    ours = [part for part in parts if part.backend == backend.name]
+    quantizes = any(value.quantization for part in ours for value in part.outputs)
+    if not ours or not (quantizes or parts[-1].backend == TORCH):
+        return False
+    reference = reference_values(job.region, job.model.examples, job.model.sizes)
+    target = job.targets[backend.name]
+    examiners = (Examiner(part, target, reference, job.model.sizes) for part in ours)
+    return all(examiner.whole_error() <= tolerance for examiner in examiners)
 
 
 def precision_of(backend: ConfiguredBackend) -> Precision:
