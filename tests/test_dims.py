@@ -56,3 +56,10 @@ def test_a_dynamic_size_is_no_int(use):
 def test_bad_text(text):
     with pytest.raises(FormatError):
         dims.from_text(text)
+
+
+def test_the_size_after_many_strided_layers_stays_cheap():
+    size, expected = A, 7
+    for _ in range(30):
+        size, expected = ((n * 3 - 1) // 2 + 1 for n in (size, expected))
+    assert dims.evaluate(dims.from_text(dims.to_text(size)), SIZES) == expected

@@ -90,6 +90,10 @@ class Sym:
         )
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         def show(atom: Atom) -> str:
             if isinstance(atom, str):
                 return atom
