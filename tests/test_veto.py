@@ -97,3 +97,13 @@ def test_verifying_changes_neither_the_model_nor_its_inputs_nor_the_generator():
     before = copy.deepcopy((model.total, x, torch.get_rng_state()))
     offramp.lower(model, (x,), backends=["toy"], verify=True)
     assert_close((model.total, x, torch.get_rng_state()), before, 0)
+
+
+def test_verify_ends_though_a_loop_in_the_other_branch_would_not():
+    def grow(x):
+        return torch.while_loop(lambda y: y.sum() < 100, lambda y: (y * 2,), (x,))[0]
+
+    module = as_module(lambda x: torch.cond(x.sum() > 0, grow, torch.cos, (x,)))
+    program, actual, expected = lowered(module, x=-torch.ones(3))
+    assert_close(actual, expected)
+    assert_close(program(torch.ones(3)), torch.full((3,), 64.0))

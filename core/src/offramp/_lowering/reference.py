@@ -1,6 +1,7 @@
 """Runs a whole graph in PyTorch, as the oracle for verification and calibration."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,9 @@ from offramp._lowering.partitioner import Region
 from offramp._runtime.interpreter import run_node, to_torch
 
 Observe = Callable[[Value, Any], object]
+
+# In a branch that the operands do not take, a loop may never end.
+_MOST_UNTAKEN_ROUNDS = 64
 
 
 def graph_of(region: Region) -> Graph:
@@ -46,7 +50,11 @@ def evaluate(
 
 
 def _run(
-    graph: Graph, inputs: Sequence[Any], sizes: Mapping[str, int], observe: Observe | None
+    graph: Graph,
+    inputs: Sequence[Any],
+    sizes: Mapping[str, int],
+    observe: Observe | None,
+    most_rounds: float = math.inf,
 ) -> list[Any]:
     known: dict[Value, Any] = {}
     last_use: dict[Value, Node | None] = {
@@ -67,7 +75,8 @@ def _run(
     keep(graph.inputs, inputs)
     for node in graph.nodes:
         if node.bodies:
-            keep(node.outputs, _control(node, list(map(get, node.values())), sizes, observe))
+            given = list(map(get, node.values()))
+            keep(node.outputs, _control(node, given, sizes, observe, most_rounds))
         elif node.members:
             operands = node.operands()
             group = Graph(operands, list(node.members), node.results())
@@ -81,21 +90,26 @@ def _run(
 
 
 def _control(
-    node: Node, operands: list[Any], sizes: Mapping[str, int], observe: Observe | None
+    node: Node,
+    operands: list[Any],
+    sizes: Mapping[str, int],
+    observe: Observe | None,
+    most_rounds: float,
 ) -> list[Any]:
     def call(body: Graph, inputs: Sequence[Any]) -> list[Any]:
-        return _run(body, inputs, sizes, observe)
+        return _run(body, inputs, sizes, observe, most_rounds)
 
     if node.op == "control.cond":
         taken, other = node.bodies if operands[0] else node.bodies[::-1]
         if observe:
             with suppress(OfframpError):  # The other branch need not work on these operands.
-                call(other, operands[1:])
+                _run(other, operands[1:], sizes, observe, _MOST_UNTAKEN_ROUNDS)
         return call(taken, operands[1:])
     if node.op == "control.while_loop":
-        count = len(node.outputs)
-        while call(node.bodies[0], operands)[0]:
+        count, rounds = len(node.outputs), 0
+        while rounds < most_rounds and call(node.bodies[0], operands)[0]:
             operands[:count] = call(node.bodies[1], operands)
+            rounds += 1
         return operands[:count]
     carried, end = node.args["carried"], node.args["carried"] + node.args["count"]
     state, rows = operands[:carried], []
