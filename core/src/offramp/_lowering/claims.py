@@ -213,7 +213,9 @@ class Claimer:
     def _current(self, value: Value, attempt: _Attempt) -> Value:
         return attempt.replaced.get(value) or self._replaced.get(value, value)
 
-    def _take_piece(self, piece: Node, attempt: _Attempt, ancestors: Mapping[Hashable, Node]) -> None:
+    def _take_piece(
+        self, piece: Node, attempt: _Attempt, ancestors: Mapping[Hashable, Node]
+    ) -> None:
         # Pieces are shared: many layers make the same additive mask from one bool mask.
         first = piece.results()[0]
         if any(first in ancestor.outputs for ancestor in ancestors.values()):
@@ -288,4 +290,6 @@ def _obstacle(node: Node) -> str | None:
         return "its shape depends on data"
     if node.op != "python.value" and any(value.dtype in SCALAR_DTYPES for value in values):
         return "it works on Python numbers that are computed at run time"
+    if node.outputs and not node.results() and not node.op.startswith("aten."):
+        return "nothing reads its result, so it is there only for what else it may do"
     return None

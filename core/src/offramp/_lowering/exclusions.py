@@ -1,7 +1,7 @@
 """The user's `exclude_ops` and `exclude_modules`."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,8 @@ from offramp._ir.graph import Graph, Node
 
 
 def _several(given: Any) -> list[Any]:
-    alone = isinstance(given, str | type | torch.nn.Module) or not isinstance(
-        given, list | tuple | set | frozenset
-    )
-    return [given] if alone else list(given)
+    alone = isinstance(given, str | torch.nn.Module | torch._ops.OpOverloadPacket)
+    return list(given) if isinstance(given, Iterable) and not alone else [given]
 
 
 def _op_name(op: Any) -> str:
@@ -40,7 +38,8 @@ class Exclusions:
     def __init__(self, ops: Iterable[Any], modules: Iterable[Any], model: object) -> None:
         self._ops = [_op_name(op) for op in _several(ops)]
         self._paths: list[str] = []
-        self._classes: list[str] = []
+        # Each class, and the names of those in the model that are it or derive from it.
+        self._classes: dict[type, set[str]] = {}
         named = (
             list(model.named_modules(remove_duplicate=False))
             if isinstance(model, torch.nn.Module)
@@ -51,7 +50,7 @@ class Exclusions:
                 self._paths.append(module)
             elif isinstance(module, type):
                 kinds = {module, *(type(m) for _, m in named if isinstance(m, module))}
-                self._classes += [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+                self._classes[module] = {f"{k.__module__}.{k.__qualname__}" for k in kinds}
             elif paths := [path for path, m in named if m is module]:
                 self._paths += paths
             else:
@@ -64,21 +63,23 @@ class Exclusions:
         """Why the node must run in PyTorch, if it must."""
         if any(_names_op(name, node) for name in self._ops):
             return "excluded by exclude_ops"
-        by_class = self._classes and not set(self._classes).isdisjoint(node.origin.classes)
+        by_class = any(self._is_inside(kind, node) for kind in self._classes)
         if by_class or any(_names_module(path, node) for path in self._paths):
             return "excluded by exclude_modules"
         return None
 
+    def _is_inside(self, kind: type, node: Node) -> bool:
+        return not self._classes[kind].isdisjoint(node.origin.classes)
+
     def warn_of_unused(self, graph: Graph) -> None:
-        for argument, given, names in (
-            ("exclude_ops", self._ops, _names_op),
-            ("exclude_modules", self._paths, _names_module),
-        ):
+        def check(argument: str, given: Iterable[Any], names: Callable[[Any, Node], bool]) -> None:
             for name in given:
                 if not any(names(name, node) for node in _nodes(graph)):
-                    warn(
-                        f"{argument}: {name!r} matches no node; the plan has each op and module",
-                    )
+                    warn(f"{argument}: {name!r} matches no node; the plan has each op and module")
+
+        check("exclude_ops", self._ops, _names_op)
+        check("exclude_modules", self._paths, _names_module)
+        check("exclude_modules", self._classes, self._is_inside)
 
 
 def _names_op(name: str, node: Node) -> bool:
