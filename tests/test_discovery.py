@@ -45,6 +45,7 @@ PACKAGES = {
     "acme-misspelt": (V1, "misspelt", MISSPELT),
     "acme-misnamed": (V1, "misnamed", WORKING.replace("NAME", "another")),
     "acme-unlucky": (V1, "unlucky", UNLUCKY),
+    "acme-late": (V1, "late", WORKING.replace("visitors_in(__name__)", "visitors_in('gone')")),
     "acme-twin-a": (V1, "twin", WORKING),
     "acme-twin-b": (V1, "twin", WORKING),
     "acme-extension": ("offramp.extensions.v1", "good", "raise RuntimeError('no luck')"),
@@ -153,3 +154,4 @@ offramp.partition(model, (x,), backends=["good"])
     assert done.stdout.split() == ["xnnpack"]
     assert "acme-extension" in done.stderr
     assert "no luck" in done.stderr
+    assert all(f"leaving out the backend {name!r}" in done.stderr for name in (*FAULTS, "late"))

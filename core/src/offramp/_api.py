@@ -11,7 +11,9 @@ from offramp._frontend.batch_norm import fold_batch_norms
 from offramp._frontend.export import export, positional_names
 from offramp._frontend.fusions import fuse_layers
 from offramp._frontend.model import Model, import_program
+from offramp._frontend.warn import warn
 from offramp._ir.graph import Node
+from offramp._ir.values import Value
 from offramp._lowering.claims import Policy
 from offramp._lowering.exclusions import Exclusions
 from offramp._lowering.job import Job
@@ -23,6 +25,7 @@ from offramp._quantize.groups import fold_clamps
 from offramp._quantize.quantizer import Quantizer, check_request
 from offramp._report.plan import Plan
 from offramp._runtime.program import Program
+from offramp._runtime.steps import check_threads
 
 Backends: TypeAlias = Sequence[str | ConfiguredBackend] | None
 
@@ -91,6 +94,7 @@ def lower(
     verify: bool | None = None,
 ) -> Program:
     """Turn a model into a program: `partition`, then `Plan.lower`, each with its arguments."""
+    check_threads(threads)
     plan = make_plan(
         model,
         args,
@@ -162,6 +166,8 @@ def prepare(
             "an ExportedProgram already has its inputs and shapes: leave out args, kwargs and "
             "dynamic_shapes, or pass the module"
         )
+    # The user may call the model before its plan is lowered.
+    imported.state = {n: Value(v.dtype, v.shape, v.data.copy()) for n, v in imported.state.items()}
     if isinstance(excluded, Exclusions):
         excluded.warn_of_unused(imported.graph)
     adopt_pt2e(imported.graph)
@@ -186,11 +192,24 @@ def _for_pte(targets: Sequence[Target], named: bool) -> list[Target]:
     return chosen
 
 
+def _native_backends() -> list[str]:
+    """Those that run here, by priority and then name. A broken one is left out with a warning."""
+    priorities = {}
+    for name in discovery.names():
+        try:
+            plugin = discovery.plugin(name)
+            if plugin.availability().native and plugin.visitors:
+                discovery.backend(name)
+                priorities[name] = plugin.backend.priority
+        except OfframpError as error:
+            warn(f"leaving out the backend {name!r}: {error}")
+    return sorted(priorities, key=lambda name: -priorities[name])
+
+
 def _targets(backends: Backends) -> list[Target]:
     """The user's backends in order, and then `host`."""
     if backends is None:
-        native = [info.name for info in discovery.backends() if info.can_run]
-        backends = sorted(native, key=lambda name: (-discovery.plugin(name).backend.priority, name))
+        backends = _native_backends()
     chosen: dict[str, Target] = {}
     for item in backends if isinstance(backends, list | tuple) else [backends]:
         configured = discovery.backend(item) if isinstance(item, str) else item

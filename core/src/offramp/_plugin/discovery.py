@@ -133,7 +133,7 @@ class Plugin:
                 )
         try:
             return self.backend.options(**given)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise OfframpError(f"backend {self.name!r}: {error}") from error
 
 
@@ -195,6 +195,8 @@ class ConfiguredBackend:
 
 def backend(name: str, /, **options: Any) -> ConfiguredBackend:
     """An installed backend with its options, which are checked now."""
+    if not isinstance(name, str):
+        raise OfframpError(f'backend() takes one name, such as "host", not {name!r}')
     return ConfiguredBackend(name, plugin(name).options(options))
 
 
