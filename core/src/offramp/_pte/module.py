@@ -158,7 +158,7 @@ def serialize(
         torch.empty([evaluate(dim, model.sizes) for dim in v.shape], dtype=getattr(torch, v.dtype))
         for v in values
     ]
-    ranges = torch.export.ShapesCollection()
+    ranges: Any = torch.export.ShapesCollection()
     for value, example in zip(values, examples, strict=True):
         ranges[example] = shapes.ranges_of(value, model.signature.symbols)
     flat = tuple(with_literals(model.signature.arguments, examples))
