@@ -13,7 +13,7 @@ from benchmarks.engines import US
 from benchmarks.measure import in_new_process, megabytes, worker
 from benchmarks.report import Run, Table, at_least, at_most
 from benchmarks.running import best_rounds, contenders, hold, load, on_threads, read_example
-from benchmarks.variants import VARIANTS, rebuild_offramp
+from benchmarks.variants import VARIANTS, cpu_has, rebuild_offramp
 
 TIMED = ("fp32", "int8", "budget", "onnxruntime", "openvino")
 MATRIX_SIDE = 1024
@@ -82,11 +82,11 @@ def _speed_table(
     targets = [
         at_least(
             f"mean speed-up of int8 over {VARIANTS[name].title}",
-            geometric_mean(seconds[name] / seconds["int8"] for seconds in times.values()),
+            geometric_mean(row[name] / row["int8"] for row in times.values() if name in row),
             goal,
         )
         for name, goal in goals.items()
-        if all(name in seconds for seconds in times.values())
+        if any(name in row for row in times.values())
     ]
     ran = {row["openvino"]["ran in"] for row in found.values() if "openvino" in row}
     method = (
@@ -95,8 +95,8 @@ def _speed_table(
     )
     if ran:
         method += f" Asked for bf16, OpenVINO ran its products in {'; '.join(sorted(ran))}"
-        native = "_bf16" in Path("/proc/cpuinfo").read_text()
-        method += "." if native else ", on a CPU without bf16 instructions."
+        emulated = ", emulated: this CPU has no such instructions, so beating it shows nothing."
+        method += "." if cpu_has("_bf16") else emulated
     return Table(f"Quantized latency on {on_threads(threads)}", method, rows, targets)
 
 

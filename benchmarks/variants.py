@@ -45,9 +45,19 @@ VARIANTS = {
 }
 
 
+def cpu_has(flag: str) -> bool:
+    return flag in Path("/proc/cpuinfo").read_text()
+
+
 def reduced(model: str, engines: list[str]) -> list[str]:
     """The variants that are measured on this model, besides fp32."""
-    absent = {"fp32": True, "budget": model in RANDOM_WEIGHTS, "int4": model not in LANGUAGE}
+    absent = {
+        "fp32": True,
+        "budget": model in RANDOM_WEIGHTS,
+        "int4": model not in LANGUAGE,
+        # Emulated bf16 is dozens of times slower than fp32, which two models are enough to show.
+        "openvino": not cpu_has("_bf16") and model not in ("resnet50", "minilm"),
+    }
     return [
         name
         for name, variant in VARIANTS.items()
@@ -123,7 +133,7 @@ def quantize_onnxruntime(path: Path, calibration: list[Any]) -> None:
     model = onnx.load(path.with_name("model.onnx"))
     # The exporter records the weights' shapes, which go stale when the quantizer transposes them.
     del model.graph.value_info[:]
-    options = {"per_channel": True, "reduce_range": "vnni" not in Path("/proc/cpuinfo").read_text()}
+    options = {"per_channel": True, "reduce_range": not cpu_has("vnni")}
     if path.parent.name not in CONVOLUTIONAL:
         quantization.quantize_dynamic(
             model, path, op_types_to_quantize=["MatMul", "Gather"], **options
