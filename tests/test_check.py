@@ -110,6 +110,20 @@ def test_a_quantized_program_gets_the_error_of_each_layer(scheme):
     assert strict.cause == "quantization" and "2 quantized layers" in str(strict)
 
 
+def test_a_python_number_may_be_nan_in_both():
+    module, x = as_module(lambda x: x.sum().item()), randn(3)
+    assert offramp.check(module, offramp.lower(module, (x,)), (x * torch.nan,)).ok
+
+
+def test_other_weights_are_not_put_down_to_quantization():
+    module, x = model(), randn(2, 8)
+    program = offramp.lower(module, (x,), backends=["xnnpack"], quantize="int8-dynamic")
+    module[3].bias.data[0] = 9
+    assert offramp.check(module, program, (x,)).cause == "another model"
+    module[3].bias.data[0] = torch.nan
+    assert not offramp.check(module, program, (x,)).ok
+
+
 def test_bad_arguments():
     x = randn(2, 8)
     program = on_toy(model(), x)
@@ -117,6 +131,9 @@ def test_bad_arguments():
         offramp.check(program, model(), (x,))
     with pytest.raises(offramp.OfframpError, match="tuple"):
         offramp.check(model(), program, x)
+    for name, value in (("kwargs", 3), ("tolerance", "a"), ("reproducer", 3)):
+        with pytest.raises(offramp.OfframpError, match=f"{name} must be"):
+            offramp.check(model(), program, (x,), **{name: value})
     with pytest.raises(offramp.OfframpError, match="cannot write the reproducer"):
         offramp.check(
             model(), on_toy(model(), x, wrong="cos"), (x,), reproducer="no/such/folder.pt2"

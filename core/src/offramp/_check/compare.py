@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -48,6 +49,12 @@ def check(
         raise OfframpError("check takes the model, then its Program: check(model, program, (x,))")
     if not isinstance(args, tuple | list):
         raise OfframpError(f"args must be a tuple of inputs, not {type(args).__name__}: write (x,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise OfframpError(f"kwargs must be a dict of inputs, not {type(kwargs).__name__}")
+    if not isinstance(tolerance, Real | None):
+        raise OfframpError(f"tolerance must be a number, such as 1e-3, not {tolerance!r}")
+    if not isinstance(reproducer, str | os.PathLike | None):
+        raise OfframpError(f"reproducer must be the path of a .pt2 file, not {reproducer!r}")
     call = tuple(args), dict(kwargs or {})
     actual = _outcome(copy.copy(program), call)
     expected = _eager(_module_of(model), call)
@@ -105,26 +112,23 @@ def _eager(module: torch.nn.Module, call: tuple[Any, Any]) -> list[Any]:
 def _error(actual: list[Any], expected: list[Any], quantized: bool) -> float:
     if len(actual) != len(expected):
         return math.inf
-    errors = [0.0]
-    for got, wanted in zip(actual, expected, strict=True):
-        if not isinstance(wanted, torch.Tensor):
-            same = (
-                math.isclose(got, wanted, rel_tol=_EXACT)
-                if isinstance(wanted, float)
-                else got == wanted
-            )
-            errors.append(0.0 if same else math.inf)
-        elif not isinstance(got, torch.Tensor) or (got.shape, got.dtype) != (
-            wanted.shape,
-            wanted.dtype,
-        ):
-            return math.inf
-        elif quantized and wanted.is_floating_point():
-            errors.append(relative_l2([[got]], [[wanted]]))
-        else:
-            pair = (x.double() if x.is_floating_point() else x for x in (got, wanted))
-            errors.append(relative_error(*(x.numpy(force=True) for x in pair)))
-    return max(errors)
+    pairs = zip(actual, expected, strict=True)
+    return max((_leaf_error(got, wanted, quantized) for got, wanted in pairs), default=0.0)
+
+
+def _leaf_error(got: Any, wanted: Any, quantized: bool) -> float:
+    if isinstance(got, float) and isinstance(wanted, float):
+        got, wanted = (torch.tensor(x, dtype=torch.float64) for x in (got, wanted))
+    if not isinstance(got, torch.Tensor) or not isinstance(wanted, torch.Tensor):
+        return 0.0 if type(got) is type(wanted) and got == wanted else math.inf
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return math.inf
+    pair = (x.double() if x.is_floating_point() else x for x in (got, wanted))
+    error = relative_error(*(x.numpy(force=True) for x in pair))
+    # The L2 error leaves out NaN and infinities, so those must agree first.
+    if quantized and wanted.is_floating_point() and error < math.inf:
+        return relative_l2([[got]], [[wanted]])
+    return error
 
 
 def _tolerance(program: Program) -> float:

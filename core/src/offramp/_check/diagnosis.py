@@ -171,6 +171,12 @@ class Diagnosis:
                     fault.claims, self._reference, self._batch.sizes, reproducer
                 ),
             )
+        # With state or dynamic sizes, even the right model may lower to other constants by now.
+        executable = self._program._executable
+        repeatable = not (executable.state or executable.signature.symbols)
+        if (repeatable or not (report.layers or drifting)) and not self._lowers_alike():
+            detail = "the program has other weights, nodes or state than this model; lower it again"
+            return dataclasses.replace(report, cause="another model", detail=detail)
         if report.layers:
             worst = max(report.layers, key=lambda layer: layer.alone).node
             detail = "the engine is right; set max_error, or calibrate on such inputs"
@@ -188,13 +194,8 @@ class Diagnosis:
             return self._blaming(
                 report, "rounding", claim, drifting[0].beyond_range(claim) or detail
             )
-        if self._lowers_alike():
-            detail = "each partition is right alone; the model amplifies their rounding"
-            return dataclasses.replace(report, cause="rounding", detail=detail)
-        detail = (
-            "the program has other weights, nodes or state than this model; lower the model again"
-        )
-        return dataclasses.replace(report, cause="another model", detail=detail)
+        detail = "each partition is right alone; the model amplifies their rounding"
+        return dataclasses.replace(report, cause="rounding", detail=detail)
 
     def _blaming(self, report: CheckReport, cause: str, claim: Claim, detail: str) -> CheckReport:
         node = self._nodes[claim.root.origin.name]
