@@ -39,7 +39,10 @@ assert done.exit_code == {int("exits with status 1" in line)}, done.output
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/guide.md", "docs/quantization.md", "docs/sdk.md", "docs/debugging.md"],
+    [
+        *("README.md", "docs/guide.md", "docs/quantization.md", "docs/sdk.md", "docs/debugging.md"),
+        pytest.param("docs/deploy.md", marks=pytest.mark.slow),
+    ],
 )
 def test_examples_run(page, tmp_path):
     script = []
