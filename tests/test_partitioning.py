@@ -173,6 +173,14 @@ def test_exclusions(options, expected):
     assert set(reasons(program)) == {f"excluded by {next(iter(options))}"}
 
 
+def test_an_excluded_module_takes_its_control_flow_along():
+    gate = as_module(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    plan = offramp.partition(
+        nn.Sequential(gate).eval(), (randn(3),), backends=["xnnpack"], exclude_modules=["0"]
+    )
+    assert owners(plan) == ["torch"] * 3
+
+
 def test_a_module_can_be_excluded_as_an_object():
     model = block()
     program = lowered(model, randn(1, 2, 3, 3), backends=["xnnpack"], exclude_modules=[model[1]])

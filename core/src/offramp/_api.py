@@ -15,7 +15,7 @@ from offramp._frontend.warn import warn
 from offramp._ir.graph import Node
 from offramp._ir.values import Value
 from offramp._lowering.claims import Policy
-from offramp._lowering.exclusions import Exclusions
+from offramp._lowering.exclusions import Exclusions, inherit_modules
 from offramp._lowering.job import Job
 from offramp._lowering.recording import Target
 from offramp._plugin import discovery
@@ -168,6 +168,7 @@ def prepare(
         )
     # The user may call the model before its plan is lowered.
     imported.state = {n: Value(v.dtype, v.shape, v.data.copy()) for n, v in imported.state.items()}
+    inherit_modules(imported.graph)
     if isinstance(excluded, Exclusions):
         excluded.warn_of_unused(imported.graph)
     adopt_pt2e(imported.graph)

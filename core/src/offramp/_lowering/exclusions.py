@@ -1,5 +1,6 @@
 """The user's `exclude_ops` and `exclude_modules`."""
 
+import dataclasses
 import fnmatch
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,6 +31,15 @@ def _nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from _nodes(body)
+
+
+def inherit_modules(graph: Graph) -> None:
+    """Export names no module inside control flow. Those nodes get the one that holds it."""
+    for outer in _nodes(graph):
+        for node in (node for body in outer.bodies for node in body.nodes):
+            if not node.origin.module:
+                module, classes = outer.origin.module, outer.origin.classes + node.origin.classes
+                node.origin = dataclasses.replace(node.origin, module=module, classes=classes)
 
 
 class Exclusions:
