@@ -6,6 +6,7 @@ No photograph or paragraph is in both. The speech is `text.txt`, read by the pro
 import io
 import re
 import subprocess
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ import skimage.data
 import sklearn.datasets
 import transformers
 from PIL import Image
-from scipy.io import wavfile
 from scipy.signal import resample_poly
 
 Inputs = tuple[np.ndarray, ...]
@@ -74,9 +74,10 @@ def _speech(paragraphs: list[str], voice: str) -> list[Inputs]:
 
     def spoken(text: str) -> Inputs:
         command = ["espeak-ng", "--stdout", "-v", voice]
-        wave = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-        rate, sound = wavfile.read(io.BytesIO(wave))
-        sound = resample_poly(sound / 2**15, 16000, rate)
+        file = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+        with wave.open(io.BytesIO(file)) as reader:
+            sound = np.frombuffer(reader.readframes(reader.getnframes()), np.int16)
+            sound = resample_poly(sound / 2**15, 16000, reader.getframerate())
         return (features(sound, sampling_rate=16000, return_tensors="np").input_features,)
 
     return [spoken(" ".join(paragraphs[at : at + 2])) for at in range(0, len(paragraphs), 2)]

@@ -25,7 +25,8 @@ def _switched_off(*shape: int) -> Tensor:
 
 
 def conv() -> Samples:
-    for options in [{}, {"stride": (2, 1), "padding": (1, 2)}, {"dilation": (1, 2), "padding": 1}]:
+    for stride, padding, dilation in [(1, 0, 1), ((2, 1), (1, 2), 1), (1, 1, (1, 2))]:
+        options: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
         yield call(F.conv2d, x(*_PICTURE) + 1, weight(3, 4, 3, 2), weight(3), **options)
         yield call(F.conv2d, x(*_PICTURE) + 1, weight(4, 1, 3, 3), None, groups=4, **options)
     yield call(F.conv2d, x(*_PICTURE), weight(6, 2, 2, 3), weight(6), groups=2)
