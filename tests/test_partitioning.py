@@ -202,6 +202,7 @@ def test_an_exclusion_that_matches_nothing_warns(options):
         ),
         ({"backends": ["xnpack"]}, "installed ones are .*xnnpack"),
         ({"backends": ["toy", "toy"]}, "listed twice"),
+        ({"backends": ["torch", "toy"]}, "always come last"),
         ({"backends": [3]}, "takes names"),
         ({"exclude_ops": [torch.relu]}, "exclude_ops takes names"),
         ({"exclude_modules": [nn.ReLU()]}, "exclude_modules takes paths"),

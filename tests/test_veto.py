@@ -69,6 +69,17 @@ def test_rounding_that_builds_up_is_reported_and_not_vetoed():
     assert owners(program) == ["toy"] and "rounding that builds up" in notes(program)
 
 
+def test_a_long_run_whose_result_is_useless_is_vetoed():
+    def cancelled(x):
+        y = x
+        for _ in range(8):
+            y = y * 1.0001
+        return y + x * -1.0007
+
+    program, _, _ = lowered(cancelled, drift=2e-4)
+    assert len(vetoed(program)) > 4 and "xnnpack" in owners(program)
+
+
 def test_the_plan_names_the_node_that_leaves_the_engines_range():
     program, _, _ = lowered(lambda x: (x * 1e6).tanh(), largest=65504.0)
     assert "at node mul" in notes(program) and "at most 65504" in notes(program)

@@ -210,7 +210,7 @@ def _native_backends() -> list[str]:
 def _targets(backends: Backends) -> list[Target]:
     """The user's backends in order, and then `host`."""
     if backends is None:
-        backends = _native_backends()
+        backends = [name for name in _native_backends() if name not in (HOST, TORCH)]
     chosen: dict[str, Target] = {}
     for item in backends if isinstance(backends, list | tuple) else [backends]:
         configured = discovery.backend(item) if isinstance(item, str) else item
@@ -220,6 +220,11 @@ def _targets(backends: Backends) -> list[Target]:
             )
         if configured.name in chosen:
             raise OfframpError(f"backend {configured.name!r} is listed twice; keep one")
+        if configured.name not in (HOST, TORCH) and chosen.keys() & {HOST, TORCH}:
+            raise OfframpError(
+                f"host and torch always come last, so list {configured.name!r} before them; "
+                "exclude_ops and exclude_modules send nodes to PyTorch"
+            )
         chosen[configured.name] = Target(discovery.plugin(configured.name), configured.options)
     vendors = [target for name, target in chosen.items() if name not in (HOST, TORCH)]
     return [*vendors, Target(discovery.plugin(HOST), discovery.backend(HOST).options)]

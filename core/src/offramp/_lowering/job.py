@@ -1,6 +1,7 @@
 """One model on its way to a program: partitioned at once, and lowered on request."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -110,6 +111,7 @@ class _Build:
             self.vetoes |= examiner.culprits(error)
             notes.append(
                 "no node is wrong on PyTorch's inputs to it: this is rounding that builds up"
+                + ", and it changes an integer or bool result" * math.isinf(error)
             )
         for claim in part.claims:
             if excess := examiner.beyond_range(claim):

@@ -25,6 +25,8 @@ from offramp._runtime.steps import open_step, settings_for
 # An error this many tolerances large, in this few nodes, is a fault and not rounding.
 _GROSS = 20
 _FEW = 4
+# An error as large as the result itself is a fault however many nodes it takes.
+_USELESS = 1.0
 # Floats beyond this only ever mean "masked", and an engine of less range may saturate them.
 _MASKED = 1e30
 
@@ -164,11 +166,11 @@ class Examiner:
             return found
         # Each half is right alone. Some engines go wrong only on a certain run of neighbours.
         span = self._shrunk(span, lambda trial: self._trial(trial)[0] > _GROSS * self.tolerance)
-        reason = self._trial(span)[1]
+        error, reason = self._trial(span)
         claims = self.part.claims[span.start : span.stop]
         # Rounding alone can flip an integer or a bool, such as an argmax, that is computed later.
         exact = all(is_float(value.dtype) for claim in claims for value in claim.results)
-        if reason.startswith("verify") and (len(span) > _FEW or not exact):
+        if reason.startswith("verify") and ((len(span) > _FEW and error < _USELESS) or not exact):
             return {}
         return _blamed(claims, self._out_of_range(span) or reason)
 
