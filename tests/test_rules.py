@@ -189,6 +189,7 @@ CALLS = {
         F.soft_margin_loss(x * 9, x.flip(0).sign(), reduction=how)
         for how in ("none", "mean", "sum")
     ],
+    "reduction.vector_norm": lambda x, n: [torch.linalg.vector_norm(x, p, -1) for p in (6, -1.5)],
     "reduction.logsumexp": lambda x, n: (x.relu().log().logsumexp(0), n.logsumexp((0, 1))),
     "reduction.softmax": lambda x, n: (x.softmax(1), x.softmax(-1), (x * 99).log_softmax(2)),
     "reduction.promote_softmax": lambda x, n: n.softmax(0, torch.float32),

@@ -104,6 +104,11 @@ def test_a_nan_fill_is_refused():
     assert_refused(lambda x, keep: x.where(keep, torch.nan), x, keep, backend="qnn", reason="NaN")
 
 
+def test_trilinear_resizing():
+    for size in (3, 6):
+        lowers(partial(F.interpolate, size=(size,) * 3, mode="trilinear"), randn(2, 3, 4, 4, 4))
+
+
 def test_products():
     linear = nn.Linear(6, 3).requires_grad_(False)
 

@@ -46,7 +46,7 @@ class Plan:
         """Serialize and compile the partitions. The program takes its own copy of the weights.
 
         Args:
-            threads: For the engines' thread pools. None means one per core.
+            threads: For the engines' thread pools. None means one per usable CPU, up to 8.
             simulate: Let calls run on a backend's simulator or emulator where its engine is absent.
             verify: Compare each partition with PyTorch on the example inputs, and move nodes that
                 are wrong to the next backend. None leaves it to each backend.

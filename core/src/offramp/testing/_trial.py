@@ -17,6 +17,7 @@ from offramp._frontend.export import export
 from offramp._lowering.reference import reference_values
 from offramp._lowering.veto import Examiner
 from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend, plugin
+from offramp._quantize.nodes import QUANTIZE
 from offramp._report.plan import Plan
 from offramp.testing._judge import Precision, Verdict, is_identity, judge
 from offramp.testing._results import Outcome
@@ -85,8 +86,16 @@ class Trial:
                 judge(sample, actual[i], self.expected[i], declared if i in theirs else exact)
                 for i, sample in enumerate(self.samples)
             ]
-            if len(verdicts) == 1 and verdicts[0].fault and _only_rounds(original, backend):
-                verdicts = [Verdict(leniency="rounded before a steep step")]
+            steep = {
+                self._place(node.module)[0]
+                for partition in plan.partitions
+                for node in partition.nodes
+                if partition.backend == TORCH or node.op == QUANTIZE
+            }
+            suspects = [i for i in steep & theirs if verdicts[i].fault]
+            if suspects and _only_rounds(original, backend):
+                for i in suspects:
+                    verdicts[i] = Verdict(leniency="rounded before a steep step")
             if not used:
                 self._without_vendor = verdicts
         placements = self._placements(plan, backend.name)
@@ -157,18 +166,11 @@ class Trial:
 
 
 def _only_rounds(plan: Plan, backend: ConfiguredBackend) -> bool:
-    """Whether a half-precision backend is right on PyTorch's inputs, where a steep step follows.
-
-    That step is a rounding to integers, or an op that PyTorch itself runs on the backend's results.
-    """
+    """Whether the backend has half precision, and is right on PyTorch's own inputs to it."""
     job, tolerance = plan._job, precision_of(backend).tolerance
     if job is None or job.model.examples is None or tolerance < torch.finfo(torch.float16).eps:
         return False
-    parts = list(job.region.partitions())
-    ours = [part for part in parts if part.backend == backend.name]
-    quantizes = any(value.quantization for part in ours for value in part.outputs)
-    if not ours or not (quantizes or parts[-1].backend == TORCH):
-        return False
+    ours = [part for part in job.region.partitions() if part.backend == backend.name]
     reference = reference_values(job.region, job.model.examples, job.model.sizes)
     target = job.targets[backend.name]
     examiners = (Examiner(part, target, reference, job.model.sizes) for part in ours)

@@ -87,6 +87,17 @@ def soft_margin_loss(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     return (losses, losses.mean(), losses.sum())[args["reduction"]]
 
 
+@rewrites("linalg_vector_norm.default")
+def vector_norm(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    """Divides by the entry that dominates, since high powers overflow a half-precision engine."""
+    x, order = args["self"], args["ord"]
+    if order in (0, 1, 2) or math.isinf(order) or {x.dtype, out.dtype} != {torch.float32}:
+        return None
+    sizes, axes, limits = x.abs(), _axes(x, args["dim"]), torch.finfo(x.dtype)
+    unit = (sizes.amax if order > 0 else sizes.amin)(axes, True).clamp(limits.tiny, limits.max)
+    return (((sizes / unit) ** order).sum(axes, True) ** (1 / order) * unit).reshape(out.shape)
+
+
 @rewrites("logsumexp.default")
 def logsumexp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     if out.is_complex():

@@ -20,6 +20,9 @@ def linear(node: ops.Linear, graph: Builder) -> None:
         product = graph.emit("MatMul", operands[:2], shape, transpose_in1=True)
         if node.bias:
             product = emit.elementwise(graph, "Add", product, node.bias)
+    if node.output.rank > emit.SAFE_RANK:
+        # Straight to a rank-5 result, the product gives garbage or crashes the library.
+        product = emit.unfused(graph, graph.reshape(product, node.output.shape))
     emit.copy(graph, product, node.output)
 
 

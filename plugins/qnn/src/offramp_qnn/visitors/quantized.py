@@ -10,7 +10,8 @@ from offramp_qnn.visitors.emit import dims, record
 
 _ACTIVATIONS = ("int8", "uint8", "uint16")
 _ARITHMETIC = {"add": "Add", "sub": "Subtract", "mul": "Multiply"}
-_FUNCTIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "hardswish": "HardSwish", "gelu": "Gelu"}
+# The integer Tanh and HardSwish are several steps off, so those run in fp16.
+_FUNCTIONS = {"sigmoid": "Sigmoid", "gelu": "Gelu"}
 
 
 def _encoding(graph: Builder, value: Value) -> Quantization:
@@ -42,13 +43,19 @@ def _bias(graph: Builder, node: ops.Conv | ops.Linear) -> Value:
     return graph.integer_bias(node.bias, node.input, weight)
 
 
+def _at_scale_of(graph: Builder, x: Value, other: Value) -> Value:
+    have, want = _encoding(graph, x), _encoding(graph, other)
+    if (have.scale.item(), have.zero_point.item()) == (want.scale.item(), want.zero_point.item()):
+        return x
+    return record(graph, "Convert", [x], (), emit.like(graph, other, dims(x)))
+
+
 def _write(
     graph: Builder, result: Value, output: Value, low: float = -math.inf, high: float = math.inf
 ) -> None:
     """Bring `result` to the output's scale, limits and shape, clamped to `low` and `high`."""
-    have, want, full = _encoding(graph, result), _encoding(graph, output), np.iinfo(output.dtype)
-    if (have.scale.item(), have.zero_point.item()) != (want.scale.item(), want.zero_point.item()):
-        result = record(graph, "Convert", [result], (), emit.like(graph, output, dims(result)))
+    want, full = _encoding(graph, output), np.iinfo(output.dtype)
+    result = _at_scale_of(graph, result, output)
     # The compiler drops a ReluMinMax that follows a kernel with the same scale.
     for name, real, unlimited in (("Maximum", low, full.min), ("Minimum", high, full.max)):
         limit = want.quantize(np.full(want.scale.shape, real), output.dtype).item()
@@ -133,7 +140,10 @@ def mean(node: ops.Reduce, graph: Builder) -> None:
 
 @register_node_visitor(quantized=True)
 def concat(node: ops.Concat, graph: Builder) -> None:
-    _compute(graph, "Concat", list(node.inputs), node.output, axis=node.axis)
+    _require_activations(graph, *node.inputs, node.output)
+    # The native op copies integers, whatever their scales.
+    inputs = [_at_scale_of(graph, value, node.output) for value in node.inputs]
+    _compute(graph, "Concat", inputs, node.output, axis=node.axis)
 
 
 @register_node_visitor(channels_last=True, quantized=True)

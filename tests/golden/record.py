@@ -1,0 +1,54 @@
+"""Records a golden file for each backend that has none in this format version.
+
+    python tests/golden/record.py
+
+Released files must open in every later release, so a recorded one is never replaced.
+"""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import offramp
+from offramp._format import container, program
+
+
+class Model(nn.Module):
+    """A look-up on `host`, layers on the backend, an op in PyTorch, state and a nested result."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.embed, self.fc = nn.Conv2d(2, 4, 3), nn.Embedding(5, 4), nn.Linear(4, 3)
+        self.register_buffer("total", torch.ones(1, 3))
+
+    def forward(self, image, token):
+        features = nn.functional.avg_pool2d(self.conv(image).relu(), 2).mean((2, 3))
+        scores = self.fc(features + self.embed(token % 5)).softmax(-1)
+        return {"scores": scores, "gamma": self.total.add_(scores).lgamma()}
+
+
+def record(backend, quantize=None):
+    stem = Path(__file__).with_name(
+        f"v{program.VERSION}-{backend}{f'-{quantize}' if quantize else ''}"
+    )
+    if stem.with_suffix(".offramp").exists():
+        return
+    torch.manual_seed(0)
+    model, args = Model().eval(), (torch.randn(1, 2, 6, 6), torch.tensor([7]))
+    options = {"quantize": quantize, "calibration": [args]} if quantize else {}
+    executable = offramp.lower(model, args, backends=[backend], **options)._executable
+    # What a vendor's compiler made is not ours to commit. Its plugin compiles the payload again.
+    steps = tuple(dataclasses.replace(step, compiled=None) for step in executable.main.steps)
+    main = dataclasses.replace(executable.main, steps=steps)
+    container.write(dataclasses.replace(executable, main=main), stem.with_suffix(".offramp"))
+    with torch.no_grad():
+        np.savez(stem, image=args[0], token=args[1], **model(*args))
+
+
+if __name__ == "__main__":
+    for name in ("xnnpack", "qnn", "mps", "enn"):
+        record(name)
+    record("xnnpack", "int8")
