@@ -109,6 +109,22 @@ def test_trilinear_resizing():
         lowers(partial(F.interpolate, size=(size,) * 3, mode="trilinear"), randn(2, 3, 4, 4, 4))
 
 
+@pytest.mark.parametrize("shape", [(3, 2, 1, 5), (3, 2, 5, 1), (2, 3, 1, 2)])
+def test_scaling_each_image_of_a_batch_by_channel(shape):
+    conv = nn.Conv2d(shape[1], shape[1], 1).requires_grad_(False)
+
+    def forward(x):
+        y = conv(x).abs() + 1
+        return y * y.amax((2, 3), keepdim=True)
+
+    lowers(forward, randn(shape) * 4)
+
+
+def test_norms_over_a_single_large_element():
+    x = torch.tensor([[396.5], [-3.0]])
+    lowers(lambda x: (F.rms_norm(x, (1,)), F.layer_norm(x, (1,)) + 1), x)
+
+
 def test_products():
     linear = nn.Linear(6, 3).requires_grad_(False)
 

@@ -84,6 +84,10 @@ def pointwise(
     if output is None:
         is_test = type == "ElementWiseLess"
         output = graph.value(shape, "bool") if is_test else like(graph, inputs[-1], shape)
+    if type == "ElementWiseMultiply" and len(shape) == 4 and shape[0] > 1 and shape[1] == 1:
+        # A batch of one-row images, times a vector of channels for each, can mix the images up.
+        vector = shape[0], 1, 1, shape[3]
+        inputs = [expand(graph, x, shape) if dims(x) == vector else x for x in inputs]
     if len(shape) <= SAFE_RANK:
         graph.add(type, inputs, [output], **params)
         return output

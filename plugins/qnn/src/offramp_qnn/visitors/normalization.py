@@ -47,7 +47,12 @@ def _normalize(
     """Normalize over the axes from `first_axis` on."""
     require_float(graph, x)
     size = math.prod(dims(x)[first_axis:])
-    graph.require(size > 1, "QNN's norms are wrong over a single element")
+    if size == 1:
+        # The native norms are wrong over a single element, and two copies of it have its norm.
+        pairs = emit.expand(graph, graph.reshape(x, (x.numel, 1)), (int(x.numel), 2))
+        pairs = _normalize(graph, type, pairs, 1, eps)
+        one = graph.emit("ReduceMax", [pairs], (x.numel, 1), axes=(1,), keep_dims=True)
+        return _affine(graph, graph.reshape(one, x.shape), weight, bias)
     rows = graph.reshape(x, (*x.shape[:first_axis], size))
     if rows.rank > emit.SAFE_RANK:
         rows = graph.reshape(rows, (rows.numel // size, size))
