@@ -9,7 +9,7 @@ from torch._higher_order_ops import scan, while_loop
 import offramp
 from behaviour import assert_behaves
 from cases import net
-from support import owners
+from support import as_module, assert_close, owners
 
 
 def test_a_cond_in_a_loop_is_delegated():
@@ -127,3 +127,9 @@ def test_a_checked_size_that_turns_out_otherwise():
     program = assert_behaves(function, tensor([1.0, -1, 2]))
     with pytest.raises(offramp.OfframpError, match=r"assertion|torch\._check"):
         program(torch.ones(3))
+
+
+def test_unique_along_the_last_axis():
+    x = torch.tensor([[1.0, 1.0, 2.0], [3.0, 3.0, 4.0]])
+    module = as_module(lambda x: torch.unique_consecutive(x, dim=-1))
+    assert_close(offramp.lower(module, (x,), backends=["xnnpack"])(x), module(x))

@@ -76,7 +76,7 @@ def main() -> None:
     """Split an exported PyTorch model between a vendor's engine and PyTorch, and run it.
 
     \b
-      offramp lower model.pt2 -o model.offramp --backend xnnpack
+      offramp lower model.pt2 -o model.offramp --backend NAME
       offramp explain model.offramp
       offramp run model.offramp input.npy -o output.npy
     """

@@ -56,7 +56,7 @@ def check(
 
     \b
       offramp check model.pt2 model.offramp image.npy
-      offramp check model.pt2 -b qnn -b xnnpack --simulate
+      offramp check model.pt2 -b FIRST -b SECOND --simulate
     """
     sources = [source_of(text) for text in files]
     if reproducer:

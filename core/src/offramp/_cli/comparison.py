@@ -26,7 +26,7 @@ def compare_backends(
     installed = [name for name in discovery.names() if name not in (HOST, TORCH)]
     chosen: Sequence[str | ConfiguredBackend] = backends or installed
     if not chosen:
-        raise OfframpError("no backend is installed; install a plugin, such as plugins/xnnpack")
+        raise OfframpError("no backend is installed; install a plugin from plugins/")
     rows = []
     for backend in chosen:
         name = backend if isinstance(backend, str) else backend.name

@@ -41,7 +41,7 @@ def explain(
 
     \b
       offramp explain model.offramp --html report.html
-      offramp explain model.pt2 -b qnn -b xnnpack
+      offramp explain model.pt2 -b FIRST -b SECOND
       offramp explain model.pt2 --compare
     """
     if html and compare:

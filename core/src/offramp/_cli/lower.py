@@ -42,7 +42,7 @@ def lower(
     \b
       offramp lower model.pt2
       offramp lower model.pt2 -o model.pte
-      offramp lower model.pt2 -o phone.offramp -b qnn:soc=SM8650 -b xnnpack
+      offramp lower model.pt2 -o phone.offramp -b FIRST:option=value -b SECOND
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
     output = output or model.with_suffix(".offramp")

@@ -42,6 +42,7 @@ _FILLS = {
 }
 _FILLS_WITH = _names("full_like new_full scalar_tensor fill")
 _PURE_NAMESPACES = ("aten", "prims", "quantized_decomposed", "torchao")
+_UNIQUES = _names("unique_consecutive unique_dim")
 CHECKS = _names("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
 
 
@@ -116,6 +117,9 @@ def make_node(
             return first
         op, args = _plainest(op, args, first, output)
         args = bind(op, (), args)
+    elif op._schema.name in _UNIQUES and args.get("dim") == -1 and outputs[0] is not None:
+        # PyTorch's fake kernel repeats the input's shape behind the new size.
+        outputs[0].shape = outputs[0].shape[: args["self"].rank]
     return Node(
         str(op),
         args,
