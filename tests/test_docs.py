@@ -64,5 +64,6 @@ def test_examples_run(page, tmp_path):
 def test_links_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
     for page in pages:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
+        prose = BLOCK.sub("", page.read_text())
+        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -20,11 +20,6 @@ from toy import toy_installed  # noqa: F401
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def residual_net():
     def forward(m, x):
         y = m.pool(m.stem(x).relu())

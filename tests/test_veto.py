@@ -70,14 +70,9 @@ def test_rounding_that_builds_up_is_reported_and_not_vetoed():
 
 
 def test_a_long_run_whose_result_is_useless_is_vetoed():
-    def cancelled(x):
-        y = x
-        for _ in range(8):
-            y = y * 1.0001
-        return y + x * -1.0007
-
-    program, _, _ = lowered(cancelled, drift=2e-4)
-    assert len(vetoed(program)) > 4 and "xnnpack" in owners(program)
+    program, actual, expected = lowered(longest=5)
+    assert len(vetoed(program)) == 6 and owners(program) == ["xnnpack"]
+    assert_close(actual, expected)
 
 
 def test_the_plan_names_the_node_that_leaves_the_engines_range():

@@ -34,6 +34,7 @@ KERNELS = {
 class Options:
     wrong: str = ""  # This op computes nonsense.
     wrong_after: str = ""  # But only straight after this one.
+    longest: int = 0  # Every op after this many computes nonsense.
     rejected: str = ""  # The compiler fails on this op.
     invalid: str = ""  # The validator refuses this op.
     bug: str = ""  # The visitor for Unary raises, forgets its result or reads what nothing wrote.
@@ -75,10 +76,12 @@ class Runtime(RuntimeAdapter):
     def run(self, inputs, sizes):
         graph, options = self.delegate.graph(), self.delegate.options
         known, before = dict(zip(graph.inputs, inputs, strict=True)), ""
-        for op in graph.ops:
+        for position, op in enumerate(graph.ops):
             result = KERNELS[op.type](*(v.data if v.is_constant else known[v] for v in op.inputs))
             if op.type == options.wrong and options.wrong_after in ("", before):
                 result = result + 1
+            if 0 < options.longest <= position:
+                result = result + 100
             known[op.outputs[0]] = np.asarray(result * (1 + options.drift), np.float32)
             before = op.type
         return [known[value] for value in graph.outputs]
@@ -115,3 +118,5 @@ def offramp_compile(delegate):
 def toy_installed(monkeypatch):
     entries = [*discovery._entry_points(), EntryPoint("toy", __name__, discovery.BACKENDS)]
     monkeypatch.setattr(discovery, "_entry_points", lambda: entries)
+    yield
+    discovery.plugin.cache_clear()

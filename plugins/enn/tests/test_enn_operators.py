@@ -14,11 +14,6 @@ from cases import net, trained
 INF = float("inf")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def lowers(function, *args, **options):
     return support.assert_lowers(function, *args, backend="enn", **options)
 

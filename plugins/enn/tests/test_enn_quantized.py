@@ -14,11 +14,6 @@ from quantizing import assert_quantizes, ran_in_float
 DECOMPOSED = torch.ops.quantized_decomposed
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def rounded(x, scale=0.031, zero_point=3, low=-128, high=127, dtype=torch.int8):
     """What a PT2E quantizer leaves around an operator."""
     how = scale, zero_point, low, high, dtype

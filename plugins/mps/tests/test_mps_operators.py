@@ -15,11 +15,6 @@ assert_refused = functools.partial(support.assert_refused, backend="mps")
 NAN, INF = math.nan, math.inf
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_functions_of_one_element():
     names = """abs neg sign reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos
         tan asin acos atan sinh cosh tanh asinh acosh atanh erf floor ceil trunc round sigmoid

@@ -11,11 +11,6 @@ from quantizing import assert_quantizes
 QUANTIZED = torch.ops.quantized_decomposed
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize(("scheme", "within"), [("int8", 0.02), ("int4", 0.15)])
 def test_layers(scheme, within, fp16):

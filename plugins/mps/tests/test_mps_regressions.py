@@ -3,17 +3,13 @@
 import functools
 
 import pytest
-import support
 import torch
 import torch.nn.functional as F
 from torch import nn, randn, tensor
 
+import support
+
 assert_lowers = functools.partial(support.assert_lowers, backend="mps")
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def test_transposed_and_3d_convolutions_are_not_plain_ones():

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 
 import pytest
-import support
 import torch
 import torch.nn.functional as F
 from torch import nn, randn, tensor
 from torch.export import Dim
 
 import offramp
+import support
 from offramp.sdk import EngineError, FormatError, InputError, Serializer, Value
 from offramp_mps import frameworks, simulator
 
@@ -34,11 +34,6 @@ def lower(model, *args, backend="mps", **options):
     program = offramp.lower(module.eval(), args, backends=[backend], simulate=True, **options)
     assert [partition.backend for partition in program.plan.partitions] == ["mps"]
     return program
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -13,11 +13,6 @@ lowers = partial(assert_lowers, backend="qnn", verify=False)
 LOWEST = torch.finfo(torch.float32).min
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def each(*functions):
     return lambda *args: [function(*args) for function in functions]
 

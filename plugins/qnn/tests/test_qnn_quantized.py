@@ -8,11 +8,6 @@ from quantizing import assert_quantizes
 SCHEMES = ["int8", "int16"]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class Residual(nn.Sequential):
     def forward(self, x):
         return F.relu(x + super().forward(x))
