@@ -131,5 +131,5 @@ def test_a_checked_size_that_turns_out_otherwise():
 
 def test_unique_along_the_last_axis():
     x = torch.tensor([[1.0, 1.0, 2.0], [3.0, 3.0, 4.0]])
-    module = as_module(lambda x: torch.unique_consecutive(x, dim=-1))
+    module = as_module(lambda x: torch.unique_consecutive(x, return_counts=True, dim=-1))
     assert_close(offramp.lower(module, (x,), backends=["xnnpack"])(x), module(x))

@@ -117,9 +117,12 @@ def make_node(
             return first
         op, args = _plainest(op, args, first, output)
         args = bind(op, (), args)
-    elif op._schema.name in _UNIQUES and args.get("dim") == -1 and outputs[0] is not None:
+    elif op._schema.name in _UNIQUES and args.get("dim") == -1:
         # PyTorch's fake kernel repeats the input's shape behind the new size.
-        outputs[0].shape = outputs[0].shape[: args["self"].rank]
+        values, _, counts = outputs
+        if values and counts:
+            values.shape = values.shape[: args["self"].rank]
+            counts.shape = values.shape[-1:]
     return Node(
         str(op),
         args,

@@ -107,12 +107,21 @@ def _operator_function(op: Any) -> Callable[[Arguments], Any]:
             if args.get(statistic) is not None:
                 args[statistic] = args[statistic].clone()
         if "unsafe" in args and not is_custom(op):
-            args["unsafe"] = False
+            args["unsafe"] = args["unsafe"] and _segments_fit(args)
         if checks_first:
             call(_map_tensors(lambda tensor: tensor.to("meta"), args))
         return call(args)
 
     return guarded
+
+
+def _segments_fit(args: Arguments) -> bool:
+    """Whether `segment_reduce` stays inside its data, which it does not check if `unsafe`."""
+    lengths = args.get("lengths")
+    if lengths is None or "data" not in args or args.get("offsets") is not None:
+        return False
+    size = args["data"].shape[args["axis"]]
+    return bool(((lengths >= 0) & (lengths <= size)).all() and (lengths.sum(-1) <= size).all())
 
 
 def _layout_for(op: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
