@@ -242,6 +242,7 @@ def test_check_takes_a_program_or_lowers_and_takes_inputs_or_examples():
     np.save("two", np.float32([1, 2]))
     assert json.loads(cli("check", "nested.pt2", *["two.npy"] * 3, "--json").stdout)["ok"]
     assert "simulator" in cli("check", "model.pt2", "-b", "enn", "--simulate").stdout
+    torch.manual_seed(1)
     save(Net(), "other", torch.ones(3, 4))
     assert "another model" in cli("check", "model.pt2", "other.offramp", code=1).stdout
 
