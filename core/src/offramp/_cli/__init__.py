@@ -10,7 +10,7 @@ import click
 
 from offramp._errors import OfframpError
 
-COMMANDS = ["backends", "lower", "run", "explain", "check", "bench", "conform"]
+COMMANDS = ["backends", "lower", "run", "explain", "check", "bench", "conform", "new-backend"]
 # The library's errors give the way out in Python's terms.
 _FLAGS = {
     "simulate=True": "--simulate",
@@ -31,9 +31,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
-        )
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
