@@ -25,9 +25,12 @@ pytestmark = [
 def every_operator():
     """Keeps to the arguments that ExecuTorch gets right."""
 
-    def forward(m, x, y, a, b, ids):
+    def forward(m, x, y, z, a, b, ids):
         return (
             *(layer(x) for layer in m.layers),
+            # ExecuTorch tells this input from the weight by its number of readers. With any other
+            # reader it takes one of the two at random.
+            m.rms_norm(z),
             *(x + y, x - y, x * y, x / y, x.maximum(y), x.minimum(y), x**y),
             *(x.sigmoid(), x.tanh(), x.sqrt(), x.rsqrt(), x.log(), x.sin(), x.cos()),
             *(x.softmax(1), x.log_softmax(2), x.mean((1, 3), True), x.sum(2), x.clamp(-1.0, 0.5)),
@@ -54,21 +57,20 @@ def every_operator():
             nn.AvgPool2d(2),
             nn.MaxPool2d((3, 2), (2, 1), (1, 0), (1, 2)),
             *(nn.Linear(6, 3), nn.GELU(), nn.Hardswish(), nn.Hardsigmoid(), nn.PixelShuffle(2)),
-            nn.RMSNorm(6, 0.25),
             *(nn.PReLU(4), trained(nn.BatchNorm2d(4)), nn.LayerNorm(6, 0.5), nn.GroupNorm(2, 4)),
         ]
     )
     module = net(
         forward,
         layers=layers,
+        rms_norm=nn.RMSNorm(6, 0.25),
         embed=nn.Embedding(5, 3),
         extra=randn(1, 1, 5, 6),
     )
     for parameter in module.parameters():
         nn.init.normal_(parameter)
     args = (
-        randn(1, 4, 5, 6),
-        randn(1, 4, 5, 6),
+        *(randn(1, 4, 5, 6) for _ in "xyz"),
         randn(2, 3, 4),
         randn(2, 4, 5),
         torch.tensor([[1, 4]]),
