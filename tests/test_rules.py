@@ -102,16 +102,16 @@ CALLS = {
         pools(F.max_pool2d, x - 9),
         pools(F.max_pool1d, x[0], return_indices=True),
     ),
-    "images.adaptive_average_pool": lambda x, n: [
+    "resampling.adaptive_average_pool": lambda x, n: [
         F.adaptive_avg_pool2d(x, size) for size in (1, (5, 3), (3, 4), (33, 2))
     ],
-    "images.resize": lambda x, n: (
+    "resampling.resize": lambda x, n: (
         *(F.interpolate(x, size) for size in ((10, 18), (7, 4))),
         *(F.interpolate(x, (7, 4), mode="bilinear", align_corners=c) for c in (False, True)),
         F.interpolate(x[0], 9, mode="linear"),
         F.interpolate(x.relu().log(), (8, 5)),
     ),
-    "images.resample": lambda x, n: [
+    "resampling.resample": lambda x, n: [
         F.interpolate(x, scale_factor=scale, mode=mode)
         for scale in (1.7, (1.1, 0.7))
         for mode in ("nearest", "bilinear", "bicubic", "nearest-exact")
@@ -160,7 +160,10 @@ CALLS = {
     "movement.repeat": lambda x, n: n.repeat(2, 1, 3),
     "movement.unfold": lambda x, n: x.unfold(-2, 2, 2),
     "movement.diagonal": lambda x, n: (x.diagonal(1, 3, 1), n.diagonal(-2)),
-    "indexing.gather_runs": lambda x, n: x[:, tensor([[1, 2], [-1, 0]])],
+    "indexing.gather_runs": lambda x, n: (
+        x[:, tensor([[1, 2], [-1, 0]])],
+        x.flatten(1)[:, torch.arange(171) * 7 // 10],
+    ),
     "indexing.slice_scatter": lambda x, n: x.slice_scatter(-x[:, :2], 1, -3, -1),
     "indexing.select_scatter": lambda x, n: x.select_scatter(x[..., 0], -1, -2),
     "indexing.masked_put": lambda x, n: (

@@ -9,6 +9,7 @@ from offramp._frontend.rules import (  # noqa: F401
     movement,
     recurrent,
     reduction,
+    resampling,
 )
 from offramp._frontend.rules.table import OP_RULES, VIEW_RULES
 

@@ -1,7 +1,6 @@
-"""Rules for convolution, pooling and resizing: other ranks, explicit padding and odd divisors."""
+"""Rules for convolution and pooling: other ranks, explicit padding and odd divisors."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,16 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offramp._frontend.readers import layers as readers
-from offramp._frontend.readers.table import name_of
-from offramp._frontend.rules.movement import MOST_PIECES, join
+from offramp._frontend.rules.movement import MOST_PIECES
 from offramp._frontend.rules.table import expands, is_fixed, piece, rewrites
 from offramp._frontend.tracer import for_real
 from offramp._ir.graph import Node
 from offramp._ir.views import layers as views
 from offramp._runtime.operators import find_op
-
-# The largest resampling matrix, in elements.
-_MOST_MATRIX = 1 << 22
 
 
 def _layer(name: str, x: Tensor) -> Any:
@@ -115,90 +110,6 @@ def max_pool(node: Any) -> Any:
         return None
     padded = _padded(x, _window_padding(node), -math.inf)
     return _layer("max_pool{}d", x)(padded, node.kernel, node.stride, 0, node.dilation)
-
-
-def _along_each_axis(x: Tensor, out: Tensor, resample: Callable[[Tensor, int], Tensor]) -> Any:
-    """Applies a separable resampling as one matrix per axis, found by resampling the identity.
-
-    A matrix that only picks elements becomes a look-up, which spreads no infinity or NaN.
-    """
-    if not x.is_floating_point():
-        return None
-    for axis in range(2, x.dim()):
-        size, resized = x.shape[axis], out.shape[axis]
-        if not is_fixed(size, resized) or size * resized > _MOST_MATRIX:
-            return None
-        with for_real():
-            shape = [size if other == axis else 1 for other in range(2, x.dim())]
-            identity = torch.eye(size, dtype=x.dtype).reshape(1, size, *shape)
-            matrix = resample(identity, axis).reshape(size, resized)
-            picks = matrix.argmax(0)
-            only_picks = bool((matrix.count_nonzero(0) == 1).all() & (matrix.amax(0) == 1).all())
-            unchanged = only_picks and torch.equal(picks, torch.arange(size))
-        if not only_picks:
-            x = (x.transpose(axis, -1) @ matrix).transpose(axis, -1)
-        elif not unchanged:
-            x = x.index_select(axis, picks)
-    return x
-
-
-def _one_axis(out: Tensor, axis: int) -> list[int]:
-    return [out.shape[axis] if other == axis else 1 for other in range(2, out.dim())]
-
-
-@expands(views.AdaptiveAvgPool)
-def adaptive_average_pool(node: Any) -> Any:
-    x, out = node.input, node.output
-    if is_fixed(*out.shape[2:]) and math.prod(out.shape[2:]) == 1:
-        return x.mean(list(range(2, x.dim())), keepdim=True)
-    if not is_fixed(*x.shape[2:], *out.shape[2:]):
-        return None
-    sizes = list(zip(x.shape[2:], out.shape[2:], strict=True))
-    if all(size % count == 0 for size, count in sizes) and x.dim() < 5:
-        return _layer("avg_pool{}d", x)(x, [size // count for size, count in sizes])
-    if max(out.shape[2:]) > MOST_PIECES:
-        pool = _layer("adaptive_avg_pool{}d", x)
-        return _along_each_axis(x, out, lambda eye, axis: pool(eye, _one_axis(out, axis)))
-    for axis, (size, count) in enumerate(sizes, 2):
-        if size != count:
-            spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-            x = join([piece(x, axis, *span).mean(axis, keepdim=True) for span in spans], axis)
-    return x
-
-
-@expands(views.Resize)
-def resize(node: Any) -> Any:
-    x, out = node.input, node.output
-    linear = {3: "linear", 4: "bilinear", 5: "trilinear"}[x.dim()]
-    how = {"mode": linear, "align_corners": node.align_corners} if node.mode == "linear" else {}
-    sizes = list(zip(x.shape[2:], out.shape[2:], strict=True))
-    factors = [resized // size for size, resized in sizes]
-    if not how and is_fixed(*factors) and all(resized % size == 0 for size, resized in sizes):
-        for axis, factor in enumerate(factors, 2):
-            x = x.repeat_interleave(factor, axis)
-        return x
-    if x.dim() == 3:
-        how = {**how, "mode": "bilinear"} if how else how
-        return F.interpolate(x.unsqueeze(2), (1, out.shape[2]), **how).squeeze(2)
-    return _along_each_axis(
-        x, out, lambda eye, axis: F.interpolate(eye, _one_axis(out, axis), **how)
-    )
-
-
-@rewrites(
-    *readers.RESIZES, "upsample_bicubic2d", *(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3))
-)
-def resample(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    """Other kernels, and scale factors that the sizes do not tell."""
-    name = name_of(node)
-    scales = readers.scale_factors(node)
-    corners = [args["align_corners"]] if "align_corners" in args else []
-
-    def one_axis(eye: Tensor, axis: int) -> Any:
-        only = [scale if other == axis else None for other, scale in enumerate(scales, 2)]
-        return getattr(torch.ops.aten, name).default(eye, _one_axis(out, axis), *corners, *only)
-
-    return _along_each_axis(next(iter(args.values())), out, one_axis)
 
 
 @rewrites("im2col")

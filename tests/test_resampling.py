@@ -1,0 +1,44 @@
+"""Resizes and adaptive pooling keep NaN and infinities where PyTorch has them."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import assert_lowers
+
+
+def resize(mode, size=None, scale=None, corners=None):
+    return partial(F.interpolate, size=size, scale_factor=scale, mode=mode, align_corners=corners)
+
+
+CALLS = {
+    "bicubic": ((1, 2, 20, 70), resize("bicubic", scale=2)),
+    "bicubic, same height": ((1, 2, 9, 12), resize("bicubic", (9, 5))),
+    "bicubic, corners": ((2, 1, 9, 101), resize("bicubic", (17, 157), corners=True)),
+    "bilinear, odd scale": ((1, 2, 9, 150), resize("bilinear", scale=(1.1, 0.71))),
+    "linear, odd scale": ((2, 2, 31), resize("linear", scale=1.7)),
+    "trilinear": ((1, 2, 6, 7, 8), resize("trilinear", scale=(1, 2, 2))),
+    "trilinear, corners": ((1, 1, 6, 7, 8), resize("trilinear", (11, 4, 15), corners=True)),
+    "nearest, long": ((1, 2, 3, 401), resize("nearest", (4, 713))),
+    "pool, short windows": ((1, 2, 9, 100), partial(F.adaptive_avg_pool2d, output_size=(4, 47))),
+    "pool, long windows": ((1, 2, 1000), partial(F.adaptive_avg_pool1d, output_size=33)),
+    "pool, larger": ((1, 2, 23), partial(F.adaptive_avg_pool1d, output_size=90)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_what_is_not_finite_stays_local(name):
+    shape, function = CALLS[name]
+    torch.manual_seed(0)
+    x = torch.randn(shape)
+    cells = x.view(-1)
+    cells[0], cells[len(cells) // 3], cells[-2] = math.inf, math.nan, -math.inf
+    assert function(x).isfinite().float().mean() > 0.5
+    assert_lowers(function, x)
+
+
+def test_a_long_axis_needs_no_square_matrix():
+    assert_lowers(resize("nearest-exact", 40), torch.randn(1, 1, 300_000))
