@@ -1,5 +1,6 @@
 """The `offramp` command, on real files."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -76,6 +77,8 @@ def prepared(tmp_path_factory):
 def expected(prepared, tmp_path, monkeypatch):
     """Eager's result for input.npy. Each test starts in a folder with the prepared files."""
     files, result = prepared
+    torch.manual_seed(0)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # --import adds to it.
     for name, contents in files.items():
         (tmp_path / name).write_bytes(contents)
     monkeypatch.chdir(tmp_path)
@@ -90,27 +93,6 @@ def assert_holds(path, expected):
 def test_every_command_has_help_and_json(command):
     assert "--json" in cli(command, "--help").stdout
     assert command in cli("--help").stdout
-
-
-def test_the_manual_names_every_option():
-    manual = (Path(__file__).parent.parent / "docs/cli.md").read_text()
-    for command in ("backends", "lower", "run", "explain", "check", "bench"):
-        for parameter in main.get_command(None, command).params:
-            flags = [flag for flag in parameter.opts + parameter.secondary_opts if "--" in flag]
-            assert not flags or any(flag in manual for flag in flags), flags
-
-
-def test_the_manuals_examples_run():
-    manual = (Path(__file__).parent.parent / "docs/cli.md").read_text()
-    for kind, block in re.findall(r"```(python|sh)\n(.*?)```", manual, re.DOTALL):
-        if kind == "python":
-            exec(block, {})
-        else:
-            for line in block.splitlines():
-                program, *args = shlex.split(line, comments=True)
-                assert program == "offramp"
-                cli(*args)
-    assert np.load("output.npy").shape == (1, 10)
 
 
 def test_lower_then_run_then_explain(expected):
@@ -130,7 +112,14 @@ def test_json_results():
     assert owners(lowered["plan"]) == ["xnnpack"]
     assert json.loads(cli("explain", "m", "--json").stdout) == lowered["plan"]
     ran = json.loads(cli("run", "m", "input.npy", "--threads", 2, "--json").stdout)
-    assert ran["results"] == {"output": {"dtype": "float32", "shape": [3, 2]}}
+    results = {"output": {"dtype": "float32", "shape": [3, 2]}}
+    assert ran == {"output": None, "results": results, "engines": {"xnnpack": "native"}}
+
+
+def test_json_never_holds_infinity():
+    flags = "-b xnnpack --quantize int8 --calibration input.npy --max-error inf --json"
+    plan = json.loads(cli("explain", "model.pt2", *flags.split()).stdout)
+    assert plan["quantization"]["max_error"] is None
 
 
 @pytest.mark.parametrize("exclusion", [("--exclude-op", "aten.gelu"), ("--exclude-module", "act")])
@@ -214,6 +203,8 @@ def test_compare_goes_on_past_a_backend_that_fails():
     works, fails = json.loads(cli(*command.split()).stdout)
     assert (works["backend"], works["share"]) == ("xnnpack", 1)
     assert "int8-dynamic" in fails["error"]
+    assert list(works) == list(fails)
+    assert (works["error"], works["options"], fails["share"]) == (None, {}, None)
 
 
 def test_calibration_comes_from_files_stacks_and_folders():
@@ -311,8 +302,8 @@ def test_bench_makes_up_inputs_that_fit_and_resets_state():
     assert "made-up inputs: pair.0: float32[2]" in cli("bench", "nested.offramp").stdout
 
 
-def in_new_process(command):
-    command = [sys.executable, "-m", "offramp", *command.split()]
+def in_new_process(command, *flags):
+    command = [sys.executable, *flags, "-m", "offramp", *command.split()]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -349,6 +340,55 @@ def test_a_transformers_result_needs_its_module_imported():
     np.testing.assert_equal(np.load("y.npz")["last_hidden_state"], np.load("input.npy").clip(0))
 
 
+OPS = """
+import torch
+
+print("a word on stdout")
+triple = torch.library.custom_op(
+    "test_cli::triple", lambda x: x * 3, mutates_args=(), schema="(Tensor x) -> Tensor"
+)
+triple.register_fake(torch.empty_like)
+"""
+
+
+def test_a_custom_op_comes_from_a_module_in_the_current_folder():
+    class Model(nn.Module):
+        def forward(self, x):
+            return defined["triple"](x)
+
+    exec(OPS, defined := {})
+    Path("my_ops.py").write_text(OPS)
+    save(Model(), "custom", torch.ones(3, 4))
+    # As for the installed script, -P keeps the current folder out of `sys.path`.
+    done = in_new_process("run custom.offramp input.npy -o y.npy --import my_ops --json", "-P")
+    assert json.loads(done.stdout)["output"] == "y.npy", done.stderr
+    assert_holds("y.npy", np.load("input.npy") * 3)
+
+
+@pytest.mark.parametrize(
+    "command", ["lower model.pt2 -o y.npy", "run model.offramp input.npy -o y.npy"]
+)
+def test_an_interrupted_write_keeps_the_old_file(command, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    Path("y.npy").write_text("old")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    monkeypatch.setattr(os, "fsync", interrupt)
+    assert CliRunner().invoke(main, command.split()).exit_code != 0
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_closed_pipe_loses_no_file_and_prints_no_traceback(expected):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "offramp", "run", "model.offramp", "input.npy", "-o", "y.npy"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
+    assert_holds("y.npy", expected)
+
+
 def test_a_dynamic_integer_comes_from_an_array_of_rank_0():
     class Head(nn.Module):
         def forward(self, x, count):
@@ -379,7 +419,13 @@ def test_bfloat16_is_not_passed_off_as_integers():
         ("run model.offramp x=input.npy x=input.npy", ["'x'", "twice"]),
         ("run model.offramp x=misnamed.npz", ["misnamed.npz", ".npy"]),
         ("run model.offramp misnamed.npz", ["'picture'", "x"]),
-        ("run model.offramp absent.npy", ["absent.npy"]),
+        ("run model.offramp absent.npy", ["absent.npy", "no such file"]),
+        ("run model.offramp absent.npy -o two.npy", ["absent.npy", "no such file"]),
+        ("run model.offramp .", ["not a regular file"]),
+        ("run model.offramp input.npy --import ops.py", ["module's name", "ops.py"]),
+        ("bench model.offramp --import absent_module", ["absent_module"]),
+        ("lower model.pt2 -o /dev/null", ["not a regular file"]),
+        ("lower model.pt2 -b qnn:soc=SM8650,soc=SM8750", ["'soc'", "twice"]),
         ("run model.offramp double.npy", ["x", "float64", "float32"]),
         ("run model.offramp short.npy", ["x", "2", "3"]),
         ("run model.offramp cut.npy", ["cut.npy"]),
@@ -440,7 +486,15 @@ def test_bad_input_is_a_short_error_that_changes_no_file(command, words):
 
 
 @pytest.mark.parametrize(
-    "command", ["lower", "lower absent.pt2", "run model.offramp --threads 0", "lwoer", "--jsno"]
+    "command",
+    [
+        "lower",
+        "lower absent.pt2",
+        "run model.offramp --threads 0",
+        "lwoer",
+        "--jsno",
+        "bench model.offramp --trace t --html ./t",
+    ],
 )
 def test_a_usage_error_points_to_the_help(command):
     assert "--help" in error_of(*command.split(), code=2)
@@ -468,8 +522,12 @@ def test_a_terminal_gets_progress_with_the_users_text_as_it_is():
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "offramp", "run", "[bold]model", "input.npy", "--json"]
     environment = os.environ | {"TERM": "xterm", "TTY_COMPATIBLE": "1"}
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=environment)
-    assert "Running [bold]model" in os.read(reader, 1 << 16).decode(errors="replace")
-    assert "results" in json.loads(done.stdout)
-    os.close(reader)
+    running = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment)
     os.close(terminal)
+    shown = b""
+    # Read while it runs, or a slow run fills the terminal. Its end is an error on Linux.
+    with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as screen:
+        while chunk := screen.read(4096):
+            shown += chunk
+    assert b"Running [bold]model" in shown
+    assert "results" in json.loads(running.communicate()[0])

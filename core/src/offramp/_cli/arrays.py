@@ -13,6 +13,9 @@ from offramp._ir.values import Array
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The one array of an .npy file, or the named ones of an .npz file, in native byte order."""
+    if not path.is_file():
+        problem = "it is not a regular file" if path.exists() else "there is no such file"
+        raise InputError(f"cannot read {path}: {problem}")
     with path.open("rb") as file:
         if not file.read(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
             raise InputError(f"{path} is not an .npy or .npz file; write it with numpy.save")

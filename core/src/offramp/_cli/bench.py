@@ -13,10 +13,11 @@ from typing import Any
 import click
 
 from offramp._cli import names, options
+from offramp._cli.imports import import_modules
 from offramp._cli.inputs import gather, inputs_of, source_of
 from offramp._cli.made_up import made_up_inputs
 from offramp._cli.progress import working
-from offramp._cli.run import stand_ins_of
+from offramp._cli.run import stand_ins
 from offramp._errors import InputError
 from offramp._ir.values import SCALAR_DTYPES
 from offramp._report.profile import duration
@@ -42,6 +43,7 @@ _FEWEST_CALLS = 3
 @click.option("--html", type=options.NEW_FILE, help="Write the report, with the profile's times.")
 @options.threads_option
 @options.simulate_option
+@options.import_option
 @options.json_option
 def bench(
     file: Path,
@@ -52,6 +54,7 @@ def bench(
     html: Path | None,
     threads: int | None,
     simulate: bool,
+    modules: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Time an .offramp file, and show where the time goes.
@@ -64,11 +67,9 @@ def bench(
       offramp bench model.offramp image.npy --profile --trace trace.json
     """
     sources = [source_of(text) for text in inputs]
-    for output in filter(None, (trace, html)):
-        options.check_output(output, [file, *(path for _, path in sources)])
-    if trace and html and trace.resolve() == html.resolve():
-        raise click.UsageError("--trace and --html name the same file.")
+    options.check_outputs([trace, html], [file, *(path for _, path in sources)])
     with working(f"Timing {file}"):
+        import_modules(modules)
         start = time.perf_counter()
         program = load(file, threads=threads, simulate=simulate)
         loading = time.perf_counter() - start
@@ -102,7 +103,7 @@ def bench(
         },
         "made_up": bool(takes) and not sources,
         "threads": threads or default_threads(),
-        "stand_ins": stand_ins_of(program),
+        "engines": program.plan._engines(),
         "calls": len(times),
         "seconds": {
             "load": loading,
@@ -146,7 +147,7 @@ def _text(result: dict[str, Any]) -> str:
         f"  {'made-up ' * result['made_up']}inputs: {', '.join(inputs) or 'none'}",
     ]
     lines += [
-        f"  {backend} ran on its {stand_in}, whose times say nothing of the hardware"
-        for backend, stand_in in result["stand_ins"].items()
+        f"  {line}, whose times say nothing of the hardware"
+        for line in stand_ins(result["engines"])
     ]
     return "\n".join(map(one_line, lines))

@@ -59,9 +59,8 @@ def check(
       offramp check model.pt2 -b FIRST -b SECOND --simulate
     """
     sources = [source_of(text) for text in files]
-    if reproducer:
-        given = [model, *settings["calibration"], *(path for _, path in sources)]
-        options.check_output(reproducer, given)
+    given = [model, *settings["calibration"], *(path for _, path in sources)]
+    options.check_outputs([reproducer], given)
     program = None
     if sources and not sources[0][0] and sources[0][1].suffix.lower() not in (".npy", ".npz"):
         _, path = sources.pop(0)

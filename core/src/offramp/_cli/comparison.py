@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from offramp._report.text import one_line
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+# Every row has them all, as None where they do not apply.
+_FINDINGS = "share", "partitions", "nodes", "torch_nodes", "engine", "costliest_refusal", "error"
 _FIGURES = "{share:7.1%}  {partitions:10,}  {nodes:6,}  {torch_nodes:13,}  {engine}"
 
 
@@ -27,24 +30,31 @@ def compare_backends(
     chosen: Sequence[str | ConfiguredBackend] = backends or installed
     if not chosen:
         raise OfframpError("no backend is installed; install a plugin from plugins/")
-    rows = []
+    rows: list[dict[str, Any]] = []
     for backend in chosen:
         name = backend if isinstance(backend, str) else backend.name
+        row = {"backend": name, "options": _changed_options(backend), **dict.fromkeys(_FINDINGS)}
         try:
             with working(f"Partitioning for {name}"):
-                rows.append(_row(name, offramp.partition(exported, backends=[backend], **settings)))
+                row |= _findings(name, offramp.partition(exported, backends=[backend], **settings))
         except OfframpError as error:
-            rows.append({"backend": name, "error": str(error)})
-        if not isinstance(backend, str):
-            defaults = vars(discovery.backend(name).options)
-            changed = {k: v for k, v in vars(backend.options).items() if v != defaults[k]}
-            rows[-1] |= {"options": changed}
-    if all("error" in row for row in rows):
+            row["error"] = str(error)
+        rows.append(row)
+    failed = [row for row in rows if row["error"]]
+    if failed == rows:
         raise OfframpError(rows[0]["error"])
-    return sorted(rows, key=lambda row: (-row.get("share", -1), row.get("partitions", 0)))
+    worked = (row for row in rows if not row["error"])
+    return [*sorted(worked, key=lambda row: (-row["share"], row["partitions"])), *failed]
 
 
-def _row(name: str, plan: offramp.Plan) -> dict[str, Any]:
+def _changed_options(backend: str | ConfiguredBackend) -> dict[str, Any]:
+    if isinstance(backend, str):
+        return {}
+    defaults = {field.name: field.default for field in dataclasses.fields(backend.options)}
+    return {key: value for key, value in vars(backend.options).items() if value != defaults[key]}
+
+
+def _findings(name: str, plan: offramp.Plan) -> dict[str, Any]:
     own = [part for part in plan.partitions if part.backend == name]
     costs: Counter[str] = Counter()
     left = {node.name for part in plan.partitions if part.backend == TORCH for node in part.nodes}
@@ -54,7 +64,6 @@ def _row(name: str, plan: offramp.Plan) -> dict[str, Any]:
             costs[reason if op in reason else f"{op}: {reason}"] += max(refusal.node.flops, 1)
     here = discovery.plugin(name).availability()
     return {
-        "backend": name,
         "share": plan._shares().get(name, 0.0),
         "partitions": len(own),
         "nodes": sum(len(part.nodes) for part in own),
@@ -66,15 +75,15 @@ def _row(name: str, plan: offramp.Plan) -> dict[str, Any]:
 
 def comparison_text(rows: Sequence[dict[str, Any]]) -> str:
     def label(row: dict[str, Any]) -> str:
-        changed = ",".join(f"{key}={value}" for key, value in row.get("options", {}).items())
+        changed = ",".join(f"{key}={value}" for key, value in row["options"].items())
         return f"{row['backend']}:{changed}".removesuffix(":")
 
     width = max(len("backend"), *(len(label(row)) for row in rows))
     lines = [f"{'backend':<{width}}  compute  partitions   nodes  left to torch  engine here"]
     for row in rows:
-        figures = "{error}" if "error" in row else _FIGURES
+        figures = "{error}" if row["error"] else _FIGURES
         lines.append(f"{label(row):<{width}}  {figures.format_map(row)}")
-    refused = [row for row in rows if row.get("costliest_refusal")]
+    refused = [row for row in rows if row["costliest_refusal"]]
     if refused:
         lines.append("The costliest that each leaves to torch:")
         lines += [f"  {label(row)}: {row['costliest_refusal']}" for row in refused]

@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from offramp._cli.options import NEW_FILE, check_output, echo_json, json_option, parse_backend
+from offramp._cli.options import NEW_FILE, check_outputs, echo_json, json_option, parse_backend
 from offramp._cli.progress import working
+from offramp._report.files import write_text
 
 _COUNT = click.IntRange(min=1)
 _LOGGED_EVERY = 25
@@ -19,13 +20,6 @@ _LOGGED_EVERY = 25
 
 @click.command()
 @click.argument("backends", metavar="BACKEND[:OPTION=VALUE,...]...", nargs=-1)
-@click.option(
-    "--option",
-    "options",
-    metavar="OPTION=VALUE",
-    multiple=True,
-    help="An option for every backend named. Repeatable.",
-)
 @click.option(
     "--op",
     "patterns",
@@ -51,7 +45,6 @@ _LOGGED_EVERY = 25
 @json_option
 def conform(
     backends: tuple[str, ...],
-    options: tuple[str, ...],
     patterns: tuple[str, ...],
     pick: int | None,
     table: Path | None,
@@ -71,11 +64,8 @@ def conform(
         raise click.UsageError("Name a backend; `offramp backends` lists them.")
     if settings["resume"] and not settings["results"]:
         raise click.UsageError("--resume needs --results.")
-    chosen = [parse_backend(_with_options(text, options)) for text in backends]
-    if table:
-        check_output(table, [])
-        if settings["results"] and table.resolve() == settings["results"].resolve():
-            raise click.UsageError("--table and --results name the same file.")
+    chosen = [parse_backend(text) for text in backends]
+    check_outputs([table, settings["results"]], [])
     for backend in chosen:
         if (kind := engine(backend.name)) != "native":
             click.echo(f"The engine of {backend.name} is not here: using its {kind}.", err=True)
@@ -87,16 +77,11 @@ def conform(
         return
     with _progress(len(names)) as advance:
         report = testing.conform(chosen, names, progress=advance, **settings)
+    if table:  # First, since whatever reads stdout may have gone.
+        write_text(table, report.to_markdown())
     echo_json(report.to_dict()) if as_json else click.echo(report)
-    if table:
-        table.write_text(report.to_markdown(), encoding="utf-8")
     if report.faults:
         sys.exit(1)
-
-
-def _with_options(backend: str, options: tuple[str, ...]) -> str:
-    name, _, own = backend.partition(":")
-    return f"{name}:{','.join([*options, own])}"
 
 
 @contextmanager

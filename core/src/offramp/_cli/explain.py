@@ -46,9 +46,8 @@ def explain(
     """
     if html and compare:
         raise click.UsageError("--html shows one plan, so it does not go with --compare.")
-    if html:
-        options.check_output(html, [file, *settings["calibration"]])
-    if file.suffix == ".pt2" or is_exported(file):
+    options.check_outputs([html], [file, *settings["calibration"]])
+    if file.suffix.lower() == ".pt2" or is_exported(file):
         exported = read_exported(file, modules)
         settings = with_calibration(settings, exported)
         if compare:

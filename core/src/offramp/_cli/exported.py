@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from offramp._cli.imports import import_modules, root_cause
 from offramp._cli.progress import working
 from offramp._errors import OfframpError
 
@@ -20,11 +20,11 @@ def is_exported(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith("archive_format") for name in archive.namelist())
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return False
 
 
-def read_exported(path: Path, modules: Iterable[str]) -> ExportedProgram:
+def read_exported(path: Path, modules: Sequence[str]) -> ExportedProgram:
     """`modules` are imported first, for the operators and classes that they register."""
     if not is_exported(path):
         raise OfframpError(
@@ -32,12 +32,7 @@ def read_exported(path: Path, modules: Iterable[str]) -> ExportedProgram:
             "torch.export.save(torch.export.export(model, args), 'model.pt2')"
         )
     with working(f"Reading {path}"), path.open("rb") as file:
-        for module in modules:
-            try:
-                importlib.import_module(module)
-            except Exception as error:
-                raise OfframpError(f"cannot import {module}: {_root_cause(error)}") from error
-
+        import_modules(modules)
         # torch.export.load wraps this, but logs the cause of a failure and raises another error.
         from torch.export.pt2_archive._package import load_pt2
 
@@ -45,12 +40,6 @@ def read_exported(path: Path, modules: Iterable[str]) -> ExportedProgram:
             return load_pt2(file).exported_programs["model"]
         except Exception as error:
             raise OfframpError(
-                f"PyTorch cannot read {path}: {_root_cause(error)}\n"
+                f"PyTorch cannot read {path}: {root_cause(error)}\n"
                 "If it uses custom operators or classes, name their module with --import."
             ) from error
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {error!s:.300}".splitlines()[0]

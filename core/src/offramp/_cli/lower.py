@@ -29,7 +29,6 @@ from offramp._cli.progress import working
     help="Compare each partition with PyTorch on the example inputs, and move wrong nodes to the "
     "next backend. Each backend has its own default.",
 )
-@options.simulate_option
 @options.import_option
 @options.json_option
 def lower(
@@ -46,10 +45,9 @@ def lower(
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
     output = output or model.with_suffix(".offramp")
-    options.check_output(output, [model, *settings["calibration"]])
+    options.check_outputs([output], [model, *settings["calibration"]])
     exported = read_exported(model, modules)
     if output.suffix.lower() == ".pte":
-        del settings["simulate"]  # It is about calls, and nothing here calls a .pte.
         with working(f"Writing {output}"):
             plan = offramp.to_pte(exported, path=output, **with_calibration(settings, exported))
     else:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ def parse_backend(text: str) -> ConfiguredBackend:
         option, equals, value = (part.strip() for part in setting.partition("="))
         if not equals:
             raise OfframpError(f"{setting!r} has no value; write {name}:{option}=VALUE")
+        if option in options:
+            raise OfframpError(f"the option {option!r} is given twice in {text}")
         options[option] = _typed(value, hints.get(option))
     return backend(name, **options)
 
@@ -133,12 +136,15 @@ import_option = click.option(
     "modules",
     metavar="MODULE",
     multiple=True,
-    help="Import a module that registers the .pt2's custom operators or result classes, such as "
-    "transformers.modeling_outputs. Repeatable.",
+    help="Import a module that registers the model's custom operators or classes, such as "
+    "transformers.modeling_outputs or one in the current folder. Repeatable.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 threads_option = click.option(
-    "--threads", type=click.IntRange(1), metavar="N", help="The threads that an engine may use."
+    "--threads",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The threads that an engine may use. The default is one for each CPU, up to 8.",
 )
 simulate_option = click.option(
     "--simulate", is_flag=True, help="Allow a simulator or emulator where the engine is absent."
@@ -146,13 +152,21 @@ simulate_option = click.option(
 
 
 def echo_json(data: Any) -> None:
-    click.echo(json.dumps(data, indent=2))
+    """JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    click.echo(json.dumps(finite, indent=2))
 
 
-def check_output(output: Path, sources: Iterable[Path]) -> None:
-    """Refuse, before any work is done, an output that has no folder or would replace a source."""
-    if not output.parent.is_dir():
-        raise OfframpError(f"cannot write {output}: there is no folder {output.parent}")
-    for source in sources:
-        if output.exists() and output.samefile(source):
-            raise OfframpError(f"writing {output} would replace {source}; choose another name")
+def check_outputs(outputs: Iterable[Path | None], sources: Sequence[Path]) -> None:
+    """Refuse, before any work is done, outputs that cannot be written or would replace a source."""
+    wanted = list(filter(None, outputs))
+    if len(set(map(os.path.realpath, wanted))) < len(wanted):
+        raise click.UsageError(f"Two options would write {wanted[0]}.")
+    for output in wanted:
+        if not output.parent.is_dir():
+            raise OfframpError(f"cannot write {output}: there is no folder {output.parent}")
+        if output.exists() and not output.is_file():
+            raise OfframpError(f"cannot write {output}: it is not a regular file")
+        for source in sources:
+            if output.exists() and source.exists() and output.samefile(source):
+                raise OfframpError(f"writing {output} would replace {source}; choose another name")

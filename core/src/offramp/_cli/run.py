@@ -10,11 +10,13 @@ import numpy as np
 
 from offramp._cli import names, options
 from offramp._cli.arrays import write_arrays
+from offramp._cli.imports import import_modules
 from offramp._cli.inputs import gather, inputs_of, source_of
 from offramp._cli.progress import working
 from offramp._errors import OfframpError
 from offramp._ir.values import BIT_DTYPES, Array, Value
-from offramp._runtime.program import Program, load
+from offramp._report.text import one_line
+from offramp._runtime.program import load
 
 
 @click.command()
@@ -28,6 +30,7 @@ from offramp._runtime.program import Program, load
 )
 @options.threads_option
 @options.simulate_option
+@options.import_option
 @options.json_option
 def run(
     file: Path,
@@ -35,6 +38,7 @@ def run(
     output: Path | None,
     threads: int | None,
     simulate: bool,
+    modules: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Call an .offramp file on .npy or .npz files.
@@ -48,9 +52,9 @@ def run(
       offramp run bert.offramp input_ids=ids.npy attention_mask=mask.npy -o out.npz
     """
     sources = [source_of(text) for text in inputs]
-    if output:
-        options.check_output(output, [file, *(path for _, path in sources)])
+    options.check_outputs([output], [file, *(path for _, path in sources)])
     with working(f"Running {file}"):
+        import_modules(modules)
         program = load(file, threads=threads, simulate=simulate)
         signature, main = program._executable.signature, program._executable.main
         takes = inputs_of(program._executable)
@@ -68,16 +72,16 @@ def run(
         name: {"dtype": _dtype(gives[name], array), "shape": list(array.shape)}
         for name, array in results.items()
     }
-    stand_ins = stand_ins_of(program)
+    engines = program.plan._engines()
     if as_json:
         options.echo_json(
-            {"output": output and str(output), "results": described, "stand_ins": stand_ins}
+            {"output": output and str(output), "results": described, "engines": engines}
         )
         return
     for name, entry in described.items():
-        click.echo(f"{name}: {entry['dtype']}{entry['shape']}")
-    for backend, stand_in in stand_ins.items():
-        click.echo(f"{backend} ran on its {stand_in}")
+        click.echo(one_line(f"{name}: {entry['dtype']}{entry['shape']}"))
+    for line in stand_ins(engines):
+        click.echo(line)
     if output:
         click.echo(f"Wrote {click.format_filename(output)}")
 
@@ -100,6 +104,6 @@ def _dtype(value: Value, array: Array) -> str:
     return value.dtype if value.dtype in BIT_DTYPES else array.dtype.name
 
 
-def stand_ins_of(program: Program) -> dict[str, str]:
-    """Each backend that runs on its "simulator" or "emulator" here."""
-    return {name: engine for name, engine in program.plan._engines().items() if engine != "native"}
+def stand_ins(engines: Mapping[str, str]) -> list[str]:
+    """A line for each backend that ran on a simulator or an emulator."""
+    return [f"{name} ran on its {engine}" for name, engine in engines.items() if engine != "native"]
