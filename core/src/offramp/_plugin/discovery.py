@@ -25,7 +25,7 @@ from offramp._plugin.visitor import NodeVisitor, Target
 BACKENDS = "offramp.backends.v1"
 EXTENSIONS = "offramp.extensions.v1"
 HOST, TORCH = "host", "torch"
-_BUILT_IN = {HOST: "offramp._host", TORCH: "offramp._runtime.fallback"}
+_BUILT_IN = {HOST: "offramp._host", TORCH: "offramp._plugin.torch_backend"}
 
 
 @functools.cache
