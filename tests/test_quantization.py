@@ -12,7 +12,7 @@ from cases import net
 from offramp._lowering.reference import evaluate
 from offramp._quantize.quantizer import replay
 from offramp._quantize.search import fewest_in_float
-from offramp.sdk import Scheme, pack_int4, unpack_int4
+from offramp.sdk import Scheme, pack_int4
 from quantizing import assert_quantizes, ran_in_float, relative_l2
 from support import owners, reloaded
 from toy import toy_installed  # noqa: F401
@@ -41,14 +41,48 @@ def test_static_int8_leaves_the_integers_only_around_the_mean():
     assert ops.count("quant.quantize.default") == 2
 
 
-@pytest.mark.parametrize(
-    ("scheme", "share", "within"),
-    [("int8", 0.3, 0.05), ("int8-dynamic", 0.3, 0.03), ("int4", 0.2, 0.2)],
-)
-def test_a_tied_embedding_shrinks_and_is_stored_once(scheme, share, within, tmp_path):
+def share_of_file(program, model, folder):
+    program.save(folder / "q")
+    return (folder / "q").stat().st_size / sum(p.nbytes for p in model.parameters())
+
+
+@pytest.mark.parametrize(("scheme", "within"), [("int8", 0.05), ("int8-dynamic", 0.03)])
+def test_a_tied_embedding_shrinks_and_is_stored_once(scheme, within, tmp_path):
     model, tokens = tied_net(), torch.randint(4000, (2, 9))
-    assert_quantizes(model, tokens, scheme=scheme, within=within).save(tmp_path / "q")
-    assert (tmp_path / "q").stat().st_size <= share * sum(p.nbytes for p in model.parameters())
+    program = assert_quantizes(model, tokens, scheme=scheme, within=within)
+    assert share_of_file(program, model, tmp_path) <= 0.3
+
+
+@pytest.mark.parametrize(("words", "scores", "bits"), [(4, 4000, 4.5), (4000, 4, 5)])
+def test_a_block_of_32_four_bit_weights_has_one_scale(words, scores, bits, tmp_path):
+    model = nn.Sequential(nn.Embedding(words, 128), nn.Linear(128, scores, bias=False)).eval()
+    program = assert_quantizes(model, torch.randint(words, (2, 9)), scheme="int4", within=0.2)
+    assert share_of_file(program, model, tmp_path) == pytest.approx(bits / 32, abs=0.005)
+
+
+def test_a_tied_embedding_keeps_eight_bits_under_int4(tmp_path):
+    embed, _, _, head = tied_net()
+    model = nn.Sequential(embed, head).eval()
+    program = assert_quantizes(model, torch.randint(4000, (2, 9)), scheme="int4", within=0.02)
+    assert share_of_file(program, model, tmp_path) <= 0.3
+
+
+@pytest.mark.parametrize(
+    ("backend", "scheme"),
+    [
+        ("xnnpack", "int8"),
+        ("xnnpack", "int8-dynamic"),
+        ("mps", "int8"),
+        ("qnn", "int8"),
+        ("enn", "int8"),
+    ],
+)
+def test_one_dimensional_convolutions_are_quantized(backend, scheme):
+    model = nn.Sequential(nn.Conv1d(6, 8, 3, padding=1), nn.ReLU(), nn.Conv1d(8, 4, 3, 2)).eval()
+    # Each item of the batch has a range of its own.
+    x = randn(2, 6, 20) * torch.tensor([1.0, 2.0]).view(2, 1, 1)
+    program = assert_quantizes(model, x, scheme=scheme, backend=backend)
+    assert program.plan.quantization.layers == 2
 
 
 def test_the_budget_keeps_the_sensitive_layer_in_float():
@@ -194,4 +228,5 @@ def test_a_group_that_no_backend_takes_runs_in_float_and_says_so():
 def test_packing_round_trips():
     integers = np.arange(-8, 8, dtype=np.int8).reshape(2, 8)
     assert pack_int4(integers)[0, 0] == 0x10
-    np.testing.assert_array_equal(unpack_int4(pack_int4(integers)), integers)
+    halves = np.stack([pack_int4(integers) & 15, pack_int4(integers) >> 4], -1)
+    np.testing.assert_array_equal(halves.reshape(integers.shape), integers + 8)

@@ -113,7 +113,11 @@ class ValuePacker:
         return self._weights.add(data)
 
     def _quantization(self, quantization: Quantization) -> schema.Quantization:
-        scale = Value.of(np.asarray(quantization.scale, np.float32))
+        bits = np.asarray(quantization.scale, np.float32).view(np.uint32)
+        if bits.size > 1 and not (bits & 0xFFFF).any():
+            scale = Value("bfloat16", bits.shape, (bits >> 16).astype(np.uint16))
+        else:
+            scale = Value.of(bits.view(np.float32))
         zero_point = Value.of(np.asarray(quantization.zero_point, np.int32))
         return schema.Quantization(
             self._table(scale),
@@ -204,6 +208,8 @@ class Unpacker:
 
     def _quantization(self, table: schema.Quantization, of: Value) -> Quantization:
         scale, zero_point = self.value(table.scale), self.value(table.zero_point)
+        if scale.dtype == "bfloat16" and scale.is_constant:
+            scale = Value.of(np.asarray(scale.data.astype(np.uint32) << 16).view(np.float32))
         for part, dtype in (scale, "float32"), (zero_point, "int32"):
             if not (
                 part.is_constant

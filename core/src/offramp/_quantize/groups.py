@@ -1,7 +1,6 @@
 """Finds `dequantize -> op -> [clamp] -> quantize`, and offers it as one op on integers."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from offramp._ir.values import Value
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Clamp
 from offramp._ir.views.layers import Conv, Linear
-from offramp._quantize.nodes import DEQUANTIZE, DYNAMIC, QUANTIZE, quantize_node, within
+from offramp._quantize.nodes import DEQUANTIZE, DYNAMIC, QUANTIZE, quantize_node, users_in, within
 
 # How a refusal begins when the node stayed on the backend, but without its integer kernel.
 IN_FLOAT = "ran in float: "
@@ -21,7 +20,7 @@ IN_FLOAT = "ran in float: "
 
 def fold_clamps(graph: Graph) -> None:
     """Rounding is monotonic, so a clamp before it is a narrower range of integers after it."""
-    users = _users(graph)
+    users = users_in(graph)
     producers = {value: node for node in graph.nodes for value in node.results()}
     folded: dict[Node, Node | None] = {}
     for node in graph.nodes:
@@ -46,22 +45,12 @@ def fold_clamps(graph: Graph) -> None:
     graph.nodes = [kept for node in graph.nodes if (kept := folded.get(node, node))]
 
 
-def _users(graph: Graph) -> dict[Value, list[Node | None]]:
-    users: dict[Value, list[Node | None]] = defaultdict(list)
-    for node in graph.nodes:
-        for value in node.operands():
-            users[value].append(node)
-    for value in graph.outputs:
-        users[value].append(None)
-    return users
-
-
 class Groups:
     """The quantized groups of one graph."""
 
     def __init__(self, graph: Graph) -> None:
         self._sources = {n.results()[0]: n for n in graph.nodes if n.op in (DEQUANTIZE, DYNAMIC)}
-        self._users = _users(graph) if self._sources else {}
+        self._users = users_in(graph) if self._sources else {}
 
     def offers(self, node: Node, replaced: Mapping[Value, Value]) -> Iterator[tuple[Node, View]]:
         """The node as a group: with its rounding if it has one, and then with a float result.
@@ -96,7 +85,7 @@ class Groups:
         if rounds_input:
             if not isinstance(view, Conv | Linear) or fields["weight"].quantization is None:
                 return
-            fields["dynamic"] = True
+            fields["quantize_input"] = True
         members = [
             dataclasses.replace(
                 member,

@@ -1,8 +1,10 @@
 """The graph's own quantization nodes, which PT2E's and those of `quantize=` both become."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from offramp._ir.graph import Named, Node, Origin
+from offramp._ir.graph import Graph, Named, Node, Origin
 from offramp._ir.quantization import Quantization
 from offramp._ir.values import Value
 from offramp._ir.views.base import View
@@ -11,6 +13,17 @@ from offramp._ir.views.quantized import Dequantize, Quantize
 QUANTIZE = "quant.quantize.default"
 DEQUANTIZE = "quant.dequantize.default"
 DYNAMIC = "quant.dynamic.default"
+
+
+def users_in(graph: Graph) -> dict[Value, list[Node | None]]:
+    """The nodes that read each value. None stands for the caller."""
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes:
+        for value in node.operands():
+            users[value].append(node)
+    for value in graph.outputs:
+        users[value].append(None)
+    return users
 
 
 def _parameters(value: Value) -> dict[str, Value]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
@@ -16,7 +15,7 @@ from offramp._ir.views.elementwise import Binary, Clamp
 from offramp._ir.views.layers import Conv, Linear, MaxPool
 from offramp._ir.views.movement import Gather, Pad, Permute, Reshape
 from offramp._plugin.backend import Scheme
-from offramp._quantize.nodes import dequantize_node, dynamic_node, quantize_node
+from offramp._quantize.nodes import dequantize_node, dynamic_node, quantize_node, users_in
 from offramp._quantize.weights import quantize_weight
 
 # These pass integers on unchanged, so their results share their input's scale.
@@ -30,22 +29,22 @@ class Rewriter:
         self.graph, self.scheme = graph, scheme
         self.is_static = scheme.activations not in (None, "dynamic")
         self._views = {node: None if excluded(node) else view_of(node) for node in graph.nodes}
-        self._users: dict[Value, list[Node | None]] = defaultdict(list)
-        for node in graph.nodes:
-            for value in node.operands():
-                self._users[value].append(node)
-        for value in graph.outputs:
-            self._users[value].append(None)
+        self._users = users_in(graph)
         self.layers = [node for node, view in self._views.items() if self._weight(view)]
+        views = self._views.values()
+        # A table that also scores the vocabulary keeps 8 bits. In 4, it alone makes GPT-2's
+        # perplexity eight times as high, since that product meets the model's largest activations.
+        tied = {view.input for view in views if isinstance(view, Gather)}
+        tied &= {view.weight for view in views if isinstance(view, Linear)}
         self._quantized = functools.cache(
-            lambda weight: quantize_weight(weight, scheme.weight_bits, scheme.block)
+            lambda w: quantize_weight(w, 8 if w in tied else scheme.weight_bits, scheme.block)
         )
 
     def _weight(self, view: View | None) -> Value | None:
         if isinstance(view, Gather) and view.axis == 0 and view.input.rank == 2:
             weight = view.input
         elif isinstance(view, Linear) or (
-            isinstance(view, Conv) and view.input.rank == 4 and (self.is_static or view.groups == 1)
+            isinstance(view, Conv) and view.input.rank < 5 and (self.is_static or view.groups == 1)
         ):
             weight = view.weight
             if view.input.is_constant or not (view.bias is None or view.bias.is_constant):
@@ -137,7 +136,8 @@ class Rewriter:
             given = {value: everyone[value] for value in node.values() if value in everyone}
             if original in chosen:
                 if self.scheme.activations and not isinstance(view, Gather):
-                    axes = 0 if self.is_static else 3 if isinstance(view, Conv) else 1
+                    per_call = view.input.rank - 1 if isinstance(view, Conv) else 1
+                    axes = 0 if self.is_static else per_call
                     given = {v: round_off(v, node.origin, axes) for v in node.operands()}
                     if self.is_static:
                         ends[self._end(node)] = original
