@@ -89,7 +89,9 @@ class Runtime(RuntimeAdapter):
 
 @hookimpl
 def offramp_backend():
-    return Backend("toy", options=Options, tolerance=1e-3, largest=lambda o: o.largest, max_rank=4)
+    return Backend(
+        "toy", options=Options, tolerance=1e-3, max_magnitude=lambda o: o.largest, max_rank=4
+    )
 
 
 @hookimpl

@@ -1,22 +1,45 @@
-"""Split a PyTorch model between a vendor's engine and PyTorch, save it in one file, and run it."""
+"""Split a PyTorch model between a vendor's engine and PyTorch, save it in one file, and run it.
+
+Start with `lower` and `load`. The classes here, but for the errors, are what the functions return:
+they are for annotations and `isinstance`, and their constructors are not public.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
-from offramp._errors import OfframpError
+from offramp._errors import EngineError, FormatError, InputError, OfframpError, PluginError
 
 if TYPE_CHECKING:
     from offramp._api import lower, partition
     from offramp._check.compare import check
-    from offramp._plugin.discovery import backend, backends
+    from offramp._check.report import CheckReport, LayerDeviation
+    from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal
+    from offramp._plugin.discovery import BackendInfo, ConfiguredBackend, backend, backends
     from offramp._pte.api import to_pte
     from offramp._report.plan import Plan
+    from offramp._report.profile import OperatorTime, PartitionTime, Profile
     from offramp._runtime.program import Program, load
 
 __all__ = [
+    "BackendInfo",
+    "CheckReport",
+    "ConfiguredBackend",
+    "Crossing",
+    "EngineError",
+    "FormatError",
+    "InputError",
+    "LayerDeviation",
     "OfframpError",
+    "OperatorTime",
+    "Partition",
+    "PartitionTime",
     "Plan",
+    "PlanNode",
+    "PluginError",
+    "Profile",
     "Program",
+    "QuantizationReport",
+    "Refusal",
     "backend",
     "backends",
     "check",
@@ -28,15 +51,15 @@ __all__ = [
 
 # Each name is imported on first use, so that loading and running a file needs no torch.
 _HOMES = {
-    "Plan": "_report.plan",
-    "Program": "_runtime.program",
-    "backend": "_plugin.discovery",
-    "backends": "_plugin.discovery",
-    "check": "_check.compare",
-    "load": "_runtime.program",
-    "lower": "_api",
-    "partition": "_api",
-    "to_pte": "_pte.api",
+    "_api": ("lower", "partition"),
+    "_check.compare": ("check",),
+    "_check.report": ("CheckReport", "LayerDeviation"),
+    "_ir.summary": ("Crossing", "Partition", "PlanNode", "QuantizationReport", "Refusal"),
+    "_plugin.discovery": ("BackendInfo", "ConfiguredBackend", "backend", "backends"),
+    "_pte.api": ("to_pte",),
+    "_report.plan": ("Plan",),
+    "_report.profile": ("OperatorTime", "PartitionTime", "Profile"),
+    "_runtime.program": ("Program", "load"),
 }
 
 
@@ -47,6 +70,7 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'offramp' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"offramp.{_HOMES[name]}"), name)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"offramp.{home}"), name)
+        raise AttributeError(f"module 'offramp' has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """`partition` and `lower`."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -61,19 +62,7 @@ def partition(
         max_error: A budget for the outputs' relative L2 error against float, on the calibration
             data. The most sensitive layers stay in float until it holds.
     """
-    return make_plan(
-        model,
-        args,
-        kwargs,
-        backends=backends,
-        dynamic_shapes=dynamic_shapes,
-        exclude_ops=exclude_ops,
-        exclude_modules=exclude_modules,
-        fallback=fallback,
-        quantize=quantize,
-        calibration=calibration,
-        max_error=max_error,
-    )
+    return make_plan(**plan_arguments(locals()))
 
 
 def lower(
@@ -93,22 +82,21 @@ def lower(
     simulate: bool = False,
     verify: bool | None = None,
 ) -> Program:
-    """Turn a model into a program: `partition`, then `Plan.lower`, each with its arguments."""
+    """Turn a model into a program that is called like it.
+
+    This is `partition` and then `Plan.lower`, which describe the arguments.
+    """
     check_threads(threads)
-    plan = make_plan(
-        model,
-        args,
-        kwargs,
-        backends=backends,
-        dynamic_shapes=dynamic_shapes,
-        exclude_ops=exclude_ops,
-        exclude_modules=exclude_modules,
-        fallback=fallback,
-        quantize=quantize,
-        calibration=calibration,
-        max_error=max_error,
-    )
+    plan = make_plan(**plan_arguments(locals()))
     return plan.lower(threads=threads, simulate=simulate, verify=verify)
+
+
+def plan_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """`partition`'s arguments, picked from the `locals()` of a function that takes them all."""
+    return {name: variables[name] for name in _PLAN_PARAMETERS}
+
+
+_PLAN_PARAMETERS = tuple(inspect.signature(partition).parameters)
 
 
 def make_plan(

@@ -31,7 +31,7 @@ _HEADER = struct.Struct("<I4sII")
 def write(executable: Executable, path: PathLike) -> None:
     """Save a program. Whatever happens, `path` holds either its old contents or the new."""
     name = _name(path)
-    weights = Weights(executable.weights._blocks, executable.weights._checksums)
+    weights = Weights._of(executable.weights._blocks, executable.weights._checksums)
     table, blobs = program.pack(executable, weights)
     pieces = [*(block.data for block in weights._blocks), *(memoryview(blob) for blob in blobs)]
     extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
@@ -172,7 +172,7 @@ def _read_program(file: BinaryIO, metadata: bytes, check_weights: bool) -> Execu
     start = file.tell()
     _check_layout([*table.weights, *table.blobs], os.fstat(file.fileno()).st_size - start)
     mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[start:]
-    weights = Weights(
+    weights = Weights._of(
         [mapped[extent.offset : extent.offset + extent.size] for extent in table.weights],
         [extent.checksum for extent in table.weights],
     )

@@ -6,12 +6,13 @@ compare equal. An atom is a symbol's name, or an integer function of two sizes.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, overload
 
 from offramp._errors import FormatError, Refused
 
@@ -34,10 +35,20 @@ class Sym:
     """A dynamic size.
 
     It supports `+ - * // %`, and `==` tells whether two sizes are always equal. Ordering it, or
-    using it as an int or a bool, refuses the node being visited.
+    using it as an int or a bool, refuses the node being visited. `evaluate` gives its value in one
+    call. It is hashable, and only Offramp makes one.
     """
 
     _terms: tuple[tuple[Monomial, int], ...]
+
+    def to_text(self) -> str:
+        """The size as a payload should store it. Every later release reads this; `str` may vary."""
+        return to_text(self)
+
+    @staticmethod
+    def from_text(text: str) -> Dim:
+        """The inverse of `to_text`. Raises `FormatError` for any other text."""
+        return from_text(text)
 
     def __add__(self, other: Dim) -> Dim:
         return _collect([*self._terms, *_terms(other)])
@@ -110,6 +121,7 @@ class Sym:
 
 
 Dim: TypeAlias = int | Sym
+"""The size of one axis."""
 Shape: TypeAlias = tuple[Dim, ...]
 
 
@@ -189,15 +201,35 @@ def substitute(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:
     return sum(scale * math.prod(map(value_of, monomial)) for monomial, scale in dim._terms)
 
 
-def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
-    """The size for one call, given the value of each symbol."""
+@overload
+def evaluate(item: Dim, sizes: Mapping[str, int], /) -> int: ...
+@overload
+def evaluate(item: tuple[Dim, ...], sizes: Mapping[str, int], /) -> tuple[int, ...]: ...
+@overload
+def evaluate(item: object, sizes: Mapping[str, int], /) -> Any: ...
+def evaluate(item: Any, sizes: Mapping[str, int], /) -> Any:
+    """A size, a shape or an attribute of an `Op`, with each `Sym` as its value in one call.
+
+    `sizes` are those that `RuntimeAdapter.run` receives. Only an edited payload can make this raise
+    `KeyError` or `ZeroDivisionError`.
+    """
+    if isinstance(item, tuple):
+        return tuple([evaluate(each, sizes) for each in item])
+    if not isinstance(item, Sym):
+        return item
 
     def value_of(atom: Atom) -> int:
         if isinstance(atom, str):
             return sizes[atom]
         return _FUNCTIONS[atom[0]](evaluate(atom[1], sizes), evaluate(atom[2], sizes))
 
-    return dim if isinstance(dim, int) else int(substitute(dim, value_of))
+    return int(substitute(item, value_of))
+
+
+def broadcast_shapes(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
+    """NumPy's function of this name, for sizes that may be dynamic. The shapes must fit."""
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
 
 def _tokens(dim: Dim) -> Iterator[str]:

@@ -67,7 +67,12 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class Compiled:
-    """What a vendor's compiler made of a payload. `info` is the plugin's, such as SDK versions."""
+    """What a vendor's compiler made of a payload.
+
+    Attributes:
+        data: The bytes to save.
+        info: Whatever the plugin wants to know when it loads them, such as SDK versions.
+    """
 
     data: bytes
     info: Mapping[str, str] = field(default_factory=dict)

@@ -13,7 +13,8 @@ from offramp._ir.values import Value
 class Named:
     """An argument that is one of PyTorch's named objects, such as `Named("dtype", "float16")`.
 
-    `kind` is "dtype", "device", "layout", "memory_format" or "op".
+    `kind` is "dtype", "device", "layout", "memory_format" or "op", and `name` is PyTorch's, without
+    the leading "torch.".
     """
 
     kind: str

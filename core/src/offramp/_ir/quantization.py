@@ -30,6 +30,7 @@ class Quantization:
 
     @property
     def is_per_tensor(self) -> bool:
+        """Whether there is one scale and one zero point."""
         return self.scale.size == 1 and self.zero_point.size == 1
 
     def is_per_channel(self, axis: int) -> bool:
@@ -55,6 +56,7 @@ class Quantization:
             return np.asarray(np.clip(rounded, low, high)).astype(dtype)
 
     def dequantize(self, integers: NDArray[Any]) -> NDArray[np.float32]:
+        """The reals that the integers stand for."""
         scale, zero = (_spread(part, integers.shape) for part in (self.scale, self.zero_point))
         return np.asarray(np.subtract(integers, zero, dtype=np.float32) * scale)
 
@@ -74,8 +76,3 @@ def pack_int4(integers: NDArray[Any]) -> NDArray[np.uint8]:
     """
     shifted = (integers + 8).astype(np.uint8)
     return np.asarray(shifted[..., 0::2] | (shifted[..., 1::2] << 4))
-
-
-def unpack_int4(packed: NDArray[np.uint8]) -> NDArray[np.int8]:
-    halves = np.stack([packed & 15, packed >> 4], -1).astype(np.int8) - 8
-    return halves.reshape(*packed.shape[:-1], 2 * packed.shape[-1])

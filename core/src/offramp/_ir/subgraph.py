@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from offramp._ir.values import Value
+import numpy as np
+
+from offramp._ir.dims import Sym
+from offramp._ir.graph import leaves
+from offramp._ir.values import Array, Value, storage_dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One vendor operation.
+    """One vendor operation. To change one, use `dataclasses.replace`.
 
-    An attribute is None, a bool, an int, a float, a string, a `Sym`, or a tuple of those.
-    `origin` is the name of the plan's node that the operation came from.
+    Attributes:
+        type: Its name, in the vendor's words.
+        inputs: The values that it reads, constants included.
+        outputs: The values that it writes.
+        attributes: Each is None, a bool, an int, a float, a string, a `Sym`, or a tuple of those.
+        origin: The name of the plan's node that it came from.
     """
 
     type: str
@@ -23,15 +31,68 @@ class Op:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     origin: str = ""
 
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether a `Sym` is among its values' sizes or its attributes."""
+        shapes = [value.shape for value in (*self.inputs, *self.outputs)]
+        return Sym in map(type, leaves((*shapes, *self.attributes.values())))
+
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
     """One partition, with its operations in the order of execution.
 
-    Inputs are distinct, used and not constant. Outputs are distinct and each is written by an
-    operation; later operations may read them. Constants appear only as operands.
+    Constants appear only as operands. Two operations may share one, and two may hold equal data.
+
+    Attributes:
+        inputs: Distinct, used and not constant.
+        outputs: Distinct, and each written by an operation. Later operations may read them.
+        ops: Each value is written once, before it is read.
     """
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     ops: tuple[Op, ...]
+
+    def readers(self) -> dict[Value, list[Op]]:
+        """Every value, with the operations that read it: in order, and once for each operand.
+
+        Before you fuse a value away, see too that it is not one of `outputs`.
+        """
+        readers: dict[Value, list[Op]] = {value: [] for value in self.inputs}
+        for op in self.ops:
+            for value in op.inputs:
+                readers.setdefault(value, []).append(op)
+            readers.update((value, []) for value in op.outputs)
+        return readers
+
+    def pruned(self) -> Subgraph:
+        """The graph without the operations whose results no output depends on."""
+        needed, kept = set(self.outputs), []
+        for op in reversed(self.ops):
+            if not op.outputs or not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        return replace(self, ops=tuple(reversed(kept)))
+
+    def interpret(
+        self, inputs: Sequence[Array], compute: Callable[[Op, list[Array]], Any]
+    ) -> list[Array]:
+        """Run the operations one by one, as a simulator does, and give what `run` must return.
+
+        `compute(op, operands)` gives the result, or a list or tuple of them, and may give a view of
+        an operand. Each array is let go after its last use. NumPy's warnings about infinities and
+        NaN are off, and the outputs are copied into their declared dtypes.
+        """
+        arrays = dict(zip(self.inputs, inputs, strict=True))
+        last_use = {value: op for op in self.ops for value in (*op.inputs, *op.outputs)}
+        outputs = set(self.outputs)
+        with np.errstate(all="ignore"):
+            for op in self.ops:
+                made = compute(op, [v.data if v.is_constant else arrays[v] for v in op.inputs])
+                results = made if isinstance(made, list | tuple) else [made]
+                arrays.update(zip(op.outputs, map(np.asarray, results), strict=True))
+                for value in (*op.inputs, *op.outputs):
+                    if last_use[value] is op and value not in outputs:
+                        arrays.pop(value, None)
+            return [np.array(arrays[v], storage_dtype(v.dtype), order="C") for v in self.outputs]

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 class PlanNode:
     """One operator call of the model.
 
-    `op` is like "aten.conv2d.default", `module` like "encoder.layer.0", and `source` is a file, a
-    line number and that line. `flops` estimates its work at the example sizes. `package` is the
-    distribution whose visitor claimed it.
+    Attributes:
+        name: Its name in the exported graph, which the pieces of a decomposed node share.
+        op: Such as "aten.conv2d.default".
+        module: The path of the module that calls it, such as "encoder.layer.0".
+        source: A file, a line number and that line.
+        flops: An estimate of its work at the example sizes.
+        package: The distribution whose visitor claimed it.
     """
 
     name: str
@@ -22,7 +26,13 @@ class PlanNode:
 
 @dataclass(frozen=True)
 class Crossing:
-    """A tensor that enters or leaves a partition. `nbytes` is its size in the example call."""
+    """A tensor that enters or leaves a partition.
+
+    Attributes:
+        id: The same wherever the plan names this tensor.
+        type: Its dtype and shape, as text for people.
+        nbytes: Its size in the example call.
+    """
 
     id: int
     type: str
@@ -31,7 +41,15 @@ class Crossing:
 
 @dataclass(frozen=True)
 class Partition:
-    """Nodes that run as one piece on one backend. `notes` tell of compilation and accuracy."""
+    """Nodes that run as one piece on one backend.
+
+    Attributes:
+        backend: The backend's name.
+        nodes: In the order of execution.
+        inputs: The tensors that it reads, weights apart.
+        outputs: The tensors that it gives.
+        notes: Sentences about its compilation and accuracy.
+    """
 
     backend: str
     nodes: tuple[PlanNode, ...]
@@ -42,7 +60,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a backend did not take a node."""
+    """Why `backend` did not take `node`. The wording of `reason` is for people, and may change."""
 
     node: PlanNode
     backend: str
@@ -53,8 +71,12 @@ class Refusal:
 class QuantizationReport:
     """What `quantize=` did.
 
-    `layers` counts the quantized ones. `float_layers` names the nodes that `max_error` kept in
-    float, the most sensitive first. `error` is the relative L2 error on the calibration data.
+    Attributes:
+        scheme: The value of `quantize=`.
+        layers: How many layers are quantized.
+        float_layers: The nodes that `max_error` kept in float, the most sensitive first.
+        error: The relative L2 error on the calibration data, if there was any.
+        max_error: The budget, if there was one.
     """
 
     scheme: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from offramp._ir.dims import Dim, Shape, Sym
 from offramp._ir.quantization import Quantization as Quantization
 
 Array: TypeAlias = NDArray[Any]
+"""A NumPy array of any dtype."""
 
 NUMPY_DTYPES = frozenset(
     ["bool", "complex64", "complex128", "float16", "float32", "float64"]
@@ -42,10 +43,17 @@ def is_float(dtype: str) -> bool:
 
 
 class Value:
-    """A tensor: a dtype (PyTorch's name, such as "float32"), a shape, and perhaps constant data.
+    """A tensor: a dtype, a shape, and perhaps constant data. Never change one.
 
-    Values have no strides: they are contiguous in the order of their axes. They compare by
-    identity.
+    Values have no strides: they are contiguous in the order of their axes. They compare and hash
+    by identity, so they serve as keys. Visitors make them through their `Builder`; a serializer
+    may call `Value(dtype, shape, data)`, where `data` is an array or a function that gives one.
+
+    Attributes:
+        dtype: PyTorch's name, such as "float32", which is also NumPy's. Arrays of the dtypes that
+            NumPy lacks, such as "bfloat16", hold their bits in unsigned integers of that width.
+        shape: A tuple of sizes. They are all ints unless the backend declares `dynamic_shapes`.
+        quantization: What reals the integers stand for, or None.
     """
 
     __slots__ = ("_data", "dtype", "quantization", "shape")
@@ -53,13 +61,13 @@ class Value:
     def __init__(
         self,
         dtype: str,
-        shape: Shape,
+        shape: Sequence[Dim],
         data: Array | Callable[[], Array] | None = None,
         *,
         quantization: Quantization | None = None,
     ) -> None:
         self.dtype = dtype
-        self.shape = shape
+        self.shape = tuple(shape)
         self.quantization = quantization
         self._data = data
 
@@ -68,16 +76,34 @@ class Value:
         """A constant that holds `array`."""
         return cls(array.dtype.name, array.shape, array)
 
+    def like(self, shape: Sequence[Dim]) -> Value:
+        """A new value of `shape`, without data, that has this one's dtype and quantization.
+
+        Refuses the node if the quantization is not per tensor.
+        """
+        if self.quantization and not self.quantization.is_per_tensor:
+            raise Refused("a tensor has several scales where only one will do")
+        how = _rearranged(self.quantization, lambda part: part.reshape((1,) * len(shape)))
+        return Value(self.dtype, shape, quantization=how)
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The shape, as ints. Refuses the node if a size is dynamic."""
+        return tuple(map(int, self.shape))
+
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def numel(self) -> Dim:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def is_constant(self) -> bool:
+        """Whether it has `data`, as weights do."""
         return self._data is not None
 
     @property

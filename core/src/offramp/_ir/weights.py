@@ -23,10 +23,17 @@ class Weights:
     lives as long as any array taken from it.
     """
 
-    def __init__(self, blocks: Sequence[Array] = (), checksums: Sequence[int] = ()) -> None:
-        self._blocks = list(blocks)
-        self._checksums = list(checksums)
-        self._known = {checksum: index for index, checksum in enumerate(checksums)}
+    def __init__(self) -> None:
+        self._blocks: list[Array] = []
+        self._checksums: list[int] = []
+        self._known: dict[int, int] = {}
+
+    @classmethod
+    def _of(cls, blocks: Sequence[Array], checksums: Sequence[int]) -> Weights:
+        weights = cls()
+        weights._blocks, weights._checksums = list(blocks), list(checksums)
+        weights._known = {checksum: index for index, checksum in enumerate(checksums)}
+        return weights
 
     def add(self, array: Array) -> int:
         """Store a copy of `array` in C order, unless its bytes are there. Returns its number."""

@@ -117,7 +117,7 @@ class Target:
         order = channels_last(view.input.rank)
         before, after = self._builder(origin), self._builder(origin)
         x, y = before.permute(view.input, order), permuted(view.output, order)
-        inner = self._visit(visitor, package, view._replace(input=x, output=y), origin)
+        inner = self._visit(visitor, package, view._as_channels_last(x, y), origin)
         after.visit(Permute(input=y, axes=inverse(order), output=view.output))
         return Recording([*before._ops, *inner, *after._ops], package, (x, inner, y))
 

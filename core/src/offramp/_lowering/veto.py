@@ -191,7 +191,7 @@ class Examiner:
 
     def beyond_range(self, claim: Claim) -> str | None:
         """Says so if the claim reads or writes a value that the engine's floats cannot hold."""
-        largest = self.target.setting("largest")
+        largest = self.target.setting("max_magnitude")
         if largest is None or self.reference is None:
             return None
         for value in (*claim.results, *claim.operands):

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Availability:
     """What a backend can do on this machine.
 
-    `native`: the real engine can run here. `stand_in` is "simulator" or "emulator" if the runtime
-    adapter has one that works here; users reach it only with `simulate=True`. `compiles`: lowering
-    gives all that a device needs. `reason` says what is missing, and how to get it.
+    Attributes:
+        native: The real engine can run here.
+        stand_in: "simulator" or "emulator" if the runtime adapter has one that works here. Users
+            reach it only with `simulate=True`.
+        compiles: Lowering here gives all that a device needs.
+        reason: What is missing, and how to get it.
     """
 
     native: bool = True
@@ -23,9 +27,14 @@ class Availability:
 class Scheme:
     """One way of quantizing that a backend has kernels for, which users ask for by name.
 
-    Weights become symmetric int8 with a scale per output channel. With `weight_bits=4`, matrices
-    whose rows split into runs of `block` have a scale per run instead, exact in bfloat16.
-    `activations` is an integer dtype for calibrated ranges, "dynamic", or None for float.
+    Weights become symmetric integers with a scale per output channel.
+
+    Attributes:
+        activations: An integer dtype for calibrated ranges, "dynamic" for `quantize_input` in the
+            views of layers, or None for float.
+        weight_bits: 8 or 4.
+        block: With 4 bits, matrices whose rows split into runs of this length have a scale per run,
+            exact in bfloat16. Other weights keep 8 bits.
     """
 
     activations: str | None = None
@@ -42,6 +51,8 @@ class NoOptions:
 class Backend:
     """A backend's description. The core refuses nodes outside its limits before a visitor runs.
 
+    It also refuses those with an empty tensor, unless only a dynamic size makes it so.
+
     Attributes:
         name: The name of its entry point.
         description: One line for `offramp backends`.
@@ -50,10 +61,11 @@ class Backend:
         payload_version: The newest payload version that the plugin writes and reads.
         tolerance: How far one op may be from PyTorch, as a share of its largest output; or a
             function from the options to that.
-        largest: The largest magnitude that the engine's floats hold, if less than their dtype's;
-            or a function from the options to that. `verify` names the node that exceeds it.
+        max_magnitude: The largest that the engine's floats hold, if less than their dtype's; or a
+            function from the options to that. `verify` names the node that exceeds it.
         priority: With `backends=None`, higher goes first.
-        dtypes: The dtypes that the engine takes for values computed at run time.
+        dtypes: The dtypes that the engine takes for values computed at run time. A constant
+            operand, such as indices or a mask, may have any other, and a quantized value too.
         max_rank: The highest rank that it takes, if there is one.
         dynamic_shapes: Whether visitors and the adapter handle `Sym` sizes.
         propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, comparisons with
@@ -68,8 +80,8 @@ class Backend:
     description: str = ""
     options: type = NoOptions
     payload_version: int = 1
-    tolerance: float | Callable[..., float] = 1e-4
-    largest: float | Callable[..., float | None] | None = None
+    tolerance: float | Callable[[Any], float] = 1e-4
+    max_magnitude: float | Callable[[Any], float | None] | None = None
     priority: int = 0
     dtypes: Collection[str] = ("float32",)
     max_rank: int | None = None

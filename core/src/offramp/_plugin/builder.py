@@ -18,9 +18,12 @@ from offramp._ir.views.movement import Permute, Reshape
 
 
 class Builder:
-    """Records the vendor operations for one node. `options` are the backend's.
+    """Records the vendor operations for one node. Offramp makes one for each visit.
 
-    `for_pte` says that they will run in ExecuTorch's runtime, and not in the plugin's own adapter.
+    Attributes:
+        options: The backend's options.
+        for_pte: Whether the operations will run in ExecuTorch's runtime, and not in the plugin's
+            own adapter.
     """
 
     def __init__(
@@ -51,7 +54,10 @@ class Builder:
     def emit(
         self, type: str, inputs: Sequence[Value], shape: Sequence[Dim], /, **attributes: Any
     ) -> Value:
-        """Record an operation with one new result, of `shape` and the first input's dtype."""
+        """Record an operation with one new result, of `shape` and the first input's dtype.
+
+        The result is not quantized. For any other, use `value` or `Value.like`, and then `add`.
+        """
         result = self.value(shape, inputs[0].dtype)
         self.add(type, inputs, [result], **attributes)
         return result
@@ -96,6 +102,18 @@ class Builder:
 
         return Value(dtype, sizes, compute, quantization=quantization)
 
+    def constant_indices(self, indices: Value, size: Dim, *, wraps: bool = False) -> Value:
+        """Constant indices into an axis of `size`, as int32 and none of them negative.
+
+        With `wraps`, negative ones count from the end. Refuses the node if one is out of range,
+        if they are computed at run time, or if `size` is dynamic.
+        """
+        data, count = indices.data.astype(np.int64), int(size)
+        self.require(count <= 2**31, f"an axis of size {count}: indices must fit 32 bits")
+        lowest = -count if wraps else 0
+        self.require(np.all((lowest <= data) & (data < count)), "an index is out of range")
+        return self.constant(data % count, "int32")
+
     def integer_bias(self, bias: Value | None, input: Value, weight: Value) -> Value:
         """A float bias, or zeros, as int32 at the scale of `input * weight`, for each channel.
 
@@ -112,7 +130,11 @@ class Builder:
         return Value("int32", integers.shape, integers.astype(np.int32), quantization=how)
 
     def visit(self, view: View) -> None:
-        """Record what this backend's own visitors make of `view`, such as an `ops.Pad`."""
+        """Record what this backend's visitors make of `view`, or refuse as they do.
+
+        Extensions count among them, and so does the caller: pass a view that it would not pass on
+        again. An image in `view` is (N, C, *spatial), even if the caller is `channels_last`.
+        """
         self._ops += self._visit(view)
 
     def permute(self, value: Value, axes: Sequence[int]) -> Value:

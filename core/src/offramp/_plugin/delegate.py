@@ -17,10 +17,14 @@ class Serializer:
     """Turns a partition into a payload. This default writes the core's FlatBuffers op list.
 
     Override `serialize` to fuse operations before calling it, or to write a format of your own.
+
+    Attributes:
+        options: The backend's options.
+        for_pte: Whether the payload is on its way to ExecuTorch's runtime, through the plugin's
+            `PteWriter`. It is set after `__init__`.
     """
 
-    # Whether the payload is on its way to ExecuTorch's runtime, through the plugin's `PteWriter`.
-    for_pte = False
+    for_pte: bool = False
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -34,8 +38,16 @@ class Serializer:
 class Delegate:
     """A serialized partition.
 
-    It may come from an edited file: check whatever a C library would trust. `payload_version` is
-    the one that it was written with, and never newer than the backend's.
+    It may come from an edited file: check whatever a C library would trust.
+
+    Attributes:
+        payload: What the serializer returned.
+        payload_version: The one that it was written with, and never newer than the backend's.
+        weights: Holds what the serializer added, under the same numbers.
+        options: The backend's options, as the program was lowered with them.
+        inputs: The types of the arrays that a call gives, in order.
+        outputs: The types of those that it must return.
+        compiled: What `offramp_compile` made, if anything.
     """
 
     payload: bytes
@@ -59,8 +71,10 @@ class Delegate:
 class RunSettings:
     """How a program is to run.
 
-    `simulate`: use the stand-in, since the user allows it and the engine is not here. `shared` is
-    one dict for all of this backend's adapters in a program, for thread pools and caches.
+    Attributes:
+        threads: How many the engine may use.
+        simulate: Use the stand-in, since the user allows it and the engine is not here.
+        shared: One dict for all of this backend's adapters in a program, for pools and caches.
     """
 
     threads: int
@@ -70,7 +84,13 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OpTime:
-    """How long an engine spent on one of its operations. `origin` is the `Op.origin` it serves."""
+    """How long an engine spent on one of its operations.
+
+    Attributes:
+        type: The engine's name for it.
+        origin: The `Op.origin` that it serves, or "".
+        seconds: Its time in one run.
+    """
 
     type: str
     origin: str
@@ -81,7 +101,13 @@ class RuntimeAdapter:
     """Runs one partition. It is made before the first call, and again in a forked child.
 
     The adapters of one program are never called at the same time. Raise `EngineError` when the
-    engine fails, and `FormatError` for a payload that makes no sense.
+    engine fails, `FormatError` for a payload that makes no sense, and `InputError` for inputs that
+    PyTorch would reject too, such as an index out of range. Any other exception is reported as the
+    plugin's bug.
+
+    Attributes:
+        delegate: The partition.
+        settings: How it is to run.
     """
 
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:

@@ -1,10 +1,4 @@
-"""The whole contract between the core and a plugin.
-
-A backend's entry point, in the group `offramp.backends.v1` and under the backend's name, is a
-module with these functions, each marked `@hookimpl`. An implementation may leave out arguments
-that it does not need. An entry point in `offramp.extensions.v1` adds visitors to the backend that
-it is named after, and implements `offramp_node_visitors` alone.
-"""
+"""The hooks. `offramp.sdk.hookspecs` is their public face."""
 
 from __future__ import annotations
 
@@ -22,6 +16,7 @@ from offramp._plugin.visitor import NodeVisitor
 
 hookspec = pluggy.HookspecMarker("offramp")
 hookimpl = pluggy.HookimplMarker("offramp")
+"""Marks a function of a plugin's module as its implementation of the hook of that name."""
 
 
 @hookspec(firstresult=True)
@@ -64,7 +59,10 @@ def offramp_compile(delegate: Delegate) -> Compiled | str | None:
 
 @hookspec(firstresult=True)
 def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path] | None:
-    """Optional. Write the partition as the vendor's own files, named `stem` plus a suffix."""
+    """Optional. Write the partition as the vendor's own files, and return their paths.
+
+    `stem` is a path in a directory that exists, such as "out/partition0-acme". Add a suffix to it.
+    """
 
 
 @hookspec(firstresult=True)

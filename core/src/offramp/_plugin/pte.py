@@ -12,8 +12,12 @@ from offramp._plugin.delegate import Delegate
 class PteDelegate:
     """One call in a `.pte` file. It takes the partition's inputs and gives its outputs, in order.
 
-    `backend_id` is the name that the backend has in ExecuTorch's runtime. The keys of `named_data`
-    are shared by the whole file, and by the runtime's caches: derive each from its content.
+    Attributes:
+        backend_id: The name that the backend has in ExecuTorch's runtime.
+        payload: The bytes that it loads.
+        compile_specs: The settings that it is given with them.
+        named_data: Blobs stored beside the payload. The keys are shared by the whole file, and by
+            the runtime's caches: derive each from its content.
     """
 
     backend_id: str
@@ -23,10 +27,15 @@ class PteDelegate:
 
 
 class PteWriter:
-    """Writes partitions for ExecuTorch's runtime. `options` are the backend's."""
+    """Writes partitions for ExecuTorch's runtime.
 
-    # Whether the `executorch` package runs these delegates on any machine, so files can be tried.
-    runs_on_host = False
+    Attributes:
+        options: The backend's options.
+        runs_on_host: Set this if the `executorch` package runs these delegates on any machine, so
+            that each file can be tried.
+    """
+
+    runs_on_host: bool = False
 
     def __init__(self, options: Any) -> None:
         self.options = options

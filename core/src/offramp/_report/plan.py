@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """What runs where, and why. `print` it for a summary that fits a screen."""
+    """What runs where, and why. `print` it for a summary that fits a screen.
+
+    `partition` and `to_pte` return one, and each `Program` has its own.
+    """
 
     def __init__(self, summary: Summary, job: Job | None = None) -> None:
         self._summary = summary

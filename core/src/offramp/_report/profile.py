@@ -32,7 +32,8 @@ class Span(NamedTuple):
 class PartitionTime:
     """`plan.partitions[partition]`, over all the `calls` that control flow made of it.
 
-    `engine` is "native", "simulator" or "emulator".
+    `backend` is its backend's name, and `engine` is "native", "simulator" or "emulator". `seconds`
+    is the total of the calls.
     """
 
     partition: int
@@ -44,7 +45,14 @@ class PartitionTime:
 
 @dataclass(frozen=True)
 class OperatorTime:
-    """One of an engine's operations, over all its calls. `node` is None if it has no one node."""
+    """One of an engine's operations, over all its calls.
+
+    Attributes:
+        partition: Its partition's position in `plan.partitions`.
+        type: The engine's name for it.
+        node: The node that it serves, or None if there is no one node.
+        seconds: The total of the calls.
+    """
 
     partition: int
     type: str

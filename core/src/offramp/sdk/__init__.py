@@ -1,12 +1,16 @@
-"""All that a plugin imports. `docs/sdk.md` is the guide."""
+"""All that a plugin imports.
+
+`hookspecs` has the functions that a plugin implements, `ops` the views that its visitors receive,
+and `kernels` NumPy kernels for a simulator.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
-from offramp._ir.dims import Dim, Sym, evaluate
+from offramp._ir.dims import Dim, Sym, broadcast_shapes, evaluate
 from offramp._ir.executable import Compiled
-from offramp._ir.quantization import Quantization, pack_int4, unpack_int4
+from offramp._ir.quantization import Quantization, pack_int4
 from offramp._ir.subgraph import Op, Subgraph
 from offramp._ir.values import Array, Value
 from offramp._ir.weights import Weights
@@ -20,12 +24,12 @@ from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors
 if TYPE_CHECKING:
     from offramp._plugin.builder import Builder
     from offramp._plugin.child import ChildProcess
-    from offramp.sdk import ops
+    from offramp.sdk import hookspecs, kernels, ops
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "ops":
-            return importlib.import_module("offramp.sdk.ops")
+        if name in ("hookspecs", "kernels", "ops"):
+            return importlib.import_module(f"offramp.sdk.{name}")
         home = {"Builder": "builder", "ChildProcess": "child"}.get(name)
         if home is None:
             raise AttributeError(f"module 'offramp.sdk' has no attribute {name!r}")
@@ -60,11 +64,17 @@ __all__ = [
     "Sym",
     "Value",
     "Weights",
+    "broadcast_shapes",
     "evaluate",
     "hookimpl",
+    "hookspecs",
+    "kernels",
     "ops",
     "pack_int4",
     "register_node_visitor",
-    "unpack_int4",
     "visitors_in",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,22 @@
-"""The op views that visitors target. Each view's docstring fixes its meaning."""
+"""The op views that visitors target. Each view's docstring fixes its meaning.
 
+These hold for all of them:
+
+- Results are the fields named `output`, `outputs` or `..._output`. They have their shapes and
+  dtypes already, and the visitor writes them.
+- The operands of elementwise views broadcast as in NumPy. The core has applied PyTorch's type
+  promotion and made Python numbers rank-0 constants, so they share a dtype. So do all the float
+  operands of a layer.
+- Images always have a batch axis: (N, C, *spatial), with one to three spatial axes. `kernel`,
+  `stride`, `padding` and `dilation` have one entry for each spatial axis. A backend that takes
+  only two can refuse the rest: the core lifts one axis to two.
+- For a visitor that declares `channels_last`, `input` and `output` (and no other field) are
+  (N, *spatial, C).
+- The names listed for a `function` or a `mode` are all that it will ever be. A later release
+  says new things with new views, or with new fields that have defaults.
+"""
+
+from offramp._ir.graph import Named
 from offramp._ir.views.base import Call, View
 from offramp._ir.views.elementwise import Binary, Cast, Clamp, Compare, Elu, LeakyRelu, Unary, Where
 from offramp._ir.views.layers import (
@@ -16,7 +33,6 @@ from offramp._ir.views.layers import (
     MaxPool,
     Resize,
     RmsNorm,
-    overhang,
 )
 from offramp._ir.views.movement import (
     Arange,
@@ -71,6 +87,7 @@ __all__ = [
     "Linear",
     "MatMul",
     "MaxPool",
+    "Named",
     "Pad",
     "Permute",
     "PixelShuffle",
@@ -88,5 +105,4 @@ __all__ = [
     "Unary",
     "View",
     "Where",
-    "overhang",
 ]

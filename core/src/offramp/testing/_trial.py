@@ -179,7 +179,7 @@ def _only_rounds(plan: Plan, backend: ConfiguredBackend) -> bool:
 
 def precision_of(backend: ConfiguredBackend) -> Precision:
     declared = plugin(backend.name).backend
-    tolerance, largest = declared.tolerance, declared.largest
+    tolerance, largest = declared.tolerance, declared.max_magnitude
     return Precision(
         tolerance(backend.options) if callable(tolerance) else tolerance,
         largest(backend.options) if callable(largest) else largest,

@@ -46,7 +46,7 @@ def offramp_backend() -> Backend:
         description="Samsung Exynos NPUs, through Exynos AI LiteCore",
         options=EnnOptions,
         tolerance=_tolerance,
-        largest=_LARGEST_HALF,
+        max_magnitude=_LARGEST_HALF,
         priority=20,
         dtypes=dtypes.DTYPES,
         schemes={"int8": Scheme(activations="int8")},

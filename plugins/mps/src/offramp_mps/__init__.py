@@ -38,7 +38,7 @@ def offramp_backend() -> Backend:
         description="Apple GPUs, through MPSGraph",
         options=MpsOptions,
         tolerance=lambda options: 5e-3 if options.fp16 else 1e-4,
-        largest=lambda options: vocabulary.FLOAT16_MAX if options.fp16 else None,
+        max_magnitude=lambda options: vocabulary.FLOAT16_MAX if options.fp16 else None,
         priority=20,
         dtypes=tuple(vocabulary.DATA_TYPES),
         max_rank=limits.MAX_RANK,

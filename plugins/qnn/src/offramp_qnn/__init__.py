@@ -27,7 +27,7 @@ def offramp_backend() -> Backend:
         options=QnnOptions,
         # Rounding an input of 8 to 16 to fp16 alone moves exp or sin by up to 4e-3.
         tolerance=1e-2,
-        largest=LARGEST,
+        max_magnitude=LARGEST,
         priority=20,
         dtypes=("float32", "float16", "bool", "int32", "int64"),
         max_rank=5,

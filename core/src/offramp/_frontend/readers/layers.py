@@ -270,6 +270,6 @@ def attention(node: Node, output: Value) -> View | None:
         scale=features**-0.5 if args["scale"] is None else args["scale"],
         mask=mask,
         causal=args["is_causal"],
-        group=group,
+        group_size=group,
         output=output,
     )

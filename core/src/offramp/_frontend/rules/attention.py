@@ -36,9 +36,9 @@ def attention(node: Any) -> Any:
 
     def product(left: Tensor, right: Tensor) -> Tensor:
         """The query heads that share a key head become more rows, so that no key is copied."""
-        if node.group == 1:
+        if node.group_size == 1:
             return left @ right
-        result = left.reshape(*left.shape[:-3], -1, node.group * rows, left.shape[-1]) @ right
+        result = left.reshape(*left.shape[:-3], -1, node.group_size * rows, left.shape[-1]) @ right
         return result.reshape(*result.shape[:-3], -1, rows, result.shape[-1])
 
     mask, alive = node.mask, None

@@ -69,7 +69,7 @@ def transposed_convolution(node: Any) -> Any:
 
 
 def _window_padding(node: Any) -> list[tuple[int, int]]:
-    return [(p, p + extra) for p, extra in zip(node.padding, views.overhang(node), strict=True)]
+    return list(node.explicit_padding)
 
 
 @expands(views.AvgPool)

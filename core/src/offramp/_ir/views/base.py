@@ -11,6 +11,8 @@ from offramp._ir.graph import Node, values_in
 from offramp._ir.values import Value
 
 _RESULTS = ("output", "outputs", "indices_output", "mean_output", "rstd_output")
+# What a view notes about the visitor that is reading it.
+_MARKS = ("_read", "_taken")
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
@@ -19,14 +21,30 @@ class View:
 
     If a visitor never reads a field that has a default and is not at it, the node is refused in
     that field's name. So a visitor cannot drop an argument, or one that a later release adds.
+    Where a field changes nothing for your engine, say so by reading it: `_ = node.keepdim`.
+
+    Views are frozen dataclasses with keyword fields. Make one, or `dataclasses.replace` one, to
+    pass to `Builder.visit`. Copying a view reads all its fields; printing it reads none.
     """
 
     _defaults: ClassVar[dict[str, Any]] = {}
+    # All that each string field can ever be. Released visitors may end in an `else`, so a new
+    # function or mode needs a new view, or a new field with a default.
+    _choices: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, eq=False, kw_only=True)(cls)
-        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        dataclass(frozen=True, eq=False, kw_only=True, repr=False)(cls)
+        fields = [f for f in dataclasses.fields(cls) if f.name[0] != "_"]  # type: ignore[arg-type]
         cls._defaults = {f.name: f.default for f in fields if f.default is not MISSING}
+
+    def __post_init__(self) -> None:
+        for name, choices in self._choices.items():
+            if self.__dict__[name] not in choices:
+                raise ValueError(f"{name} of {self!r} must be one of {', '.join(choices)}")
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={item!r}" for name, item in self._fields().items())
+        return f"{type(self).__name__}({fields})"
 
     def __getattribute__(self, name: str) -> Any:
         if name[0] != "_":
@@ -38,7 +56,11 @@ class View:
 
     def _replace(self, **changes: Any) -> Self:
         """A copy that has not been read yet."""
-        return type(self)(**{**self._fields(), **changes})
+        kept = {name: item for name, item in self.__dict__.items() if name not in _MARKS}
+        return type(self)(**{**kept, **changes})
+
+    def _as_channels_last(self, input: Value, output: Value) -> Self:
+        return self._replace(input=input, output=output)
 
     def _is_default(self, name: str) -> bool:
         return bool(self.__dict__[name] == self._defaults[name])
@@ -58,6 +80,11 @@ class View:
         return list(values_in(tuple(self.__dict__.get(name) for name in _RESULTS)))
 
 
+def one_of(**names: str) -> dict[str, tuple[str, ...]]:
+    """A view's `_choices`, from the words that each field may be."""
+    return {field: tuple(words.split()) for field, words in names.items()}
+
+
 class Window(View):
     """A view whose `stride`, `padding` and `dilation` have one entry per spatial axis.
 
@@ -65,6 +92,7 @@ class Window(View):
     """
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, default in self._defaults.items():
             if default == () and not self.__dict__[name]:
                 self.__dict__[name] = self._neutral(name)
@@ -84,16 +112,22 @@ class Call(View):
     """A node as PyTorch has it, for a visitor that targets an op by name.
 
     `node["factor"]` is an argument by its name in the op's schema: a `Value`, a number, a `Sym`, a
-    string, None, or a tuple of those. Leaving one unread that is not at its default refuses the
-    node. A result that nothing uses is None in `outputs`.
+    string, a `Named`, None, or a tuple of those. Leaving one unread that is not at its default
+    refuses the node.
+
+    Attributes:
+        op: Such as "mylib.swish.default".
+        outputs: The results. One that nothing uses is None.
+        arguments: All the arguments, in the schema's order. Reading this counts as reading each.
     """
 
     op: str
     outputs: tuple[Value | None, ...]
     arguments: Mapping[str, Any]
-    defaults: frozenset[str]
+    _at_default: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> Any:
+        """The argument of that name."""
         self.__dict__.setdefault("_taken", set()).add(name)
         return self.__dict__["arguments"][name]
 
@@ -106,7 +140,7 @@ class Call(View):
     def _unread(self) -> dict[str, Any]:
         if "arguments" in self.__dict__.get("_read", ()):
             return {}
-        handled = self.defaults | self.__dict__.get("_taken", set())
+        handled = self._at_default | self.__dict__.get("_taken", set())
         return {name: item for name, item in self.arguments.items() if name not in handled}
 
     def _operands(self) -> list[Value]:
@@ -114,4 +148,4 @@ class Call(View):
 
 
 def call_of(node: Node) -> Call:
-    return Call(op=node.op, outputs=node.outputs, arguments=node.args, defaults=node.defaults)
+    return Call(op=node.op, outputs=node.outputs, arguments=node.args, _at_default=node.defaults)

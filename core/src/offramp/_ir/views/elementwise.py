@@ -1,11 +1,7 @@
-"""Views that compute each element on its own.
-
-Operands broadcast as in NumPy. The core has applied PyTorch's type promotion and made Python
-numbers rank-0 constants, so the operands of one view share a dtype.
-"""
+"""Views that compute each element on its own."""
 
 from offramp._ir.values import Value
-from offramp._ir.views.base import View
+from offramp._ir.views.base import View, one_of
 
 
 class Unary(View):
@@ -14,13 +10,18 @@ class Unary(View):
     `function` is one of: abs, neg, sign, reciprocal, square, sqrt, rsqrt, exp, exp2, expm1, log,
     log2, log10, log1p, sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh, erf,
     floor, ceil, trunc, round (ties to even), sigmoid, silu, gelu, gelu_tanh, hardswish,
-    hardsigmoid, bitwise_not, and, giving bool, logical_not, isnan, isinf. Later releases may add
-    names: refuse those that you do not know.
+    hardsigmoid, bitwise_not, and, giving bool, logical_not, isnan, isinf.
     """
 
     function: str
     input: Value
     output: Value
+
+    _choices = one_of(
+        function="abs neg sign reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p "
+        "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf floor ceil trunc round "
+        "sigmoid silu gelu gelu_tanh hardswish hardsigmoid bitwise_not logical_not isnan isinf"
+    )
 
 
 class Clamp(View):
@@ -54,13 +55,18 @@ class Binary(View):
     `function` is one of: add, sub, mul, div (floats only), floor_divide, trunc_divide, remainder
     (the divisor's sign), fmod (the dividend's), pow, maximum, minimum, atan2, copysign, prelu
     (`right` is the slope), bitwise_and, bitwise_or, bitwise_xor (integers), logical_and,
-    logical_or, logical_xor (bools). Later releases may add names.
+    logical_or, logical_xor (bools).
     """
 
     function: str
     left: Value
     right: Value
     output: Value
+
+    _choices = one_of(
+        function="add sub mul div floor_divide trunc_divide remainder fmod pow maximum minimum "
+        "atan2 copysign prelu bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor"
+    )
 
 
 class Compare(View):
@@ -70,6 +76,8 @@ class Compare(View):
     left: Value
     right: Value
     output: Value
+
+    _choices = one_of(function="eq ne lt le gt ge")
 
 
 class Where(View):

@@ -1,20 +1,16 @@
-"""Views of neural network layers. All the float operands of one view share a dtype.
+"""Views of neural network layers."""
 
-Images always have a batch axis: (N, C, *spatial), with one to three spatial axes. For a visitor
-that declares `channels_last`, `input` and `output` (and no other field) are (N, *spatial, C).
-
-A backend that takes only two spatial axes can refuse the rest: the core lifts one axis to two.
-"""
+from typing import Self
 
 from offramp._ir.values import Value
-from offramp._ir.views.base import View, Window
+from offramp._ir.views.base import View, Window, one_of
 
 
 class Conv(Window):
     """Convolution. `weight` is (out channels, in channels / groups, *kernel).
 
-    `padding` is `(before, after)` for each spatial axis, and is zeros. `dynamic` is as in `Linear`,
-    with one range for each image.
+    `padding` is `(before, after)` for each spatial axis, and is zeros. `quantize_input` is as in
+    `Linear`, with one range for each image.
     """
 
     input: Value
@@ -25,7 +21,7 @@ class Conv(Window):
     padding: tuple[tuple[int, int], ...] = ()
     dilation: tuple[int, ...] = ()
     groups: int = 1
-    dynamic: bool = False
+    quantize_input: bool = False
 
 
 class ConvTranspose(Window):
@@ -45,13 +41,8 @@ class ConvTranspose(Window):
     groups: int = 1
 
 
-class AvgPool(Window):
-    """Average pooling. `padding` has one number per axis, for both of its ends.
-
-    `ceil_mode` is set only where it adds a window, which then reaches `overhang(node)` cells past
-    the padding; those never count. Padded cells count if `count_include_pad`, which is set only
-    where there is padding. `divisor` replaces the count.
-    """
+class Pool(Window):
+    """What the two kinds of pooling share."""
 
     input: Value
     kernel: tuple[int, ...]
@@ -59,23 +50,58 @@ class AvgPool(Window):
     stride: tuple[int, ...] = ()
     padding: tuple[int, ...] = ()
     ceil_mode: bool = False
+    _first_spatial_axis: int = 2
+
+    @property
+    def overhang(self) -> tuple[int, ...]:
+        """How far the last window reaches past the padding, on each spatial axis.
+
+        It counts as reading `ceil_mode`, and refuses the node if that is set on a dynamic size.
+        """
+        # Not through the attributes: the visitor must still show that it knows of the others.
+        fields, first = self.__dict__, self._first_spatial_axis
+        ones = (1,) * len(self.kernel)
+        if not self.ceil_mode:
+            return (0,) * len(ones)
+        sizes, counts = (x.shape[first : first + len(ones)] for x in (self.input, self.output))
+        steps = fields["stride"], fields.get("dilation", ones), fields["padding"]
+        axes = zip(sizes, counts, self.kernel, *steps, strict=True)
+        return tuple(
+            max(0, (int(count) - 1) * stride + dilation * (kernel - 1) + 1 - int(size) - 2 * pad)
+            for size, count, kernel, stride, dilation, pad in axes
+        )
+
+    @property
+    def explicit_padding(self) -> tuple[tuple[int, int], ...]:
+        """The `(before, after)` padding that gives the same windows without `ceil_mode`.
+
+        It is `padding` with `overhang` added at the ends, and counts as reading both.
+        """
+        return tuple((n, n + more) for n, more in zip(self.padding, self.overhang, strict=True))
+
+    def _as_channels_last(self, input: Value, output: Value) -> Self:
+        return self._replace(input=input, output=output, _first_spatial_axis=1)
+
+
+class AvgPool(Pool):
+    """Average pooling. `padding` has one number per axis, for both of its ends.
+
+    `ceil_mode` is set only where it adds a window, which then reaches `overhang` cells past the
+    padding; those never count. Padded cells count if `count_include_pad`, which is set only where
+    there is padding. `divisor` replaces the count.
+    """
+
     count_include_pad: bool = False
     divisor: int | None = None
 
 
-class MaxPool(Window):
+class MaxPool(Pool):
     """Max pooling, with `padding` and `ceil_mode` as in `AvgPool`. Padded cells never win.
 
     `indices_output` is int64: each maximum's position in its flattened spatial axes.
     """
 
-    input: Value
-    kernel: tuple[int, ...]
-    output: Value
-    stride: tuple[int, ...] = ()
-    padding: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()
-    ceil_mode: bool = False
     indices_output: Value | None = None
 
 
@@ -102,19 +128,22 @@ class Resize(View):
     output: Value
     align_corners: bool = False
 
+    _choices = one_of(mode="nearest linear")
+
 
 class Linear(View):
     """`input @ weight.T + bias`: `input` is (..., in), `weight` (out, in) and `bias` (out,).
 
-    Also every matrix product whose right side is a constant matrix. With `dynamic`, the weight is
-    quantized, and each row of the float input is to be rounded to 8 bits over its own range.
+    Also every matrix product whose right side is a constant matrix. With `quantize_input`, which is
+    dynamic quantization, the weight is quantized, and each row of the float input is to be rounded
+    to 8 bits over its own range.
     """
 
     input: Value
     weight: Value
     output: Value
     bias: Value | None = None
-    dynamic: bool = False
+    quantize_input: bool = False
 
 
 class MatMul(View):
@@ -189,9 +218,9 @@ class Attention(View):
     """`softmax(query @ key.T * scale + mask) @ value`, on (..., heads, length, features).
 
     `mask` is additive, or bool with True for "may attend"; a row with nothing to attend to gives
-    zeros. `causal` masks key `j` from query `i < j`. With `group` above 1, each key and value head
-    serves that many consecutive query heads. Most backends need no visitor for this: it
-    decomposes into matrix products and a softmax.
+    zeros. `causal` masks key `j` from query `i < j`. Each key and value head serves `group_size`
+    consecutive query heads. Most backends need no visitor for this: it decomposes into matrix
+    products and a softmax.
     """
 
     query: Value
@@ -201,26 +230,4 @@ class Attention(View):
     output: Value
     mask: Value | None = None
     causal: bool = False
-    group: int = 1
-
-
-def overhang(node: AvgPool | MaxPool, *, channels_last: bool = False) -> tuple[int, ...]:
-    """How far the last window reaches past the padding on each spatial axis.
-
-    Pooling without `ceil_mode`, and with this much more padding at the end, has the same windows.
-    """
-    if not node.ceil_mode:
-        return (0,) * len(node.kernel)
-    first = 1 if channels_last else 2
-    dilation = node.dilation if isinstance(node, MaxPool) else (1,) * len(node.kernel)
-    return tuple(
-        max(
-            0,
-            (int(node.output.shape[first + axis]) - 1) * node.stride[axis]
-            + dilation[axis] * (kernel - 1)
-            + 1
-            - int(node.input.shape[first + axis])
-            - 2 * node.padding[axis],
-        )
-        for axis, kernel in enumerate(node.kernel)
-    )
+    group_size: int = 1

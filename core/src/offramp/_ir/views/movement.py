@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from offramp._ir.dims import Dim
 from offramp._ir.values import Value
-from offramp._ir.views.base import View
+from offramp._ir.views.base import View, one_of
 
 
 class Reshape(View):
@@ -75,6 +75,8 @@ class Pad(View):
     output: Value
     mode: str = "constant"
     value: float = 0
+
+    _choices = one_of(mode="constant reflect replicate")
 
 
 class Flip(View):

@@ -7,22 +7,18 @@ from offramp_enn.shapes import dims
 from offramp_enn.visitors.common import assign, combine, window
 
 
-def _padding(node: ops.AvgPool | ops.MaxPool) -> list[tuple[int, int]]:
-    """ENN has no `ceil_mode`, but more padding at the end gives the same windows."""
-    return [(n, n + more) for n, more in zip(node.padding, ops.overhang(node), strict=True)]
-
-
 @register_node_visitor(quantized=True)
 @register_node_visitor
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
     sizes = {"kernel": node.kernel, "stride": node.stride, "dilation": node.dilation}
-    graph.add("MAXPOOL2D", [node.input], [node.output], **window(graph, _padding(node), **sizes))
+    parameters = window(graph, node.explicit_padding, **sizes)
+    graph.add("MAXPOOL2D", [node.input], [node.output], **parameters)
 
 
 @register_node_visitor(quantized=True)
 @register_node_visitor
 def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
-    parameters = window(graph, _padding(node), kernel=node.kernel, stride=node.stride)
+    parameters = window(graph, node.explicit_padding, kernel=node.kernel, stride=node.stride)
     if node.divisor is not None:
         divisors: Array | None = np.array(node.divisor)
     elif node.count_include_pad:

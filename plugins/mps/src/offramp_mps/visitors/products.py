@@ -67,7 +67,9 @@ def _additive_mask(node: ops.Attention, graph: Builder) -> Tensor | None:
 @register_node_visitor
 def attention(node: ops.Attention, graph: Builder) -> None:
     # MPSGraph's fused attention needs macOS 15.
-    key, value = (_repeat_heads(Tensor.real(graph, x), node.group) for x in (node.key, node.value))
+    key, value = (
+        _repeat_heads(Tensor.real(graph, x), node.group_size) for x in (node.key, node.value)
+    )
     scores = _product(Tensor.real(graph, node.query) * node.scale, key, transposed=True)
     mask = _additive_mask(node, graph)
     if mask is not None:

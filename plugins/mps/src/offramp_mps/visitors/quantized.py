@@ -67,8 +67,9 @@ def _reals(value: Value, graph: Builder, rows: Tensor | None = None) -> Tensor:
 
 @register_node_visitor(quantized=True)
 def layer(node: ops.Linear | ops.Conv | ops.ConvTranspose, graph: Builder) -> None:
-    rounds = node.input.quantization or node.output.quantization or getattr(node, "dynamic", False)
-    graph.require(not rounds, "MPSGraph takes quantized weights, with float activations")
+    rounds = not isinstance(node, ops.ConvTranspose) and node.quantize_input
+    integers = rounds or node.input.quantization or node.output.quantization
+    graph.require(not integers, "MPSGraph takes quantized weights, with float activations")
     weight = _reals(node.weight, graph).to(node.input.dtype)
     graph.visit(dataclasses.replace(node, weight=weight.value))
 

@@ -48,19 +48,15 @@ def _steps(before: tuple[Dim, ...], after: tuple[Dim, ...]) -> Iterator[_Step]:
         yield _Step((batch, channels, depth, area), (*after[:3], area), (0, None))
 
 
-def _padding(node: ops.AvgPool | ops.MaxPool) -> list[tuple[int, int]]:
-    """MPSGraph's `ceilMode` disagrees with PyTorch's, so the overhang is padding instead."""
-    return [(p, p + extra) for p, extra in zip(node.padding, ops.overhang(node), strict=True)]
-
-
 @register_node_visitor
 def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
-    x, padding = Tensor.real(graph, node.input), _padding(node)
+    # MPSGraph's `ceilMode` disagrees with PyTorch's, so the overhang is padding instead.
+    x, padding = Tensor.real(graph, node.input), node.explicit_padding
     counted = node.count_include_pad or node.divisor is not None
     if counted and node.ceil_mode and node.divisor is None:
         # The padding counts and the overhang does not.
         x = pad(x, [(size, size) for size in node.padding])
-        padding, counted = [(0, extra) for extra in ops.overhang(node)], False
+        padding, counted = tuple((0, extra) for extra in node.overhang), False
     for step in _steps(x.shape, node.output.shape):
         window = step.window(node, padding)
         x = x.reshape(step.before).op(
@@ -73,14 +69,14 @@ def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
 
 def _max_pool(x: Tensor, node: ops.MaxPool) -> Tensor:
     for step in _steps(node.input.shape, node.output.shape):
-        window = step.window(node, _padding(node))
+        window = step.window(node, node.explicit_padding)
         x = x.reshape(step.before).op("maxPooling", shape=step.after, **window)
     return x.reshape(node.output.shape)
 
 
 def _max_pool_with_indices(x: Tensor, node: ops.MaxPool) -> tuple[Tensor, Tensor]:
     first, *more = _steps(node.input.shape, node.output.shape)
-    kind, padding = "maxPoolingReturnIndices", _padding(node)
+    kind, padding = "maxPoolingReturnIndices", node.explicit_padding
     x, places = x.reshape(first.before).with_indices(
         kind, first.after, **first.window(node, padding)
     )
@@ -135,7 +131,6 @@ def _nearest(node: ops.Resize, graph: Builder) -> Tensor:
 
 @register_node_visitor
 def resize(node: ops.Resize, graph: Builder) -> None:
-    graph.require(node.mode in ("nearest", "linear"), f"MPSGraph has no {node.mode} resizing")
     if node.mode == "nearest":
         _nearest(node, graph).store(node.output)
         return

@@ -34,7 +34,7 @@ def axes_of(node: ops.AvgPool | ops.MaxPool, graph: Builder, dilation: Sequence[
                 "ceil_mode=True on a dynamic size: stride plus padding must not exceed the window",
             )
     else:
-        beyond = ops.overhang(node, channels_last=True)
+        beyond = node.overhang
     padding = [(pad, pad + extra) for pad, extra in zip(node.padding, beyond, strict=True)]
     return list(map(Axis, node.output.shape[1:-1], node.kernel, node.stride, dilation, padding))
 

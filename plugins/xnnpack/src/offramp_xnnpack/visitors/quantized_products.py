@@ -66,7 +66,7 @@ def linear(node: ops.Linear, graph: Builder) -> None:
     (rows, columns), blocks = map(int, weight.shape), how.scale.shape[1]
     packs = how.bits == 4 and columns % 2 == 0 and node.output.quantization is None
     graph.require(
-        blocks == 1 or (packs and node.dynamic and columns // blocks % BLOCK_MULTIPLE == 0),
+        blocks == 1 or (packs and node.quantize_input and columns // blocks % BLOCK_MULTIPLE == 0),
         f"blocks need 4 bits, a dynamic input, and a size that {BLOCK_MULTIPLE} divides",
     )
     graph.require(len(how.scale) in (1, rows), "a scale must not span several rows")
@@ -74,7 +74,9 @@ def linear(node: ops.Linear, graph: Builder) -> None:
         how = replace(how, zero_point=np.full((1, 1), 8, np.int32))
         weight = graph.derive(pack_int4, [weight], (rows, columns // 2), "uint8", quantization=how)
     x = Tensor.of(graph, node.input)
-    _product("fully_connected", x, weight, node.bias, node.output, node.dynamic, node.output.shape)
+    _product(
+        "fully_connected", x, weight, node.bias, node.output, node.quantize_input, node.output.shape
+    )
 
 
 def _convolution(
@@ -116,12 +118,13 @@ def conv(node: ops.Conv, graph: Builder) -> None:
     outputs, inputs, *kernel = map(int, node.weight.shape)
     graph.require(
         not (
-            inputs == 1 < outputs == node.groups and (node.dynamic or np.prod(kernel) > MOST_TAPS)
+            inputs == 1 < outputs == node.groups
+            and (node.quantize_input or np.prod(kernel) > MOST_TAPS)
         ),
         f"a depthwise convolution is faster in float if it is dynamic or has over {MOST_TAPS} taps",
     )
     weight = graph.permute(node.weight, (0, *range(2, node.weight.rank), 1))
-    _convolution("convolution_2d", node, weight, node.dynamic, graph)
+    _convolution("convolution_2d", node, weight, node.quantize_input, graph)
 
 
 @register_node_visitor(quantized=True, channels_last=True)

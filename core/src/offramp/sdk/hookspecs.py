@@ -1,0 +1,32 @@
+"""The whole contract between the core and a plugin.
+
+A backend's entry point, in the group `offramp.backends.v1` and under the backend's name, is a
+module with these functions, each marked `@hookimpl`. An implementation may leave out arguments
+that it does not need. An entry point in `offramp.extensions.v1` adds visitors to the backend that
+it is named after, and implements `offramp_node_visitors` alone.
+
+A later release may add hooks, and arguments to these. A plugin that implements a new hook and must
+also load in older releases marks it `@hookimpl(optionalhook=True)`.
+"""
+
+from offramp._plugin.hookspecs import (
+    offramp_backend,
+    offramp_compile,
+    offramp_export_native,
+    offramp_node_visitors,
+    offramp_pte_writer,
+    offramp_runtime_adapter,
+    offramp_serializer,
+    offramp_validate_op,
+)
+
+__all__ = [
+    "offramp_backend",
+    "offramp_compile",
+    "offramp_export_native",
+    "offramp_node_visitors",
+    "offramp_pte_writer",
+    "offramp_runtime_adapter",
+    "offramp_serializer",
+    "offramp_validate_op",
+]
