@@ -17,6 +17,10 @@ _FLAGS = {
     "fallback=False": "--no-fallback",
     'quantize="int8"': "--quantize int8",
     "max_error ": "--max-error ",
+    "verify=False": "--no-verify",
+    "exclude_ops or exclude_modules": "--exclude-op or --exclude-module",
+    "import the module that registers it before the call": "name the module that registers it "
+    "with --import",
     "an iterable of argument tuples, such as calibration=[(x1,), (x2,)], made of": "--calibration "
     "with files of",
 }
@@ -63,6 +67,10 @@ def _short_errors() -> Iterator[None]:
         raise click.ClickException(str(error)) from error
     except MemoryError as error:
         raise click.ClickException(f"out of memory. {error}") from error
+    except KeyboardInterrupt:
+        # click would exit with 1, which `check` and `conform` use for a mismatch.
+        click.echo("\nInterrupted.", err=True)
+        raise click.exceptions.Exit(130) from None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

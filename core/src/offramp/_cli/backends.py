@@ -1,6 +1,8 @@
 """`offramp backends`."""
 
+import contextlib
 import dataclasses
+import sys
 
 import click
 
@@ -16,7 +18,8 @@ def backends(as_json: bool) -> None:
     Each comes with its options and their defaults. A plugin that does not load is listed with the
     reason, and stops no other.
     """
-    found = discovery.backends()
+    with contextlib.redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
+        found = discovery.backends()
     if as_json:
         echo_json([dataclasses.asdict(backend) for backend in found])
         return
@@ -27,8 +30,10 @@ def backends(as_json: bool) -> None:
         if backend.options:
             settings = (f"{name}={value}" for name, value in backend.options.items())
             lines.append(f"options: {', '.join(settings)}")
+        if backend.extensions:
+            lines.append(f"extended by: {', '.join(backend.extensions)}")
         name = click.style(backend.name.ljust(width), bold=True)
-        click.echo(name + f"\n{' ' * width}".join(lines))
+        click.echo(name + "\n".join(lines).replace("\n", "\n" + " " * width))
 
 
 def _status(backend: discovery.BackendInfo) -> str:

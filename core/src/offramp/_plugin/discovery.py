@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any
 
-import importlib_metadata
 import pluggy
 from importlib_metadata import EntryPoint
 
 from offramp._errors import OfframpError, PluginError
-from offramp._plugin import hookspecs
+from offramp._plugin import hookspecs, metadata
 from offramp._plugin.backend import Availability, Backend
 from offramp._plugin.delegate import RuntimeAdapter, Serializer
 from offramp._plugin.visitor import NodeVisitor, Target
@@ -31,12 +30,12 @@ _BUILT_IN = {HOST: "offramp._host", TORCH: "offramp._plugin.torch_backend"}
 @functools.cache
 def _entry_points() -> list[EntryPoint]:
     built_in = [EntryPoint(name, module, BACKENDS) for name, module in _BUILT_IN.items()]
-    found = importlib_metadata.entry_points()
-    return built_in + [entry for entry in found if entry.group.startswith("offramp.")]
+    return built_in + metadata.entry_points()
 
 
-def _package(entry: EntryPoint) -> str:
-    return entry.dist.name if entry.dist else "offramp"
+def _entries(kind: str, name: str) -> list[EntryPoint]:
+    """The "backends" or "extensions" of that name, for any version of the API."""
+    return [e for e in _entry_points() if e.name == name and e.group.startswith(f"offramp.{kind}.")]
 
 
 def names() -> list[str]:
@@ -64,8 +63,8 @@ class Plugin:
 
     def __init__(self, entry: EntryPoint) -> None:
         self.name = entry.name
-        self.package = _package(entry)
-        self.version = entry.dist.version if entry.dist else importlib_metadata.version("offramp")
+        self.package = metadata.package(entry)
+        self.version = metadata.version(entry)
         with blame(self.package, "loading"):
             self.hook = _manager(entry).hook
             self.backend: Backend = self.hook.offramp_backend()
@@ -87,21 +86,23 @@ class Plugin:
                     for target in targets if isinstance(targets, tuple | list) else (targets,):
                         table.setdefault(target, []).append((visitor, package))
 
-        for entry in sorted(_entry_points(), key=_package):
-            if entry.name == self.name and entry.group.startswith("offramp.extensions."):
-                try:
-                    _require_group(entry, EXTENSIONS)
-                    with blame(_package(entry), "loading"):
-                        take(_manager(entry).hook, _package(entry))
-                except OfframpError as error:
-                    warnings.warn(f"skipping an extension of {self.name}: {error}", stacklevel=2)
+        for entry in _entries("extensions", self.name):
+            try:
+                _require_group(entry, EXTENSIONS)
+                with blame(metadata.package(entry), "loading"):
+                    take(_manager(entry).hook, metadata.package(entry))
+            except OfframpError as error:
+                warnings.warn(f"skipping an extension of {self.name}: {error}", stacklevel=2)
         with blame(self.package, "loading its visitors"):
             take(self.hook, self.package)
         return table
 
     def availability(self) -> Availability:
         with blame(self.package, "checking what this machine has"):
-            return self.backend.availability()
+            here = self.backend.availability()
+            if not isinstance(here, Availability):
+                raise TypeError(f"availability must return an Availability, not {here!r}")
+        return here
 
     def serializer(self, options: Any) -> Serializer:
         with blame(self.package, "loading its serializer"):
@@ -116,8 +117,9 @@ class Plugin:
 
     def options(self, given: Mapping[str, Any]) -> Any:
         """The backend's options dataclass, filled from `given` and checked."""
-        known = [field.name for field in dataclasses.fields(self.backend.options)]
-        hints = typing.get_type_hints(self.backend.options)
+        with blame(self.package, "reading its options"):
+            known = [field.name for field in dataclasses.fields(self.backend.options)]
+            hints = typing.get_type_hints(self.backend.options)
         for name, value in given.items():
             if name not in known:
                 offer = f"its options are {', '.join(known)}" if known else "it takes none"
@@ -131,10 +133,18 @@ class Plugin:
                 raise OfframpError(
                     f"option {name!r} of backend {self.name!r} must be {wanted}, not {value!r}"
                 )
-        try:
-            return self.backend.options(**given)
-        except (TypeError, ValueError) as error:
-            raise OfframpError(f"backend {self.name!r}: {error}") from error
+        with blame(self.package, "making its options"):
+            try:
+                options = self.backend.options(**given)
+            except (TypeError, ValueError) as error:
+                raise OfframpError(f"backend {self.name!r}: {error}") from error
+        for name in known:
+            if not isinstance(value := getattr(options, name), int | float | str | None):
+                raise OfframpError(
+                    f"option {name!r} of backend {self.name!r} is {value!r}, but only a bool, a "
+                    "number, a string or None can be saved with a program"
+                )
+        return options
 
 
 def _fits(value: Any, hint: Any) -> bool:
@@ -150,34 +160,40 @@ def _fits(value: Any, hint: Any) -> bool:
 def _manager(entry: EntryPoint) -> pluggy.PluginManager:
     manager = pluggy.PluginManager("offramp")
     manager.add_hookspecs(hookspecs)
-    manager.register(entry.load())
+    module = entry.load()
+    manager.register(module)
     manager.check_pending()
+    for name, hook in vars(manager.hook).items():
+        if hasattr(module, name) and not hook.get_hookimpls():
+            raise PluginError(
+                f"{metadata.package(entry)}: its function {name} must be marked @hookimpl"
+            )
     return manager
 
 
 def _require_group(entry: EntryPoint, group: str) -> None:
     if entry.group != group:
         raise PluginError(
-            f"{_package(entry)} is written for {entry.group}, but this Offramp offers {group}; "
-            "install matching releases of the two"
+            f"{metadata.package(entry)} is written for {entry.group}, but this Offramp offers "
+            f"{group}; install matching releases of the two"
         )
 
 
 @functools.cache
 def plugin(name: str) -> Plugin:
     """The installed backend of that name. Raises `PluginError` if it is missing or broken."""
-    entries = [
-        entry
-        for entry in _entry_points()
-        if entry.name == name and entry.group.startswith("offramp.backends.")
-    ]
+    entries = _entries("backends", name)
     if not entries:
         raise PluginError(
             f"no backend is named {name!r}; the installed ones are {', '.join(names())}"
         )
     entries = [entry for entry in entries if entry.group == BACKENDS] or entries[:1]
-    if len(entries) > 1 and name not in _BUILT_IN:
-        packages = " and ".join(sorted(map(_package, entries)))
+    if name in _BUILT_IN:
+        for entry in entries[1:]:
+            package = metadata.package(entry)
+            warnings.warn(f"ignoring {package}: the name {name!r} is built in", stacklevel=2)
+    elif len(entries) > 1:
+        packages = " and ".join(map(metadata.package, entries))
         raise PluginError(
             f"{packages} each provide a backend named {name!r}; uninstall all but one"
         )
@@ -205,7 +221,8 @@ class BackendInfo:
     """An installed backend, and what it can do on this machine.
 
     `can_run` is about the real engine; `stand_in` is "simulator", "emulator" or None. `reason` says
-    what is missing, or why the plugin does not load. `options` are the defaults.
+    what is missing, or why the plugin does not load. `options` are the defaults, and `extensions`
+    the packages that add visitors to it.
     """
 
     name: str
@@ -217,6 +234,7 @@ class BackendInfo:
     stand_in: str | None = None
     reason: str = ""
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    extensions: tuple[str, ...] = ()
 
 
 def backends() -> list[BackendInfo]:
@@ -228,10 +246,9 @@ def _describe(name: str) -> BackendInfo:
     try:
         found = plugin(name)
         here = found.availability()
-        with blame(found.package, "making its default options"):
-            options = dataclasses.asdict(found.options({}))
+        options = dataclasses.asdict(found.options({}))
     except OfframpError as error:
-        package = next(_package(entry) for entry in _entry_points() if entry.name == name)
+        package = metadata.package(_entries("backends", name)[0])
         return BackendInfo(name=name, package=package, reason=str(error))
     return BackendInfo(
         name=name,
@@ -243,4 +260,5 @@ def _describe(name: str) -> BackendInfo:
         stand_in=here.stand_in,
         reason=here.reason,
         options=options,
+        extensions=tuple(map(metadata.package, _entries("extensions", name))),
     )
