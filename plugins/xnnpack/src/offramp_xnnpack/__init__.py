@@ -1,5 +1,7 @@
 """Offramp's backend for XNNPACK."""
 
+import os
+
 from offramp.sdk import (
     Availability,
     Backend,
@@ -12,14 +14,19 @@ from offramp.sdk import (
     hookimpl,
     visitors_in,
 )
+from offramp_xnnpack import binding
 from offramp_xnnpack.binding import BLOCK_MULTIPLE, MAX_RANK
 
 
 def _availability() -> Availability:
-    from offramp_xnnpack.selftest import tested_library
-
+    """The pinned library need only load; the adapter tries it before use. Another is tried now."""
     try:
-        tested_library()
+        if os.environ.get(binding.LIBRARY_VARIABLE):
+            from offramp_xnnpack.selftest import tested_library
+
+            tested_library()
+        else:
+            binding.load(binding.locate())
     except EngineError as error:
         return Availability(native=False, reason=str(error))
     return Availability()
