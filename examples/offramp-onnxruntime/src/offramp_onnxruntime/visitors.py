@@ -1,0 +1,192 @@
+"""Op views as ONNX operators. Offramp decomposes the others, such as attention, into these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import Builder, Dim, Sym, Value, ops, register_node_visitor
+
+UNARY = {
+    "abs": "Abs",
+    "ceil": "Ceil",
+    "erf": "Erf",
+    "exp": "Exp",
+    "floor": "Floor",
+    "gelu": "Gelu",
+    "hardswish": "HardSwish",
+    "log": "Log",
+    "neg": "Neg",
+    "reciprocal": "Reciprocal",
+    "sigmoid": "Sigmoid",
+    "sqrt": "Sqrt",
+    "tanh": "Tanh",
+}
+BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "pow": "Pow"}
+COMPARE = {
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+REDUCE = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
+
+
+def compute(
+    graph: Builder, type: str, inputs: Sequence[Value | None], output: Value, **attributes: Any
+) -> None:
+    """Record arithmetic. ONNX Runtime has kernels for all of it only in float32."""
+    operands = [value for value in inputs if value is not None]
+    dtype = operands[-1].dtype if type == "Where" else operands[0].dtype
+    graph.require(dtype == "float32", f"dtype={dtype}: {type} takes only float32")
+    graph.require(all(value.numel != 0 for value in operands), f"{type} takes no empty tensor")
+    graph.add(type, operands, [output], **attributes)
+
+
+def operator(graph: Builder, table: dict[str, str], function: str) -> str:
+    graph.require(function in table, f"function={function!r}: only {', '.join(table)}")
+    return table[function]
+
+
+def integers(graph: Builder, dims: Sequence[Dim]) -> Value:
+    """An int64 vector, which is how ONNX takes shapes, axes and bounds."""
+    if not any(isinstance(dim, Sym) for dim in dims):
+        return graph.constant(np.array(dims), "int64")
+    items = [graph.value([1], "int64") for _ in dims]
+    for item, dim in zip(items, dims, strict=True):
+        if isinstance(dim, Sym):
+            graph.add("DynamicSize", [], [item], size=dim)  # The serializer makes it an input.
+        else:
+            graph.add("Constant", [], [item], value_ints=[dim])
+    return graph.emit("Concat", items, [len(dims)], axis=0)
+
+
+@register_node_visitor
+def conv(node: ops.Conv, graph: Builder) -> None:
+    before, after = zip(*node.padding, strict=True)
+    window = {"strides": node.stride, "pads": before + after, "dilations": node.dilation}
+    inputs = node.input, node.weight, node.bias
+    compute(graph, "Conv", inputs, node.output, group=node.groups, **window)
+
+
+@register_node_visitor
+def max_pool(node: ops.MaxPool, graph: Builder) -> None:
+    fits = all(pad < size for pad, size in zip(node.padding, node.kernel, strict=True))
+    graph.require(fits, f"padding={node.padding}: must be less than the kernel, {node.kernel}")
+    window = {"strides": node.stride, "pads": node.padding * 2, "dilations": node.dilation}
+    window["kernel_shape"] = node.kernel
+    compute(graph, "MaxPool", [node.input], node.output, ceil_mode=node.ceil_mode, **window)
+
+
+@register_node_visitor
+def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
+    window = {"kernel_shape": node.kernel, "strides": node.stride, "pads": node.padding * 2}
+    counting = {"ceil_mode": node.ceil_mode, "count_include_pad": node.count_include_pad}
+    compute(graph, "AveragePool", [node.input], node.output, **window, **counting)
+
+
+@register_node_visitor
+def linear(node: ops.Linear, graph: Builder) -> None:
+    product = node.output if node.bias is None else graph.value(node.output.shape)
+    compute(graph, "MatMul", [node.input, graph.permute(node.weight, [1, 0])], product)
+    if node.bias is not None:
+        compute(graph, "Add", [product, node.bias], node.output)
+
+
+@register_node_visitor
+def matmul(node: ops.MatMul, graph: Builder) -> None:
+    compute(graph, "MatMul", [node.left, node.right], node.output)
+
+
+@register_node_visitor
+def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
+    axis = node.axes[0]
+    weight = node.weight or graph.constant(np.ones([int(n) for n in node.input.shape[axis:]]))
+    inputs = node.input, weight, node.bias
+    compute(graph, "LayerNormalization", inputs, node.output, axis=axis, epsilon=node.eps)
+
+
+@register_node_visitor
+def softmax(node: ops.Softmax, graph: Builder) -> None:
+    type = "LogSoftmax" if node.log else "Softmax"
+    compute(graph, type, [node.input], node.output, axis=node.axis)
+
+
+@register_node_visitor
+def reduce(node: ops.Reduce, graph: Builder) -> None:
+    type, axes = operator(graph, REDUCE, node.function), integers(graph, node.axes)
+    compute(graph, type, [node.input, axes], node.output, keepdims=node.keepdim)
+
+
+@register_node_visitor
+def unary(node: ops.Unary, graph: Builder) -> None:
+    compute(graph, operator(graph, UNARY, node.function), [node.input], node.output)
+
+
+@register_node_visitor
+def binary(node: ops.Binary | ops.Compare, graph: Builder) -> None:
+    type = operator(graph, BINARY if isinstance(node, ops.Binary) else COMPARE, node.function)
+    compute(graph, type, [node.left, node.right], node.output)
+
+
+@register_node_visitor
+def clamp(node: ops.Clamp, graph: Builder) -> None:
+    low = graph.constant(-np.inf if node.minimum is None else node.minimum)
+    high = graph.constant(np.inf if node.maximum is None else node.maximum)
+    if (node.minimum, node.maximum) == (0, None):
+        compute(graph, "Relu", [node.input], node.output)  # It fuses in more places than Clip.
+    else:
+        compute(graph, "Clip", [node.input, low, high], node.output)
+
+
+@register_node_visitor
+def where(node: ops.Where, graph: Builder) -> None:
+    compute(graph, "Where", [node.condition, node.if_true, node.if_false], node.output)
+
+
+@register_node_visitor
+def cast(node: ops.Cast, graph: Builder) -> None:
+    graph.add("Cast", [node.input], [node.output])  # The serializer adds `to`.
+
+
+@register_node_visitor
+def permute(node: ops.Permute, graph: Builder) -> None:
+    graph.add("Transpose", [node.input], [node.output], perm=node.axes)
+
+
+@register_node_visitor
+def reshape(node: ops.Reshape, graph: Builder) -> None:
+    graph.add(
+        "Reshape", [node.input, integers(graph, node.output.shape)], [node.output], allowzero=1
+    )
+
+
+@register_node_visitor
+def expand(node: ops.Expand, graph: Builder) -> None:
+    graph.add("Expand", [node.input, integers(graph, node.output.shape)], [node.output])
+
+
+@register_node_visitor
+def concat(node: ops.Concat, graph: Builder) -> None:
+    graph.add("Concat", node.inputs, [node.output], axis=node.axis)
+
+
+@register_node_visitor
+def slice_(node: ops.Slice, graph: Builder) -> None:
+    end = node.start + node.output.shape[node.axis] * node.step
+    bounds = [integers(graph, [dim]) for dim in (node.start, end, node.axis, node.step)]
+    graph.add("Slice", [node.input, *bounds], [node.output])
+
+
+@register_node_visitor
+def gather(node: ops.Gather, graph: Builder) -> None:
+    indices = node.indices
+    if not node.wraps:
+        # ONNX counts a negative index from the end. Put it out of range, so that it is an error.
+        negative = graph.value(indices.shape, "bool")
+        graph.add("Less", [indices, graph.constant(0, indices.dtype)], [negative])
+        too_large = graph.constant(np.iinfo(indices.dtype).max, indices.dtype)
+        indices = graph.value(indices.shape, indices.dtype)
+        graph.add("Where", [negative, too_large, node.indices], [indices])
+    graph.add("Gather", [node.input, indices], [node.output], axis=node.axis)

@@ -1,0 +1,89 @@
+"""Whole models: where they run, and that a saved file gives PyTorch's results."""
+
+import pytest
+import torch
+import transformers as hf
+
+import offramp
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return self.model(*inputs, return_dict=False)[0]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def small_resnet():
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])
+    return FirstOutput(hf.ResNetForImageClassification(config)).eval()
+
+
+def small_bert():
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64}
+    config = hf.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    return FirstOutput(hf.BertModel(config)).eval()
+
+
+def sentences(batch, length):
+    """Tokens, and a mask that pads the last two."""
+    mask = (torch.arange(length) < length - 2).long().repeat(batch, 1)
+    return torch.randint(100, (batch, length)), mask
+
+
+def saved_and_loaded(model, inputs, folder, **options):
+    program = offramp.lower(model, inputs, backends=["onnxruntime"], fallback=False, **options)
+    program.save(folder / "model.offramp")
+    return offramp.load(folder / "model.offramp")
+
+
+def backends(program):
+    return [partition.backend for partition in program.plan.partitions]
+
+
+def assert_agree(program, model, inputs):
+    with torch.no_grad():
+        expected = model(*inputs)
+    bound = 1e-4 * expected.abs().max().item()
+    torch.testing.assert_close(program(*inputs), expected, rtol=0, atol=bound)
+
+
+def test_a_small_resnet(tmp_path):
+    model, inputs = small_resnet(), (torch.randn(1, 3, 32, 32),)
+    program = saved_and_loaded(model, inputs, tmp_path)
+    assert backends(program) == ["onnxruntime"]
+    assert_agree(program, model, inputs)
+
+
+def test_a_small_bert_of_any_batch_and_length(tmp_path):
+    model = small_bert()
+    dims = {0: torch.export.Dim("batch", max=8), 1: torch.export.Dim("length", max=64)}
+    program = saved_and_loaded(model, sentences(2, 9), tmp_path, dynamic_shapes=((dims, dims),))
+    assert backends(program) == ["host", "onnxruntime"]  # Offramp keeps the mask on `host`.
+    for batch, length in [(2, 9), (1, 3), (5, 64)]:
+        assert_agree(program, model, sentences(batch, length))
+
+
+@pytest.mark.slow
+def test_resnet50(tmp_path):
+    resnet = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    model, inputs = FirstOutput(resnet).eval(), (torch.randn(1, 3, 224, 224),)
+    program = saved_and_loaded(model, inputs, tmp_path)
+    assert backends(program) == ["onnxruntime"]
+    assert_agree(program, model, inputs)
+
+
+@pytest.mark.slow
+def test_minilm(tmp_path):
+    minilm = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model, inputs = FirstOutput(minilm).eval(), sentences(1, 128)
+    program = saved_and_loaded(model, inputs, tmp_path)
+    assert backends(program) == ["host", "onnxruntime"]
+    assert_agree(program, model, inputs)
