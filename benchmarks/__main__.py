@@ -11,7 +11,17 @@ from pathlib import Path
 
 import click
 
-from benchmarks import ROOT, accuracy, debugging, dynamic, generation, lowering, quantized, running
+from benchmarks import (
+    ROOT,
+    accuracy,
+    debugging,
+    dynamic,
+    generation,
+    lowering,
+    quantized,
+    running,
+    starting,
+)
 from benchmarks.cache import Cache
 from benchmarks.engines import ENGINES
 from benchmarks.pte import pte
@@ -20,7 +30,8 @@ from benchmarks.report import Run
 SECTIONS = {
     "lowering": lowering.lowering,
     "latency": running.latency,
-    "cold-start": running.cold_start,
+    "cold-start": starting.cold_start,
+    "listing": starting.listing,
     "call": running.call,
     "growth": lowering.growth,
     "dynamic": dynamic.dynamic,

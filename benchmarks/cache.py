@@ -1,6 +1,5 @@
 """Prepared files. Exports and the peers' files are kept between runs; ours are built once a run."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -29,11 +28,11 @@ def _write(engine: str, program: Path, path: Path) -> dict[str, Any]:
 
 
 class Cache:
-    """A folder per model. Of each pair of files, the one written last marks the pair as whole."""
+    """A folder per model. Its example is written last, and marks the export as whole."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._rebuilt: set[str] = set()
+        self._costs: dict[tuple[str, str], dict[str, Any]] = {}
 
     def example(self, model: str) -> Path:
         """Eager's inputs and output."""
@@ -49,22 +48,18 @@ class Cache:
 
     def file(self, model: str, engine: str) -> Path:
         """What the engine opens."""
-        if ENGINES[engine].write:
+        path = self.exported(model).with_suffix(ENGINES[engine].suffix)
+        if engine == US or not path.exists():
             self.lowering(model, engine)
-        return self.exported(model).with_suffix(ENGINES[engine].suffix)
+        return path
 
     def lowering(self, model: str, engine: str) -> dict[str, Any]:
-        """What it took to write the engine's file, in a new process with its imports done."""
-        program = self.exported(model)
-        path = program.with_suffix(ENGINES[engine].suffix)
-        record = path.with_name(f"{path.name}.json")
-        current = model in self._rebuilt if engine == US else record.exists()
-        if current:
-            return json.loads(record.read_text())
-        print(f"writing {path}", file=sys.stderr)
-        record.unlink(missing_ok=True)
-        result = in_new_process(_write, engine, program, path)
-        record.write_text(json.dumps(result))
-        if engine == US:
-            self._rebuilt.add(model)
-        return result
+        """What this run took to write the engine's file, in a new process with its imports done."""
+        if (model, engine) not in self._costs:
+            program = self.exported(model)
+            path = program.with_suffix(ENGINES[engine].suffix)
+            print(f"writing {path}", file=sys.stderr)
+            partial = path.with_stem("partial")
+            self._costs[model, engine] = in_new_process(_write, engine, program, partial)
+            partial.replace(path)
+        return self._costs[model, engine]

@@ -42,8 +42,7 @@ def lowering(run: Run) -> Iterator[Table]:
     yield Table(
         "Exported program to saved file",
         "One lowering in a new process, after a tiny one that completes the imports. Peak is the "
-        "whole process; growth is the peak less what it held before. ExecuTorch's figures date "
-        "from when its file entered the cache, so the speed-up is in CPU time.",
+        "whole process; growth is the peak less what it held before. The speed-up is in CPU time.",
         costs,
         targets,
     )

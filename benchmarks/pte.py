@@ -39,6 +39,7 @@ def pte(run: Run) -> Iterator[Table]:
         writer.submit(_write, None, ours).result()
         for model in run.models:
             print(f"writing and timing {model}.pte", file=sys.stderr)
+            theirs = run.cache.lowering(model, "executorch")
             files = {"ours": ours, "theirs": run.cache.file(model, "executorch")}
             seconds, delegates = writer.submit(_write, run.cache.exported(model), ours).result()
             example, error = run.cache.example(model), 0.0
@@ -53,7 +54,6 @@ def pte(run: Run) -> Iterator[Table]:
                     | {"ExecuTorch's, ms": best["theirs"] * 1e3}
                     | {"speed-up": best["theirs"] / best["ours"]}
                 )
-            theirs = run.cache.lowering(model, "executorch")
             writing.append(
                 {"model": model, "ours, s": seconds, "ExecuTorch's, s": theirs["cpu_s"]}
                 | {"speed-up": theirs["cpu_s"] / seconds, "delegate calls": delegates}
@@ -62,8 +62,8 @@ def pte(run: Run) -> Iterator[Table]:
     yield Table(
         "Writing a .pte",
         "From the exported program, after a tiny one that completes the imports. Ours is wall "
-        "time, with the trial run and its comparison with PyTorch. ExecuTorch's is CPU time, from "
-        "when its file entered the cache. The error is over eager's largest output.",
+        "time, with the trial run and its comparison with PyTorch. ExecuTorch's is CPU time. "
+        "The error is over eager's largest output.",
         writing,
         [
             at_least("smallest speed-up", min(row["speed-up"] for row in writing), 5),
