@@ -16,6 +16,11 @@ from support import as_module, assert_close, reloaded
 from toy import toy_installed  # noqa: F401
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(1)
+
+
 class Wave(nn.Module):
     def forward(self, x):
         return x.cos()
@@ -81,8 +86,75 @@ def test_a_dynamic_program_is_checked_at_another_size():
     shapes, backends = ({0: torch.export.Dim("n")},), ["xnnpack"]
     program = offramp.lower(model(), (randn(2, 8),), backends=backends, dynamic_shapes=shapes)
     assert offramp.check(model(), program, (randn(5, 8),)).ok
-    report = offramp.check(model(), program, (randn(5, 8),), tolerance=-1)
+    report = offramp.check(model(), program, (randn(500, 8),), tolerance=0)
     assert report.cause == "rounding" and "amplifies" in report.detail
+
+
+def test_other_weights_are_not_put_down_to_quantization_in_a_dynamic_program():
+    options = {"dynamic_shapes": ({0: torch.export.Dim("n")},), "quantize": "int8-dynamic"}
+    module, x = model(), randn(5, 8)
+    program = offramp.lower(module, (x[:2],), backends=["xnnpack"], **options)
+    assert offramp.check(module, program, (x,), tolerance=1e-5).cause == "quantization"
+    module[3].bias.data += 1
+    assert offramp.check(module, program, (x,)).cause == "another model"
+
+
+def accumulator():
+    def forward(m, x):
+        result = m.fc(x) + m.total
+        m.total.copy_(x.cos())
+        return result
+
+    torch.manual_seed(0)
+    return net(forward, fc=nn.Linear(4, 4), total=torch.zeros(4)).eval()
+
+
+def test_state_that_has_moved_on_is_told_from_other_weights():
+    module, x = accumulator(), randn(4)
+    program = offramp.lower(module, (x,), backends=["xnnpack"])
+    program(x)
+    report = offramp.check(module, program, (x,))
+    assert report.cause == "state" and "(total)" in report.detail
+    with torch.no_grad():
+        module(x)
+    assert offramp.check(module, program, (x,)).ok
+    assert offramp.check(torch.export.export(module, (x,)), program, (x,)).ok
+    module.fc.bias.data += 1
+    assert offramp.check(module, program, (x,)).cause == "another model"
+
+
+def test_a_wrong_op_is_found_if_only_the_new_state_shows_it(tmp_path):
+    module, x = accumulator(), randn(4)
+    program = on_toy(module, x, wrong="cos")
+    report = offramp.check(module, program, (x,), reproducer=tmp_path / "node.pt2")
+    assert (report.cause, report.node.op) == ("wrong op", "aten.cos.default")
+
+
+def test_what_the_export_got_wrong_is_not_put_down_to_a_backend():
+    module, x = as_module(lambda x: x.sin() + torch.compiler.is_exporting()), randn(3)
+    assert offramp.check(module, on_toy(module, x), (x,)).cause == "export"
+
+
+def test_a_mismatch_is_reported_even_if_the_model_no_longer_exports():
+    x = randn(3)
+    program = on_toy(as_module(torch.sin), x)
+    report = offramp.check(as_module(lambda x: x + 2 if x.sum() < 99 else x), program, (x,))
+    assert report.cause == "unknown" and "does not export" in str(report)
+
+
+def test_checking_keeps_parameters_and_attributes_that_the_model_changes():
+    def forward(m, x):
+        m.calls += 1
+        with torch.no_grad():
+            m.scale.mul_(2)
+        return x * m.scale
+
+    module, x = net(forward, scale=nn.Parameter(torch.ones(3))).eval(), randn(3)
+    module.calls = 0
+    program = offramp.lower(module, (x,), backends=["xnnpack"])
+    module.calls = 0
+    assert offramp.check(module, program, (x,)).ok
+    assert (module.calls, module.scale.tolist()) == (0, [1, 1, 1])
 
 
 def test_checking_changes_no_state_input_or_generator():
@@ -106,6 +178,8 @@ def test_a_quantized_program_gets_the_error_of_each_layer(scheme):
     report = offramp.check(module, program, (x,))
     assert report.ok and [layer.node.module for layer in report.layers] == ["0", "3"]
     assert all(1e-4 < layer.alone < 0.03 for layer in report.layers)
+    first, last = report.layers
+    assert first.alone == first.cumulative and last.alone != last.cumulative
     strict = offramp.check(module, program, (x,), tolerance=1e-5)
     assert strict.cause == "quantization" and "2 quantized layers" in str(strict)
 
@@ -131,7 +205,12 @@ def test_bad_arguments():
         offramp.check(program, model(), (x,))
     with pytest.raises(offramp.OfframpError, match="tuple"):
         offramp.check(model(), program, x)
-    for name, value in (("kwargs", 3), ("tolerance", "a"), ("reproducer", 3)):
+    for name, value in (
+        ("kwargs", 3),
+        ("tolerance", "a"),
+        ("tolerance", torch.nan),
+        ("reproducer", 3),
+    ):
         with pytest.raises(offramp.OfframpError, match=f"{name} must be"):
             offramp.check(model(), program, (x,), **{name: value})
     with pytest.raises(offramp.OfframpError, match="cannot write the reproducer"):

@@ -13,7 +13,7 @@ _MOST_LAYERS = 10
 
 
 @dataclass(frozen=True)
-class LayerError:
+class LayerDeviation:
     """A quantized layer's relative L2 error against float: `alone`, and with all before it."""
 
     node: PlanNode
@@ -33,7 +33,10 @@ class CheckReport:
     | wrong op | `node` is wrong on `backend`, even given PyTorch's own inputs to it |
     | rounding | no node is wrong, and the error builds up past the tolerance at `node` |
     | quantization | the engine is right, and the layer `node` loses the most on these inputs |
-    | another model | the program has other weights, nodes or state than this model |
+    | state | the program is right, but its state is not the model's |
+    | another model | the program has other weights or nodes than this model |
+    | export | the exported graph differs from the model, before any backend sees it |
+    | unknown | the model could not be lowered again to find out |
 
     `exclusion` holds the arguments of `lower` that work round it. `reproducer` is an exported
     program of `node` alone. `engine` is "native", "simulator" or "emulator".
@@ -48,7 +51,7 @@ class CheckReport:
     detail: str = ""
     exclusion: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     reproducer: Path | None = None
-    layers: tuple[LayerError, ...] = ()
+    layers: tuple[LayerDeviation, ...] = ()
 
     @property
     def ok(self) -> bool:

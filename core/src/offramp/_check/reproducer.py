@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
+from offramp._format.container import replacing
 from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.values import Value
 from offramp._lowering.recording import Claim
@@ -68,13 +70,17 @@ def save_reproducer(
     nodes = [_in_float(c.node, known, sizes) if c.node.members else c.node for c in claims]
     module = _Nodes(nodes, sizes)
     saved = io.BytesIO()
-    examples = tuple(
-        known[value].clone(memory_format=torch.contiguous_format) for value in module.inputs
+    examples = pytree.tree_map_only(
+        torch.Tensor,
+        lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
+        tuple(known[value] for value in module.inputs),
     )
     torch.export.save(torch.export.export(module.eval(), examples), saved)
     try:
         file = Path(tempfile.mkdtemp(prefix="offramp-"), "node.pt2") if path is None else Path(path)
-        file.write_bytes(saved.getvalue())
+        with replacing(os.fspath(file)) as draft:
+            draft.write(saved.getbuffer())
     except OSError as error:
-        raise OfframpError(f"cannot write the reproducer {path}: {error.strerror}") from error
+        cause = error.strerror or error
+        raise OfframpError(f"cannot write the reproducer {path}: {cause}") from error
     return file
