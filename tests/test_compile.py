@@ -6,6 +6,7 @@ import logging
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,7 +67,7 @@ def test_options_are_lowers_and_the_plan_names_modules_and_lines(plans):
         assert_close(compiled(model, exclude_modules=[exclusion], threads=1)(x), model(x))
         assert owners(plans()[-1]) == ["xnnpack", "torch", "xnnpack"]
     assert "self.blocks[0](x).sigmoid()" in plans()[-1].partitions[-1].nodes[-1].source
-    for name, words in ("backend", "options are backends"), ("calibration", "int8-dynamic"):
+    for name, words in ("backend", "options are backends"), ("calibration", "fullgraph=True"):
         with pytest.raises(Exception, match=words):
             compiled(model, **{name: []})(x)
     with pytest.raises(offramp.OfframpError, match="no backend is named 'absent'"):
@@ -80,6 +81,7 @@ CHANGES = {
     "replaced": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(32, 32))),
     "data replaced": lambda model: setattr(model[0].weight, "data", torch.randn(32, 32)),
     "data scaled": lambda model: model[0].weight.data.mul_(2),
+    "one weight through data": lambda model: model[0].weight.data[7, 9].add_(5),
     "one bias through data": lambda model: model[0].bias.data[20].add_(3),
 }
 
@@ -104,6 +106,56 @@ def test_inference_mode(plans):
         model[0].weight.mul_(2)
         assert_close(fast(x), model(x))
     assert len(plans()) == 2
+
+
+def test_a_cache_that_one_graph_updates_in_inference_mode_is_seen_by_the_next():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Buffer(torch.zeros(64, 2048))
+
+        def forward(self, x, position):
+            self.rows.index_copy_(0, position, x)
+            torch._dynamo.graph_break()
+            return self.rows.sum(0) + x
+
+    with torch.inference_mode():
+        fast, x = compiled(Cache()), torch.ones(1, 2048)
+        assert [fast(x, torch.tensor([row])).unique().item() for row in (3, 4)] == [2, 3]
+
+
+def test_numpy_arrays_are_inputs(plans):
+    fast = compiled(lambda x: np.tanh(x) + 1)
+    for x in np.float32([[1, 2, 3], [4, 5, 6]]):
+        assert_close(fast(x), np.tanh(x) + 1)
+    assert len(plans()) == 1
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, unused, x, *, extra):
+        return self.layers(x + extra["shift"])
+
+
+@pytest.mark.parametrize("kind", ["by position", "by keyword"])
+def test_calibration_gives_the_program_that_lower_would(kind, plans):
+    data = torch.randn(4, 8, 32) * 5
+    if kind == "by position":
+        model, calibration = mlp(), [(x,) for x in data]
+        args, kwargs = (data[0] / 5,), {}
+    else:
+        model = Scaled().eval()
+        calibration = [{"unused": x + 9, "x": x, "extra": {"shift": x[0] + 0}} for x in data]
+        args, kwargs = (data[1], data[0] / 5), {"extra": {"shift": data[2, 0]}}
+    options = {"backends": ["xnnpack"], "quantize": "int8", "max_error": 0.1}
+    options["calibration"] = calibration
+    fast = torch.compile(model, backend="offramp", fullgraph=True, options=options)
+    program = offramp.lower(model, args, kwargs, **options)
+    assert_close(fast(*args, **kwargs), program(*args, **kwargs), rtol=0, atol=0)
+    assert plans()[0].quantization.layers == 2
 
 
 def test_parameters_that_keep_changing_become_inputs(plans):
@@ -238,6 +290,9 @@ def test_what_a_program_cannot_do_runs_in_pytorch_with_a_warning():
     model, x = mlp(), torch.randn(2, 32)
     with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
         assert_close(compiled(model)(x), model(x))
+
+    with pytest.warns(UserWarning, match="not on the CPU"):
+        assert compiled(lambda x: (x + 1).to("meta"))(x).is_meta
 
     def overlapping(a, b):
         return a.add_(1) + b

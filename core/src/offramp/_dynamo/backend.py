@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from offramp._api import lower
+from offramp._dynamo.calibration import graph_inputs
 from offramp._dynamo.frozen import Snapshot
 from offramp._dynamo.graph import CapturedGraph, obstacle
 from offramp._errors import InputError, OfframpError
@@ -22,9 +23,7 @@ from offramp._runtime.program import Program
 _log = logging.getLogger("offramp")
 
 _UNAVAILABLE = {
-    "dynamic_shapes": "pass dynamic=True to torch.compile, or use torch._dynamo.mark_dynamic",
-    "calibration": 'use a scheme that needs none, such as "int8-dynamic", or use offramp.lower',
-    "max_error": "it needs calibration data, so use offramp.lower",
+    "dynamic_shapes": "pass dynamic=True to torch.compile, or use torch._dynamo.mark_dynamic"
 }
 _OPTIONS = [
     name
@@ -55,6 +54,8 @@ def offramp(
     if reason := obstacle(module, examples):
         _fall_back(reason, options)
         return module.forward
+    if options.get("calibration") is not None:
+        options["calibration"] = graph_inputs(options["calibration"], examples)
     return _Compiled(CapturedGraph(module, examples), options).call
 
 
@@ -137,7 +138,7 @@ class _Compiled:
         positions, parameters = [*self._weights, *self._floats], self._graph.parameters
         others = [
             {p for p, own, its in zip(positions, key, other, strict=True) if own != its}
-            for other in self._lowered
+            for other in list(self._lowered)  # The garbage collector may retire one meanwhile.
         ]
         # With the same parameters it is the same instance, and what differs was replaced.
         crowded = len(others) >= _MOST_PROGRAMS
@@ -181,6 +182,9 @@ class _Compiled:
                 # The module keeps its own state: the program writes to it as to any input.
                 self._thaw(int(name.removeprefix("weight")) for name in mutated)
                 return self._lower(args)
-            program = lower(exported, **self._options)
+            options, passed = dict(self._options), self._graph.passed(frozen)
+            if calls := options.get("calibration"):
+                options["calibration"] = [[call.get(p, args[p]) for p in passed] for call in calls]
+            program = lower(exported, **options)
         _log.info("torch.compile lowered a graph. %s", program.plan)
-        return program, self._graph.passed(frozen)
+        return program, passed

@@ -1,5 +1,7 @@
 """Notices when weights that a program has copied are changed."""
 
+import bisect
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,16 +12,27 @@ import torch
 from offramp._runtime.tensors import to_array
 
 # A write through `.data` or NumPy leaves no mark, and reading every weight would cost as much as
-# the call. So these bytes of each are compared: all of a small one, and else three stretches.
-_WHOLE = 1024
+# the call. So small ones are compared whole, and more of the smallest while they fit in a budget.
+# Of any other, three stretches are compared.
+_SMALL = 1024
+_BUDGET = 1 << 18
 _STRETCH = 64
 
 
-def _samples(tensor: torch.Tensor) -> list[memoryview]:
-    data = to_array(tensor.detach()).ravel("K").view(np.uint8).data
-    if len(data) <= _WHOLE:
-        return [data]
-    return [data[at : at + _STRETCH] for at in (0, len(data) // 2, len(data) - _STRETCH)]
+def _samples(tensors: Sequence[torch.Tensor]) -> list[list[memoryview]]:
+    sizes = sorted(tensor.nbytes for tensor in tensors)
+    fitting = bisect.bisect(list(itertools.accumulate(sizes)), _BUDGET)
+    limit = max(_SMALL, sizes[fitting] - 1) if fitting < len(sizes) else _BUDGET
+
+    def stretches(tensor: torch.Tensor) -> list[memoryview]:
+        data = to_array(tensor.detach()).ravel("K").view(np.uint8).data
+        # Another graph may update one row of a cache, and inference mode leaves no mark of it.
+        unmarked = tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)
+        if len(data) <= limit or unmarked:
+            return [data]
+        return [data[at : at + _STRETCH] for at in (0, len(data) // 2, len(data) - _STRETCH)]
+
+    return list(map(stretches, tensors))
 
 
 class Snapshot:
@@ -30,7 +43,7 @@ class Snapshot:
         # Tensors made in inference mode do not count their changes.
         self._counted = [not tensor.is_inference() for tensor in tensors]
         self._marks = self._marks_of(tensors)
-        self._samples = [_samples(tensor) for tensor in tensors]
+        self._samples = _samples(tensors)
         self._flat = [sample for samples in self._samples for sample in samples]
         self._contents = [b"".join(samples) for samples in self._samples]
         self._joined = b"".join(self._contents)

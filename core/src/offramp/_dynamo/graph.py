@@ -18,11 +18,13 @@ _LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
 
 def obstacle(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
     """Why the graph must run in PyTorch, if it must."""
-    computed = (example_of(node) for node in module.graph.nodes if node.op != "placeholder")
+    computed = [example_of(node) for node in module.graph.nodes if node.op != "placeholder"]
     if any(getattr(example, "grad_fn", None) is not None for example in computed):
         return "gradients are needed. For inference, call the model under torch.no_grad()"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
+    if any(isinstance(example, torch.Tensor) and not example.is_cpu for example in computed):
+        return "it makes a tensor that is not on the CPU"
     for example in examples:
         if isinstance(example, torch.Tensor):
             dense = example.layout is torch.strided and not example.is_nested
@@ -79,7 +81,8 @@ class CapturedGraph:
             axis_of = {shape[axis].node.expr: (position, axis) for axis in axes} | axis_of
             static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
             if node.meta["grapharg"].pass_arg_as_tensor:
-                self.floats += [position] if example.is_floating_point() else []
+                # A NumPy array comes this way too.
+                self.floats += [position] if example.is_floating_point() and not shape else []
             elif (static or position in self.parameters) and not axes:
                 self.weights.append(position)
         for position, node in enumerate(self.inputs):
@@ -112,7 +115,7 @@ class CapturedGraph:
         )
         # Each has its own memory and keeps its strides, which decide whether `reshape` copies.
         examples = tuple(
-            copy.deepcopy(args[position].detach()) if position in self._axes else args[position]
+            copy.deepcopy(_ordinary(args[position])) if position in self._axes else args[position]
             for position in passed
         )
         module = _Frozen(self, args, frozen).eval()
@@ -123,13 +126,21 @@ class CapturedGraph:
         return exported
 
 
+def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor in the same memory that export may write to, even if inference mode made it."""
+    if not tensor.is_inference():
+        return tensor.detach()
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)
+
+
 class _Frozen(torch.nn.Module):
     def __init__(self, graph: CapturedGraph, args: Sequence[Any], frozen: Collection[int]) -> None:
         super().__init__()
         self.captured, self.passed = graph, graph.passed(frozen)
         self.numbers = {p: args[p].item() for p in graph.floats if p in frozen}
         for position in frozen:
-            self.register_buffer(f"weight{position}", args[position].detach())
+            self.register_buffer(f"weight{position}", _ordinary(args[position]))
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         graph = self.captured
