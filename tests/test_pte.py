@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
 from torch import nn, randn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
@@ -30,6 +32,11 @@ MODELS = (
     "mobilenet_v2 resnet50 convnext_tiny dinov2_small minilm whisper_tiny_enc distilgpt2 smollm2"
 )
 slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture
@@ -113,6 +120,8 @@ def test_a_path_that_cannot_be_written(tmp_path):
     for path in (tmp_path, tmp_path / "missing" / "model.pte"):
         with pytest.raises(offramp.OfframpError, match="cannot write"):
             write(nn.ReLU(), randn(3), path=path)
+    with pytest.raises(offramp.OfframpError, match="path must be"):
+        write(nn.ReLU(), randn(3), path=None)
 
 
 def test_a_dynamic_int_is_refused(path):
@@ -165,6 +174,27 @@ def test_a_branch_with_a_dynamic_size():
         more=[(-torch.rand(8, 3),), (torch.rand(2, 3),)],
         dynamic_shapes=({0: Dim("n", min=2, max=8)},),
     )
+
+
+def test_map_and_scan_are_unrolled_around_their_delegates():
+    def forward(m, xs, start):
+        def step(carry, x):
+            following = m.fc(carry + x).tanh()
+            return following, following * 2
+
+        return scan(step, start, map_rows(lambda x, other: x * other, xs, start), reverse=True)
+
+    module = net(forward, fc=nn.Linear(4, 4).requires_grad_(False))
+    plan = assert_runs(module, randn(3, 4), randn(4), more=[(randn(3, 4), randn(4))])
+    assert owners(plan).count("xnnpack") >= 2
+
+
+@slow
+@pytest.mark.parametrize("rows", [None, {0: Dim("n", max=300)}], ids=["long", "dynamic"])
+def test_a_loop_that_cannot_be_unrolled_is_refused(rows, path):
+    module = net(lambda m, xs: map_rows(torch.tanh, xs))
+    with pytest.raises(offramp.OfframpError, match="fixed length from 1 to 256"):
+        write(module, randn(257, 2), path=path, dynamic_shapes=(rows,))
 
 
 @slow

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from offramp._api import Backends, make_plan
+from offramp._api import Backends, make_plan, plan_arguments
 from offramp._errors import OfframpError
 from offramp._format.container import PathLike, replacing
 from offramp._report.plan import Plan
@@ -44,23 +44,12 @@ def to_pte(
             "writing a .pte file needs the executorch package: install Offramp's extra `pte`, "
             "as in pip install '.[pte]'"
         )
+    if not isinstance(path, str | os.PathLike):
+        raise OfframpError(f"path must be the name of the .pte file, not {path!r:.80}")
     name = os.fspath(path)
     try:
         with replacing(name) as draft:
-            plan = make_plan(
-                model,
-                args,
-                kwargs,
-                backends=backends,
-                dynamic_shapes=dynamic_shapes,
-                exclude_ops=exclude_ops,
-                exclude_modules=exclude_modules,
-                fallback=fallback,
-                quantize=quantize,
-                calibration=calibration,
-                max_error=max_error,
-                pte=True,
-            )
+            plan = make_plan(**plan_arguments(locals()), pte=True)
             from offramp._pte.writing import write
 
             assert plan._job is not None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from offramp._errors import OfframpError
+from offramp._ir.dims import Dim
 from offramp._ir.executable import Executable
 from offramp._ir.graph import Node
 from offramp._ir.values import Value
@@ -17,6 +18,8 @@ from offramp._plugin.delegate import Delegate
 from offramp._plugin.discovery import blame
 from offramp._plugin.pte import PteDelegate
 from offramp._runtime.blocks import steps_in
+
+_MOST_ROUNDS = 256
 
 
 # Export takes the `repr` of each key in a module's dicts, and this one's would be a whole model.
@@ -32,8 +35,8 @@ class Delegated:
 
 
 @dataclass(frozen=True, eq=False)
-class Branch:
-    """A `torch.cond`. Its operands are the predicate, and then the inputs of both bodies."""
+class Flow:
+    """A `cond`, `map` or `scan`. Its operands and bodies are as for a `Control`."""
 
     node: Node
     operands: Sequence[Value]
@@ -42,7 +45,7 @@ class Branch:
 
 
 # A claim of `host` or `torch` is a call to ExecuTorch's own kernels.
-Call: TypeAlias = Claim | Delegated | Branch
+Call: TypeAlias = Claim | Delegated | Flow
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +55,10 @@ class Body:
     outputs: Sequence[Value]
 
     def walk(self) -> Iterator[Call]:
-        """Every call, those in branches included."""
+        """Every call, those in bodies included."""
         for call in self.calls:
             yield call
-            for body in call.bodies if isinstance(call, Branch) else ():
+            for body in call.bodies if isinstance(call, Flow) else ():
                 yield from body.walk()
 
     def until(self, count: int) -> Body:
@@ -84,7 +87,7 @@ def calls_of(job: Job, executable: Executable) -> Body:
     def calls(part: Part) -> Sequence[Call]:
         if part.bodies:
             node = part.claims[0].node
-            return [Branch(node, [*node.values()], node.results(), [*map(body, part.bodies)])]
+            return [Flow(node, [*node.values()], node.results(), [*map(body, part.bodies)])]
         target, step = job.targets[part.backend], steps[numbers[part]]
         if target.pte is None:
             return part.claims
@@ -107,10 +110,19 @@ def calls_of(job: Job, executable: Executable) -> Body:
     return body(job.lowered)
 
 
-def require_no_loops(region: Region) -> None:
-    for node in (part.claims[0].node for inner in region.walk() for part in inner.parts):
-        if node.bodies and node.op != "control.cond":
+def require_short_loops(region: Region, repeats: int = 1) -> None:
+    """A `map` or a `scan` is unrolled. `repeats` counts the rounds of the loops around these."""
+    for part in (part for part in region.parts if part.bodies):
+        node = part.claims[0].node
+        rounds: Dim = 1
+        if node.op == "control.map":
+            rounds = [*node.values()][node.args["carried"]].shape[0]
+        fixed = node.op != "control.while_loop" and isinstance(rounds, int)
+        if not (fixed and 0 < repeats * int(rounds) <= _MOST_ROUNDS):
             raise OfframpError(
-                f"a .pte file cannot hold the loop {describe(node)}. Write it as a Python loop of "
-                "a fixed length, or export its body and loop in the app"
+                f"a .pte file cannot hold the loop {describe(node)}, since it is not a map or "
+                f"scan of a fixed length from 1 to {_MOST_ROUNDS}. Export its body, and loop in "
+                "the app"
             )
+        for body in part.bodies:
+            require_short_loops(body, repeats * int(rounds))

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from offramp._ir.executable import Tree
 from offramp._ir.values import Value
 from offramp._lowering.recording import Claim
 from offramp._pte import shapes
-from offramp._pte.calls import Body, Branch, Delegated
+from offramp._pte.calls import Body, Delegated, Flow
 from offramp._pte.delegates import LoweredBackendModule, Results
 from offramp._pte.kernels import call_node, nodes_of
 from offramp._runtime.interpreter import materialize
@@ -33,6 +33,13 @@ def with_literals(tree: Tree, items: Sequence[Any]) -> list[Any]:
 
 def _tensor(value: Value) -> torch.Tensor:
     return to_tensor(np.require(value.data, requirements=["C", "A"]), value.dtype)
+
+
+class _Scope(NamedTuple):
+    """What a body reads beside its inputs, as the trace has it."""
+
+    constants: Mapping[Value, Any]
+    sizes: Mapping[str, Any]
 
 
 class _Program(torch.nn.Module):
@@ -64,7 +71,7 @@ class _Program(torch.nn.Module):
         for call in body.calls:
             if isinstance(call, Claim):
                 values += [value for node in self.nodes[call] for value in node.values()]
-            elif isinstance(call, Branch):
+            elif isinstance(call, Flow):
                 values += [*call.operands, *(v for b in call.bodies for v in self._constants_in(b))]
         return [value for value in dict.fromkeys(values) if value.is_constant]
 
@@ -75,7 +82,7 @@ class _Program(torch.nn.Module):
         shapes.bind(self.main.inputs, inputs, sizes)
         shapes.relate(self.main.inputs, inputs, sizes)
         constants = {value: getattr(self, name) for value, name in self.constants.items()}
-        outputs = self._run(self.main, [*inputs, *state], constants, sizes)
+        outputs = self._run(self.main, [*inputs, *state], _Scope(constants, sizes))
         if not self.whole:
             return tuple(outputs)
         written = [*(inputs[position] for position in self.signature.mutated), *state]
@@ -84,14 +91,9 @@ class _Program(torch.nn.Module):
             tensor.copy_(new)
         return tuple(with_literals(self.signature.results, outputs))
 
-    def _run(
-        self,
-        body: Body,
-        inputs: Sequence[Any],
-        constants: Mapping[Value, Any],
-        sizes: dict[str, Any],
-    ) -> list[Any]:
-        known = {**constants, **dict(zip(body.inputs, inputs, strict=True))}
+    def _run(self, body: Body, inputs: Sequence[Any], scope: _Scope) -> list[Any]:
+        known = {**scope.constants, **dict(zip(body.inputs, inputs, strict=True))}
+        sizes = dict(scope.sizes)
         size = functools.partial(shapes.traced_size, sizes=sizes)
 
         def keep(values: Sequence[Value | None], results: Sequence[Any]) -> None:
@@ -107,8 +109,9 @@ class _Program(torch.nn.Module):
                     keep(node.outputs, call_node(node, argument))
                 continue
             operands = [known[value] for value in call.operands]
-            if isinstance(call, Branch):
-                keep(call.results, self._branch(call, operands, constants, sizes))
+            if isinstance(call, Flow):
+                trace = self._branch if call.node.op == "control.cond" else self._unroll
+                keep(call.results, trace(call, operands, scope._replace(sizes=sizes)))
                 continue
             module = self.delegates.get(call)
             results = module.original_module if module else Results()
@@ -127,25 +130,30 @@ class _Program(torch.nn.Module):
             fresh.discard(value)
         return outputs
 
-    def _branch(
-        self,
-        call: Branch,
-        operands: Sequence[Any],
-        constants: Mapping[Value, Any],
-        sizes: Mapping[str, Any],
-    ) -> Sequence[Any]:
+    def _unroll(self, call: Flow, operands: Sequence[Any], scope: _Scope) -> Sequence[Any]:
+        carried = call.node.args["carried"]
+        end = carried + call.node.args["count"]
+        state, rows = operands[:carried], []
+        for row in range(operands[carried].shape[0]):
+            entries = [tensor[row] for tensor in operands[carried:end]]
+            results = self._run(call.bodies[0], [*state, *entries, *operands[end:]], scope)
+            state = results[:carried]
+            rows.append(results[carried:])
+        return [*state, *(torch.stack(column) for column in zip(*rows, strict=True))]
+
+    def _branch(self, call: Flow, operands: Sequence[Any], scope: _Scope) -> Sequence[Any]:
         """A body is traced apart, so it is handed its constants and sizes as more operands."""
         predicate, *inputs = operands
         needed = list(dict.fromkeys(v for body in call.bodies for v in self._constants_in(body)))
         first, second = len(inputs), len(inputs) + len(needed)
 
         def run(body: Body, *given: Any) -> tuple[Any, ...]:
-            own_constants = dict(zip(needed, given[first:second], strict=True))
-            own_sizes = dict(zip(sizes, given[second:], strict=True))
-            return tuple(self._run(body, given[:first], own_constants, own_sizes))
+            constants = dict(zip(needed, given[first:second], strict=True))
+            sizes = dict(zip(scope.sizes, given[second:], strict=True))
+            return tuple(self._run(body, given[:first], _Scope(constants, sizes)))
 
         bodies = (functools.partial(run, body) for body in call.bodies)
-        handed = (*inputs, *(constants[value] for value in needed), *sizes.values())
+        handed = (*inputs, *(scope.constants[value] for value in needed), *scope.sizes.values())
         return list(torch.ops.higher_order.cond(predicate, *bodies, handed))
 
 

@@ -16,7 +16,7 @@ from offramp._lowering.job import Job
 from offramp._lowering.reference import evaluate, graph_of
 from offramp._plugin.child import ChildProcess
 from offramp._pte import runner
-from offramp._pte.calls import Body, Delegated, calls_of, describe, require_no_loops
+from offramp._pte.calls import Body, Delegated, calls_of, describe, require_short_loops
 from offramp._pte.module import serialize, with_literals
 from offramp._pte.shapes import require_bounds
 from offramp._runtime.tensors import to_array
@@ -31,7 +31,7 @@ _REASON_LENGTH = 400
 def write(job: Job, file: BinaryIO, verify: bool | None) -> Summary:
     """Lower the job into `file`, which has a name. The summary says what the trial found."""
     require_bounds(job.model)
-    require_no_loops(job.region)
+    require_short_loops(job.region)
     executable = job.lower(verify)
     summary, main = executable.summary, calls_of(job, executable)
     del executable
