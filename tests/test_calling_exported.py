@@ -13,6 +13,7 @@ from torch.export import Dim
 import offramp
 from cases import net
 from offramp import OfframpError
+from support import as_module, assert_close
 
 Bounds = collections.namedtuple("Bounds", "lowest highest")
 
@@ -75,3 +76,24 @@ def test_a_view_of_a_weight_is_the_callers_own(reloaded):
     program = reloaded(module, torch.ones(3), dynamic_shapes=({0: Dim("n", max=7)},))
     program(torch.ones(4)).zero_()
     assert torch.equal(program(torch.ones(5)), module.table[:5])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_sizes_and_ordered_dicts_keep_their_classes(dynamic, reloaded, monkeypatch):
+    def forward(x, size):
+        return x.shape, collections.OrderedDict(y=x.reshape(-1, *size), none=x.sum().shape)
+
+    module, size = as_module(forward), (2, 2) if dynamic else torch.Size([2, 2])
+    example, shapes = torch.randn(3, 4), {"args": ({0: Dim("n")}, (None, None))}
+    shapes = shapes if dynamic else None
+    program = reloaded(module, example, size, dynamic_shapes=shapes)
+    x = torch.randn(5 if dynamic else 3, 4)
+    shape, named = result = program(x, size)
+    assert_close(result, module(x, size))
+    assert (type(shape), type(named["none"])) == (torch.Size, torch.Size)
+    assert type(named) is collections.OrderedDict
+
+    array = x.numpy()
+    monkeypatch.delitem(sys.modules, "torch")
+    shape, _ = program(array, (2, 2))
+    assert type(shape) is tuple and shape == array.shape

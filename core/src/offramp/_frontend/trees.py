@@ -5,12 +5,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
 from offramp._ir.dims import Sym
 from offramp._ir.executable import Tree
 from offramp._ir.values import Value
+from offramp._runtime.classes import ORDERED_DICT, SIZE
 
 
 def varies(item: Any) -> bool:
@@ -27,11 +29,13 @@ def tree_of(spec: Any, items: Iterator[Any]) -> Tree:
     kind, context = spec.type, spec.context
     if kind in (tuple, list):
         return Tree(kind.__name__, children)
+    if kind is torch.Size:
+        return Tree("tuple", children, name=SIZE)
     if kind in (dict, OrderedDict, defaultdict):
         keys = tuple(context[1] if kind is defaultdict else context)
         if not all(type(key) in (str, int) for key in keys):
             raise OfframpError(f"the keys of a dict must be strings or ints, not {keys!r}")
-        return Tree("dict", children, keys)
+        return Tree("dict", children, keys, ORDERED_DICT if kind is OrderedDict else "")
     if isinstance(context, type) and hasattr(context, "_fields"):
         return Tree("namedtuple", children, tuple(context._fields), context.__name__)
     if kind.__module__ == "torch.return_types":

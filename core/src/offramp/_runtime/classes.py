@@ -18,6 +18,10 @@ from typing import Any
 from offramp._ir.executable import Tree
 from offramp._ir.graph import Named
 
+# The names that the tree of a tuple and that of a dict may carry.
+SIZE = "torch.Size"
+ORDERED_DICT = "collections.OrderedDict"
+
 
 class Record(dict[Any, Any]):
     """Stands in for a class such as `ModelOutput`. Read a field by attribute, key or position."""
@@ -43,6 +47,18 @@ def literal(item: Any) -> Any:
     torch = sys.modules.get("torch")
     found = vars(torch).get(item.name) if torch else None
     return found if type(found).__name__ == item.kind else item.name
+
+
+def plain_tuple(tree: Tree, children: Sequence[Any]) -> Any:
+    """A shape is a `torch.Size` if torch is imported."""
+    torch = sys.modules.get("torch")
+    is_size = tree.name == SIZE and all(isinstance(child, int) for child in children)
+    return torch.Size(children) if torch and is_size else tuple(children)
+
+
+def mapping(tree: Tree, children: Sequence[Any]) -> Any:
+    kind = collections.OrderedDict if tree.name == ORDERED_DICT else dict
+    return kind(zip(tree.keys, children, strict=True))
 
 
 def named_tuple(tree: Tree, children: Sequence[Any]) -> Any:

@@ -67,11 +67,11 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     children = [unflatten(child, leaves) for child in tree.children]
     match tree.kind:
         case "tuple":
-            return tuple(children)
+            return classes.plain_tuple(tree, children)
         case "list":
             return children
         case "dict":
-            return dict(zip(tree.keys, children, strict=True))
+            return classes.mapping(tree, children)
         case "namedtuple":
             return classes.named_tuple(tree, children)
     return classes.instance(tree, children)
