@@ -8,8 +8,10 @@ from torch import nn, randn
 
 import offramp
 from cases import net
+from offramp._lowering import job
+from offramp._lowering.partitioner import partition_graph
 from support import as_module, assert_close, owners
-from toy import toy_installed  # noqa: F401
+from toy import KERNELS, toy_installed  # noqa: F401
 
 
 def chain(x):
@@ -113,3 +115,22 @@ def test_verify_ends_though_a_loop_in_the_other_branch_would_not():
     program, actual, expected = lowered(module, x=-torch.ones(3))
     assert_close(actual, expected)
     assert_close(program(torch.ones(3)), torch.full((3,), 64.0))
+
+
+def test_a_faulty_piece_that_many_nodes_share_takes_one_round(monkeypatch):
+    def blends(x):
+        # Each is `x * 0.75 + end * 0.25`, and the first product is made once for all.
+        ends = [x.sin(), x.cos(), x.tanh(), x.sin().cos(), x.cos().cos()]
+        return [x.lerp(end, 0.25) for end in ends]
+
+    def fail_on_the_shared_product(x, y):
+        return x * y + (y == 0.75)
+
+    rounds = []
+    monkeypatch.setitem(KERNELS, "mul", fail_on_the_shared_product)
+    monkeypatch.setattr(
+        job, "partition_graph", lambda *args: rounds.append(args) or partition_graph(*args)
+    )
+    program, actual, expected = lowered(blends)
+    assert vetoed(program) == ["lerp"] * 5 and len(rounds) == 2
+    assert_close(actual, expected)

@@ -19,6 +19,7 @@ from offramp._ir.views import movement
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Where
 from offramp._lowering.recording import Claim, Target, claim_node, fallback_claim
+from offramp._lowering.sharing import Decomposed
 from offramp._plugin.discovery import HOST
 from offramp._quantize.groups import IN_FLOAT, Groups, in_float
 from offramp._quantize.nodes import quantization_view
@@ -74,6 +75,7 @@ class Claimer:
     def __init__(self, policy: Policy, sizes: Mapping[str, int]) -> None:
         self.policy = policy
         self.refusals: list[tuple[Node, str, str]] = []
+        self.decomposed: list[Decomposed] = []
         self._assembler = Assembler()
         self._decomposer = Decomposer(sizes, self._assembler)
         self._claims: dict[Node, Claim] = {}
@@ -149,6 +151,9 @@ class Claimer:
                 continue
             if in_floats and integer:
                 self.refusals.append((node, target.name, IN_FLOAT + in_floats))
+            if node not in attempt.claims:
+                results = [self._current(value, attempt) for value in node.results()]
+                self.decomposed.append(Decomposed(node, target.name, results))
             self._claims |= attempt.claims
             self._replaced |= attempt.replaced
             self._on_host |= attempt.on_host

@@ -17,6 +17,7 @@ from offramp._lowering.in_place import overwritable
 from offramp._lowering.partitioner import Part, Region, partition_graph
 from offramp._lowering.recording import Claim, Target
 from offramp._lowering.reference import reference_values
+from offramp._lowering.sharing import pieces_in_use
 from offramp._lowering.summarize import summarize
 from offramp._lowering.veto import Examiner, Fault
 from offramp._plugin.discovery import HOST, TORCH, plugin
@@ -69,9 +70,18 @@ class Job:
             if not attempt.vetoes:
                 self.lowered = region
                 return attempt.executable()
-            vetoes = {(c.root.origin.name, c.backend): f.reason for c, f in attempt.vetoes.items()}
+            vetoes = _vetoes(region, attempt.vetoes)
             policy = dataclasses.replace(policy, vetoes={**policy.vetoes, **vetoes})
             region, _ = self._partition(policy)
+
+
+def _vetoes(region: Region, faults: Mapping[Claim, Fault]) -> dict[tuple[str, str], str]:
+    """The reason for each node that has a faulty claim, or shares one, by its name and backend."""
+    blamed = [(claim.root, claim) for claim in faults]
+    for inner in region.walk():
+        claims = [claim for part in inner.parts for claim in part.claims]
+        blamed += [pair for pair in pieces_in_use(inner.decomposed, claims) if pair[1] in faults]
+    return {(node.origin.name, claim.backend): faults[claim].reason for node, claim in blamed}
 
 
 class _Build:

@@ -12,6 +12,7 @@ from offramp._ir.views.movement import Expand, Permute, Reshape, Select, Slice, 
 from offramp._lowering.claims import Claimer, Policy
 from offramp._lowering.recording import Claim, claim_node, fallback_claim
 from offramp._lowering.schedule import schedule
+from offramp._lowering.sharing import Decomposed
 
 _ONLY_MOVES = (Reshape, Permute, Slice, Select, Split, Expand)
 
@@ -37,6 +38,7 @@ class Region:
     outputs: tuple[Value, ...]
     parts: Sequence[Part]
     refusals: Sequence[tuple[Node, str, str]]
+    decomposed: Sequence[Decomposed]
 
     def walk(self) -> Iterator[Region]:
         yield self
@@ -83,7 +85,7 @@ def partition_graph(graph: Graph, policy: Policy, sizes: Mapping[str, int]) -> R
         )
         for group in groups
     ]
-    return Region(tuple(graph.inputs), tuple(outputs), parts, claimer.refusals)
+    return Region(tuple(graph.inputs), tuple(outputs), parts, claimer.refusals, claimer.decomposed)
 
 
 def _handed_over(claim: Claim, policy: Policy) -> Claim:
