@@ -1,13 +1,15 @@
 """Resizes and adaptive pooling keep NaN and infinities where PyTorch has them."""
 
+import logging
 import math
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 
-from support import assert_lowers
+from support import assert_close, assert_lowers, assert_refused
 
 
 def resize(mode, size=None, scale=None, corners=None):
@@ -23,6 +25,7 @@ CALLS = {
     "trilinear": ((1, 2, 6, 7, 8), resize("trilinear", scale=(1, 2, 2))),
     "trilinear, corners": ((1, 1, 6, 7, 8), resize("trilinear", (11, 4, 15), corners=True)),
     "nearest, long": ((1, 2, 3, 401), resize("nearest", (4, 713))),
+    "nearest, nearly double": ((1, 1, 3, 302), resize("nearest", scale=(2.03, 1.0))),
     "pool, short windows": ((1, 2, 9, 100), partial(F.adaptive_avg_pool2d, output_size=(4, 47))),
     "pool, long windows": ((1, 2, 1000), partial(F.adaptive_avg_pool1d, output_size=33)),
     "pool, larger": ((1, 2, 23), partial(F.adaptive_avg_pool1d, output_size=90)),
@@ -42,3 +45,29 @@ def test_what_is_not_finite_stays_local(name):
 
 def test_a_long_axis_needs_no_square_matrix():
     assert_lowers(resize("nearest-exact", 40), torch.randn(1, 1, 300_000))
+
+
+@pytest.mark.parametrize("backend", ["xnnpack", "enn"])
+def test_nearest_follows_pytorch_where_its_ratio_falls_short(backend):
+    # In float32, 41 times 1 / 41 is less than 1.
+    x = torch.randn(1, 1, 2, 3)
+    assert_lowers(resize("nearest", scale=(1.0, 41.0)), x, backend=backend)
+    assert_lowers(resize("nearest", (2, 141)), x, backend=backend)
+
+
+def test_the_batch_may_be_dynamic():
+    function, shapes = resize("bicubic", scale=(1, 2)), {"args": ({0: Dim("batch")},)}
+    program = assert_lowers(function, torch.randn(2, 2, 3, 70), dynamic_shapes=shapes)
+    for batch in (1, 5):
+        x = torch.randn(batch, 2, 3, 70)
+        assert_close(program(x), function(x))
+
+
+def test_a_rule_of_pytorch_that_fails_logs_nothing(monkeypatch):
+    records, handler = [], logging.Handler(logging.WARNING)
+    monkeypatch.setattr(handler, "emit", records.append)
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [handler])
+    shapes = {"args": ({2: Dim("height")},)}
+    x = torch.randn(1, 1, 6, 4)
+    assert_refused(resize("bicubic", scale=2), x, dynamic_shapes=shapes, reason="no visitor")
+    assert not records

@@ -4,6 +4,7 @@ Under inference mode a dispatch mode sees each call as it was written, before an
 taken apart. So one trace is one step of decomposition, and costs a few milliseconds.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -26,6 +27,7 @@ from offramp._ir.values import Value
 from offramp._runtime.interpreter import flatten
 
 _IMAGE_OPS = ("::conv", "_pool", "::upsample")
+_FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 
 
 class Untraceable(Exception):
@@ -68,8 +70,16 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def faking(self) -> Iterator[None]:
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False), self._fake_mode:
-            yield
+        # A rule that fails only leaves its node whole, but PyTorch would log a traceback for it.
+        def quiet(record: logging.LogRecord) -> bool:
+            return False
+
+        _FAKE_LOG.addFilter(quiet)
+        try:
+            with torch.inference_mode(), torch.autocast("cpu", enabled=False), self._fake_mode:
+                yield
+        finally:
+            _FAKE_LOG.removeFilter(quiet)
 
     def size(self, dim: Dim) -> Any:
         """A size as PyTorch's symbolic int. Each atom is a symbol of its own, and at least 2."""

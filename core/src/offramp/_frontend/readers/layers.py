@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from offramp._frontend.readers.table import name_of, per_axis, reads, same_dtype
@@ -130,6 +131,18 @@ def scale_factors(node: Node) -> tuple[float | None, ...]:
     return tuple(given) or (None,) * spatial_axes(node)
 
 
+def _picks_by_exact_ratio(size: Dim, resized: Dim) -> bool:
+    """Whether PyTorch's rounded ratio picks the cells that `floor(i * size / resized)` does."""
+    if size == 0 or resized == 0:
+        return True
+    if isinstance(size, Sym) or isinstance(resized, Sym):
+        factor = resized // size
+        return isinstance(factor, Sym) or float(np.float32(1 / factor)) * factor >= 1
+    cells = np.arange(resized)
+    rounded = (cells.astype(kind) * kind(size / resized) for kind in (np.float32, np.float64))
+    return all(np.array_equal(np.floor(picks), cells * size // resized) for picks in rounded)
+
+
 @reads(*RESIZES)
 def resize(node: Node, output: Value) -> View | None:
     x, corners = next(node.values()), bool(node.args.get("align_corners"))
@@ -141,6 +154,8 @@ def resize(node: Node, output: Value) -> View | None:
             if size * numerator != resized * denominator:
                 return None
     mode = "nearest" if "nearest" in node.op else "linear"
+    if mode == "nearest" and not all(map(_picks_by_exact_ratio, x.shape[2:], output.shape[2:])):
+        return None
     return views.Resize(input=x, mode=mode, align_corners=corners, output=output)
 
 

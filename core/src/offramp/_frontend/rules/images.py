@@ -68,10 +68,6 @@ def transposed_convolution(node: Any) -> Any:
     return result if node.bias is None else result + node.bias.reshape(-1, *[1] * len(cuts))
 
 
-def _window_padding(node: Any) -> list[tuple[int, int]]:
-    return list(node.explicit_padding)
-
-
 @expands(views.AvgPool)
 def average_pool(node: Any) -> Any:
     x = node.input
@@ -81,7 +77,7 @@ def average_pool(node: Any) -> Any:
         return F.avg_pool2d(x.unsqueeze(2), *window, *how).squeeze(2)
     if not (any(node.padding) or node.ceil_mode or node.divisor):
         return None
-    pool, padding = _layer("avg_pool{}d", x), _window_padding(node)
+    pool, padding = _layer("avg_pool{}d", x), node.explicit_padding
     averaged = pool(_padded(x, padding), node.kernel, node.stride)
     if node.divisor:
         return averaged * (math.prod(node.kernel) / node.divisor)
@@ -108,7 +104,7 @@ def max_pool(node: Any) -> Any:
         return [item.squeeze(2) for item in (results if indices else [results])]
     if indices or not (any(node.padding) or node.ceil_mode) or not x.is_floating_point():
         return None
-    padded = _padded(x, _window_padding(node), -math.inf)
+    padded = _padded(x, node.explicit_padding, -math.inf)
     return _layer("max_pool{}d", x)(padded, node.kernel, node.stride, 0, node.dilation)
 
 

@@ -28,6 +28,8 @@ _LONGEST = 1 << 24
 # The most nodes that one axis is pooled with, and how many of them a look-up counts as.
 _MOST_STEPS = 512
 _TAP_STEPS = 8
+# PyTorch has another kernel for results whose sides add up to at most this.
+_SMALL_IMAGE = 128
 _CUBIC = -0.75
 
 
@@ -77,19 +79,17 @@ def _cubic_taps(sources: Tensor, size: int) -> list[Tap]:
     return taps
 
 
-def _nearest(x: Tensor, axis: int, resized: int, exact: bool, scale: float | None) -> Tensor:
-    """PyTorch's rounding differs by rank, so its own kernel is asked which cells it picks."""
-    others, before = x.dim() - 3, axis - 2
-
-    def on_axis(item: Any, rest: Any) -> list[Any]:
-        return [rest] * before + [item] + [rest] * (others - before)
-
-    name = f"{'_upsample_nearest_exact' if exact else 'upsample_nearest'}{others + 1}d"
+def _nearest(x: Tensor, out: Tensor, axis: int, exact: bool, scale: float | None) -> Tensor:
+    """PyTorch's kernels round in different ways, so the one it would choose is asked."""
+    axes = range(2, x.dim())
+    name = f"{'_upsample_nearest_exact' if exact else 'upsample_nearest'}{len(axes)}d"
+    sizes = [out.shape[a] if a == axis else min(out.shape[a], _SMALL_IMAGE) for a in axes]
     with for_real():
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        cells = torch.arange(x.shape[axis], dtype=dtype).reshape(1, 1, *on_axis(-1, 1))
+        cells = torch.arange(x.shape[axis], dtype=torch.promote_types(x.dtype, torch.float32))
+        cells = cells.reshape(1, 1, *(-1 if a == axis else 1 for a in axes))
         kernel = getattr(torch.ops.aten, name).default
-        positions = kernel(cells, on_axis(resized, 1), *on_axis(scale, None)).flatten().long()
+        picked = kernel(cells, sizes, *(scale if a == axis else None for a in axes))
+        positions = picked[0, 0, *(slice(None) if a == axis else 0 for a in axes)].long()
     return _looked_up(x, axis, positions)
 
 
@@ -103,7 +103,7 @@ def _resized(
     for axis, scale in reversed(list(enumerate(scales, 2))):
         size, resized = x.shape[axis], out.shape[axis]
         if "nearest" in mode:
-            x = _nearest(x, axis, resized, "exact" in mode, scale)
+            x = _nearest(x, out, axis, "exact" in mode, scale)
         elif (size, resized) != (1, 1):
             x = wide(x)
             with for_real():
