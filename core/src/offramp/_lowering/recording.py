@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from offramp._errors import PluginError, Refused
-from offramp._ir.dims import Sym
-from offramp._ir.graph import Node, leaves
+from offramp._ir.graph import Node
 from offramp._ir.subgraph import Op
-from offramp._ir.values import Value, permuted
+from offramp._ir.values import Shape, Value, permuted, reshaped
 from offramp._ir.views import layers
 from offramp._ir.views.base import Call, View, call_of
-from offramp._ir.views.movement import Permute, PixelShuffle
+from offramp._ir.views.movement import Permute, PixelShuffle, Reshape
 from offramp._plugin.builder import Builder
 from offramp._plugin.discovery import HOST, TORCH, Plugin, blame
 from offramp._plugin.pte import PteWriter
@@ -102,8 +101,30 @@ class Target:
                 return Recording(self._visit(visitor, package, view, origin), package)
             except Refused as refusal:
                 reason = refusal
+        # A float convolution has a rule for this, but a quantized group is never decomposed.
+        if quantized and isinstance(view, layers.Conv) and view.input.rank == 3:
+            return self._as_one_row(view, origin)
         assert reason is not None
         raise reason
+
+    def _as_one_row(self, view: layers.Conv, origin: str) -> Recording:
+        """A 1-D convolution as a 2-D one of images that are one cell high."""
+
+        def lifted(value: Value) -> Shape:
+            return (*value.shape[:2], 1, value.shape[2])
+
+        before, after = self._builder(origin), self._builder(origin)
+        image = view._replace(
+            input=before.reshape(view.input, lifted(view.input)),
+            weight=before.reshape(view.weight, lifted(view.weight)),
+            output=reshaped(view.output, lifted(view.output)),
+            stride=(1, *view.stride),
+            padding=((0, 0), *view.padding),
+            dilation=(1, *view.dilation),
+        )
+        inner = self.record(image, origin)
+        after.visit(Reshape(input=image.output, output=view.output))
+        return Recording([*before._ops, *inner.ops, *after._ops], inner.package)
 
     def _builder(self, origin: str) -> Builder:
         for_pte = self.pte is not None
@@ -150,9 +171,7 @@ class Target:
         """Refuse what the vendor's own validator rejects, and sizes that it could not know."""
         validate = self.plugin.hook.offramp_validate_op
         for op in ops:
-            if not self.plugin.backend.dynamic_shapes and Sym in map(
-                type, leaves(tuple(op.attributes.values()))
-            ):
+            if not self.plugin.backend.dynamic_shapes and op.is_dynamic:
                 raise Refused("dynamic shape: the backend needs fixed sizes")
             if validate.get_hookimpls():
                 with blame(self.plugin.package, f"validating {op.type}"):
