@@ -11,9 +11,7 @@ from offramp._errors import FormatError, OfframpError
 from offramp._ir.graph import Named, Node, Origin, map_leaves
 from offramp._ir.subgraph import Op
 from offramp._ir.values import Array, Value
-from offramp._plugin.backend import Backend
 from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter
-from offramp._plugin.hookspecs import hookimpl
 from offramp._runtime.arrays import Boundary
 from offramp._runtime.clock import clocked
 
@@ -92,13 +90,3 @@ def _unexpected(problem: str) -> OfframpError:
         f"PyTorch gave other results than the export declares: {problem}. A torch._check on a size "
         "may have failed, or the fake kernel of a custom op may be wrong"
     )
-
-
-@hookimpl
-def offramp_backend() -> Backend:
-    return Backend("torch", description="PyTorch itself, for whatever is left", dynamic_shapes=True)
-
-
-@hookimpl
-def offramp_runtime_adapter() -> type[RuntimeAdapter]:
-    return TorchAdapter
