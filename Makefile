@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: demo demo-text test test-all lint conform benchmark
+.PHONY: demo demo-text test test-all lint docs conform benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/classify_photo.py
@@ -27,7 +27,13 @@ test-all: $(VENV)/.test
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=examples/offramp-extension/src:examples/offramp-onnxruntime/src $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+	rm -rf build/scaffold && $(BIN)/offramp new-backend scaffold --dir build/scaffold >/dev/null
+	$(BIN)/mypy build/scaffold/src
+
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build --strict
 
 conform: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(BIN)/offramp conform xnnpack qnn mps enn --jobs 2 --table docs/operators.md $(ARGS)

@@ -2,10 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
+
+from environments import call
+from offramp._plugin import metadata
 
 WORKING = """
 from dataclasses import dataclass
@@ -34,6 +38,10 @@ def offramp_node_visitors():
 """
 MISSPELT = WORKING.replace("offramp_node_visitors", "offramp_node_visiters")
 UNLUCKY = WORKING.replace("options=Options", "availability=lambda: 1 / 0")
+UNMARKED = WORKING.replace("@hookimpl\ndef offramp_node", "def offramp_node")
+VAGUE = WORKING.replace("options=Options", "availability=lambda: True")
+UNSAVEABLE = WORKING.replace("scale: float = 1.0", "scale: complex = 1j")
+CLASSLESS = WORKING.replace("options=Options", "options=dict")
 V1 = "offramp.backends.v1"
 
 # distribution: its entry point's group and name, and its module's source
@@ -46,6 +54,12 @@ PACKAGES = {
     "acme-misnamed": (V1, "misnamed", WORKING.replace("NAME", "another")),
     "acme-unlucky": (V1, "unlucky", UNLUCKY),
     "acme-late": (V1, "late", WORKING.replace("visitors_in(__name__)", "visitors_in('gone')")),
+    "acme-unmarked": (V1, "unmarked", UNMARKED),
+    "acme-vague": (V1, "vague", VAGUE),
+    "acme-unsaveable": (V1, "unsaveable", UNSAVEABLE),
+    "acme-classless": (V1, "classless", CLASSLESS),
+    "acme-chatty": (V1, "chatty", f"print('Welcome!')\n{WORKING}"),
+    "acme-usurper": (V1, "host", WORKING),
     "acme-twin-a": (V1, "twin", WORKING),
     "acme-twin-b": (V1, "twin", WORKING),
     "acme-extension": ("offramp.extensions.v1", "good", "raise RuntimeError('no luck')"),
@@ -58,23 +72,30 @@ FAULTS = {
     "misspelt": ["acme-misspelt", "offramp_node_visiters"],
     "misnamed": ["acme-misnamed", "'misnamed'"],
     "unlucky": ["acme-unlucky", "ZeroDivisionError"],
+    "unmarked": ["acme-unmarked", "offramp_node_visitors", "@hookimpl"],
+    "vague": ["acme-vague", "Availability", "True"],
+    "unsaveable": ["'scale'", "1j"],
+    "classless": ["acme-classless", "dataclass"],
     "twin": ["acme-twin-a and acme-twin-b", "uninstall"],
 }
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    """Runs Python with all of PACKAGES installed."""
+def site(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     for package, (group, name, source) in PACKAGES.items():
         module = package.replace("-", "_")
         (site / f"{module}.py").write_text(source.replace("NAME", name))
-        metadata = site / f"{module}-1.0.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text(
-            f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n"
-        )
-        (metadata / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}\n")
+        info = site / f"{module}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}\n")
+    return site
+
+
+@pytest.fixture(scope="module")
+def python(site):
+    """Runs Python with all of PACKAGES installed."""
     environment = os.environ | {"PYTHONPATH": str(site)}
     return lambda *args: subprocess.run(
         [sys.executable, *args], env=environment, capture_output=True, text=True
@@ -96,16 +117,51 @@ def test_a_faulty_plugin_is_listed_with_its_fault(listed, name):
 
 
 def test_the_others_are_listed_as_working(listed):
-    assert all(listed[name]["can_run"] for name in ("good", "host", "torch", "xnnpack"))
+    assert all(listed[name]["can_run"] for name in ("good", "chatty", "host", "torch", "xnnpack"))
     assert listed["good"]["package"] == "acme-good"
     assert listed["good"]["options"]["cores"] == 1
+    assert listed["host"]["package"] == "offramp"
 
 
 def test_the_text_listing_tells_them_apart(python):
-    lines = python("-m", "offramp", "backends").stdout.splitlines()
+    done = python("-m", "offramp", "backends")
+    lines = done.stdout.splitlines()
     status = dict(line.split(maxsplit=1) for line in lines if not line.startswith(" "))
     assert status["good"] == "runs here (acme-good 1.0)"
     assert status["broken"] == "does not load (acme-broken)"
+    assert "extended by: acme-extension" in done.stdout
+    assert "ignoring acme-usurper: the name 'host' is built in" in done.stderr
+
+
+def test_a_damaged_list_of_entry_points_is_named(site, tmp_path, monkeypatch):
+    copy = shutil.copytree(site / "acme_good-1.0.dist-info", tmp_path / "acme_good-1.0.dist-info")
+    (copy / "entry_points.txt").write_text(f"[{V1}]\ngo")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(match="the entry points of acme-good are damaged; reinstall it"):
+        assert "xnnpack" in [entry.name for entry in metadata.entry_points()]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["import offramp", "from offramp._cli import main; main(['backends'], standalone_mode=False)"],
+    ids=["import", "listing"],
+)
+def test_importing_and_listing_need_neither_torch_nor_numpy(statement):
+    script = f"{statement}; import sys; print('loaded:', *sys.modules)"
+    loaded = call(sys.executable, "-c", script).partition("loaded:")[2].split()
+    assert "offramp" in loaded
+    assert not {"torch", "numpy", "rich", "flatbuffers"}.intersection(loaded)
+
+
+def test_a_package_that_is_on_the_path_twice_counts_once(site, tmp_path):
+    copy = shutil.copytree(site / "acme_good-1.0.dist-info", tmp_path / "acme_good-2.0.dist-info")
+    (copy / "METADATA").write_text("Metadata-Version: 2.1\nName: Acme_Good\nVersion: 2.0\n")
+    script = f"""
+import sys, offramp
+sys.path[:0] = {[str(tmp_path), str(site)]!r}
+print("found:", *(backend.version for backend in offramp.backends() if backend.name == "good"))
+"""
+    assert call(sys.executable, "-c", script).endswith("found: 2.0\n")
 
 
 @pytest.mark.parametrize(

@@ -2,58 +2,27 @@
 
 import json
 import shutil
-import subprocess
 import sys
-import sysconfig
-import venv
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-ROOT = Path(__file__).parent.parent
+from environments import ROOT, Environment, build_wheel, call
+
+PROJECTS = [ROOT, *sorted(ROOT.glob("plugins/*/")), *sorted(ROOT.glob("examples/offramp-*/"))]
 
 
-def call(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-class Environment:
-    """A new virtual environment that borrows this one's packages, all but Offramp's own."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        venv.create(folder / "venv", symlinks=True)
-        borrowed = folder / "borrowed"
-        borrowed.mkdir()
-        for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if "offramp" not in entry.name:
-                (borrowed / entry.name).symlink_to(entry)
-        (site,) = folder.glob("venv/lib/python*/site-packages")
-        (site / "borrowed.pth").write_text(f"{borrowed}\n")
-
-    def run(self, program, *args):
-        return call(self.folder / "venv/bin" / program, *args, cwd=self.folder)
-
-    def install(self, *args):
-        self.run("python", "-m", "pip", "install", "--no-index", "--no-build-isolation", *args)
-
-    def backends(self):
-        return [
-            backend["name"] for backend in json.loads(self.run("offramp", "backends", "--json"))
-        ]
-
-    def do_the_main_job(self, job):
-        """Lower, save and run. Returns the backends that took part."""
-        model, given, expected = job
-        self.run("offramp", "lower", model, "-o", "model.offramp")
-        self.run("offramp", "run", "model.offramp", given, "-o", "result.npy")
-        np.testing.assert_allclose(np.load(self.folder / "result.npy"), expected, atol=1e-5)
-        plan = json.loads(self.run("offramp", "explain", "model.offramp", "--json"))
-        return [partition["backend"] for partition in plan["partitions"]]
+def do_the_main_job(environment, job):
+    """Lower, save and run. Returns the backends that took part."""
+    model, given, expected = job
+    environment.run("offramp", "lower", model, "-o", "model.offramp")
+    environment.run("offramp", "run", "model.offramp", given, "-o", "result.npy")
+    np.testing.assert_allclose(np.load(environment.folder / "result.npy"), expected, atol=1e-5)
+    plan = json.loads(environment.run("offramp", "explain", "model.offramp", "--json"))
+    return [partition["backend"] for partition in plan["partitions"]]
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +58,14 @@ def test_from_wheels_the_core_alone_and_then_with_a_plugin(repository, job, tmp_
     environment = Environment(tmp_path)
 
     environment.install("--find-links", wheels, "offramp")
-    assert environment.backends() == ["host", "torch"]
-    assert "torch" in environment.do_the_main_job(job)
+    assert list(environment.backends()) == ["host", "torch"]
+    assert "torch" in do_the_main_job(environment, job)
+    environment.run("offramp", "new-backend", "acme")
+    assert (tmp_path / "offramp-acme/src/offramp_acme/visitors.py").is_file()
 
     environment.install("--find-links", wheels, "offramp-xnnpack")
-    assert environment.backends() == ["host", "torch", "xnnpack"]
-    assert environment.do_the_main_job(job) == ["xnnpack"]
+    assert list(environment.backends()) == ["host", "torch", "xnnpack"]
+    assert do_the_main_job(environment, job) == ["xnnpack"]
 
 
 def test_from_a_git_url(repository, job, tmp_path):
@@ -104,4 +75,12 @@ def test_from_a_git_url(repository, job, tmp_path):
 
     where = environment.run("python", "-c", "import offramp; print(offramp.__file__)")
     assert Path(where.strip()).is_relative_to(tmp_path)
-    assert environment.do_the_main_job(job) == ["xnnpack"]
+    assert do_the_main_job(environment, job) == ["xnnpack"]
+
+
+@pytest.mark.parametrize("project", PROJECTS, ids=["core", *(path.name for path in PROJECTS[1:])])
+def test_a_wheel_holds_one_typed_package(project, tmp_path):
+    with zipfile.ZipFile(build_wheel(project, tmp_path)) as wheel:
+        files = wheel.namelist()
+    (package,) = {file.partition("/")[0] for file in files if ".dist-info/" not in file}
+    assert f"{package}/py.typed" in files

@@ -21,7 +21,7 @@ jobs:
           cache-dependency-path: requirements/*.txt
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make --keep-going test lint
+      - run: make --keep-going test lint docs
 
   # The MPS tests on the real MPSGraph. `make test` would need QNN, which has no macOS wheel.
   apple-silicon:
