@@ -77,6 +77,10 @@ def test_every_pair_of_awkward_integers(dtype):
     assert_exact(function, INTEGERS[:, None].to(dtype), INTEGERS[1:-1].to(dtype))
 
 
+def test_a_tensor_exponent_of_a_half_is_no_square_root():
+    assert_exact(torch.pow, torch.tensor([-math.inf, 4]), torch.tensor(0.5))
+
+
 def test_awkward_floats_one_at_a_time():
     def function(x):
         return [x.sign(), x.round(), x.floor(), x.relu(), x.clamp(2, 1), x.bool(), x.isinf()]

@@ -8,7 +8,7 @@ import pytest
 
 import offramp
 from cases import net
-from offramp_enn import compiler, device, litecore
+from offramp_enn import binding, compiler, litecore
 
 
 def build(source, library, *flags):
@@ -37,7 +37,7 @@ def fakes(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch):
     monkeypatch.delenv(compiler.ROOT_VARIABLE, raising=False)
-    monkeypatch.delenv(device.LIBRARY_VARIABLE, raising=False)
+    monkeypatch.delenv(binding.LIBRARY_VARIABLE, raising=False)
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ class Phone:
 
 @pytest.fixture
 def phone(fakes, monkeypatch):
-    monkeypatch.setenv(device.LIBRARY_VARIABLE, str(fakes["runtime"]))
+    monkeypatch.setenv(binding.LIBRARY_VARIABLE, str(fakes["runtime"]))
     fake = Phone(fakes["runtime"])
     yield fake
     if fake.calls[-1:] not in ([], ["EnnDeinitialize"]):

@@ -14,7 +14,7 @@ from torch import randn
 import offramp
 import support
 from offramp.sdk import Compiled, EngineError, RunSettings
-from offramp_enn import compiler, device, litecore
+from offramp_enn import binding, compiler, litecore
 from offramp_enn.runtime import EnnRuntime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Samsung's libraries are Linux's")
@@ -158,7 +158,7 @@ def test_a_device_runs_a_saved_program_without_torch_or_the_sdk(sdk, fakes, lowe
 import sys, numpy, offramp
 print(offramp.load("model.offramp")(numpy.array([1, 2], "f")), "torch" in sys.modules)
 """
-    changes = {compiler.ROOT_VARIABLE: "", device.LIBRARY_VARIABLE: str(fakes["runtime"])}
+    changes = {compiler.ROOT_VARIABLE: "", binding.LIBRARY_VARIABLE: str(fakes["runtime"])}
     command = [sys.executable, "-c", script]
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | changes, text=True)
     assert printed == "[3. 5.] False\n"

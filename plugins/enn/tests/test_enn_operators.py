@@ -179,8 +179,12 @@ def test_reductions():
     lowers(forward, randn(2, 3, 4))
 
 
+def test_a_tensor_exponent_of_a_half_is_no_square_root():
+    lowers(torch.pow, torch.tensor([-INF, 4]), torch.tensor(0.5))
+
+
 def test_top_k():
-    lowers(lambda x: (*x.topk(2), *x.topk(3, largest=False), x.topk(2, 0).values), randn(3, 5))
+    lowers(lambda x: (*x.topk(2), *x.topk(3), x.topk(2, 0).values), randn(3, 5))
 
 
 def test_movement():
@@ -238,6 +242,7 @@ def test_casts_and_half_precision():
         (F.conv2d, (randn(1, 2, 3, 3), randn(2, 2, 1, 1)), "weight is computed at run time"),
         (nn.Conv3d(1, 1, 2), (randn(1, 1, 3, 3, 3),), "only 2-D"),
         (torch.erf, (randn(3),), "no erf"),
+        (lambda x: x.topk(1, largest=False), (torch.tensor([2, torch.nan]),), "rank NaN first"),
     ],
 )
 def test_refusals_say_why(function, args, reason):

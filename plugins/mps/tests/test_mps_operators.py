@@ -55,6 +55,11 @@ def test_bools():
     assert_lowers(functions, tensor([True, True, False, False]), tensor([True, False, True, False]))
 
 
+@pytest.mark.parametrize("exponent", [tensor(0.5), tensor(-0.5)])
+def test_a_tensor_exponent_of_a_half_is_no_square_root(exponent):
+    assert_lowers(lambda x: x**exponent, tensor([-INF, -0.0, 4.0]))
+
+
 def test_float_arithmetic_with_signs_zeros_and_nan():
     names = """add sub mul div floor_divide remainder fmod maximum minimum atan2 copysign pow
         eq ne lt le gt ge""".split()  # noqa: SIM905

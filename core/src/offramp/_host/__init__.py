@@ -4,7 +4,7 @@ It is an ordinary plugin. It lets a language model run without torch, and leaves
 to a vendor or to PyTorch.
 """
 
-from offramp._ir.values import NUMPY_DTYPES
+from offramp._ir.dtypes import NUMPY_DTYPES
 from offramp.sdk import Backend, NodeVisitor, RuntimeAdapter, hookimpl, visitors_in
 
 

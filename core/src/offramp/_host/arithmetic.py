@@ -129,7 +129,8 @@ BINARY = _table(
             "trunc_divide": lambda a, b: np.trunc(a / b),
             "remainder": _float_remainder,
             "fmod": np.fmod,
-            "pow": _rounded_once(np.power),
+            # `np.power` takes a square root for a lone exponent of 0.5, which is wrong at -inf.
+            "pow": _rounded_once(np.float_power),
             "atan2": _rounded_once(np.atan2),
             "copysign": np.copysign,
             "prelu": lambda x, slope: np.where(x > 0, x, x * slope),

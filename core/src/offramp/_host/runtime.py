@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offramp._host.kernels import ALIASING, KERNELS, Result
-from offramp._ir.graph import leaves, map_leaves
 from offramp._ir.values import NUMPY_DTYPES, SCALAR_DTYPES
 from offramp._runtime.clock import clocked
 from offramp.sdk import (
@@ -21,7 +20,6 @@ from offramp.sdk import (
     OpTime,
     RunSettings,
     RuntimeAdapter,
-    Sym,
     Value,
     evaluate,
 )
@@ -61,16 +59,13 @@ class HostRuntime(RuntimeAdapter):
         for op in reversed(graph.ops):
             self._dead[op] = tuple({*op.inputs, *op.outputs} - needed)
             needed.update(op.inputs)
-        self._fixed = {op: self._step(op, {}) for op in graph.ops if not _is_dynamic(op)}
+        self._fixed = {op: self._step(op, {}) for op in graph.ops if not op.is_dynamic}
         self._steps: dict[tuple[tuple[str, int], ...], list[_Step]] = {}
 
     def _step(self, op: Op, sizes: Mapping[str, int]) -> _Step:
-        def resolve(item: Any) -> Any:
-            return evaluate(item, sizes) if isinstance(item, Sym) else item
-
         try:
-            result = Result(map_leaves(resolve, op.outputs[0].shape), _DTYPES[op.outputs[0].dtype])
-            attributes = {name: map_leaves(resolve, item) for name, item in op.attributes.items()}
+            result = Result(evaluate(op.outputs[0].shape, sizes), _DTYPES[op.outputs[0].dtype])
+            attributes = {name: evaluate(item, sizes) for name, item in op.attributes.items()}
         except _NONSENSE as error:
             raise _damaged(op, f"a size has no value ({error})") from error
         if math.prod(result.shape) > MAX_ELEMENTS:
@@ -123,10 +118,6 @@ class HostRuntime(RuntimeAdapter):
         if value.dtype in SCALAR_DTYPES:
             return array.flat[0].item()
         return array.copy() if value in self._aliases else np.asarray(array, order="C")
-
-
-def _is_dynamic(op: Op) -> bool:
-    return op.outputs[0].is_dynamic or Sym in map(type, leaves(tuple(op.attributes.values())))
 
 
 def _damaged(op: Op, why: str) -> FormatError:

@@ -89,7 +89,6 @@ def concat(node: ops.Concat, graph: Builder) -> None:
 
 @register_node_visitor
 def pad(node: ops.Pad, graph: Builder) -> None:
-    graph.require(node.mode in ("constant", "reflect", "replicate"), f"mode={node.mode!r}")
     fill = _scalar(node.value, node.output.dtype, graph)
     before = [size for size, _ in node.padding]
     graph.add("pad", [node.input, fill], [node.output], before=before, mode=node.mode)

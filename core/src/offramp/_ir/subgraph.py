@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from offramp._ir.dims import Sym
-from offramp._ir.graph import leaves
-from offramp._ir.values import Array, Value, storage_dtype
+
+# Plugins' entry modules import `Op`, and listing backends must not wait for NumPy.
+if TYPE_CHECKING:
+    from offramp._ir.values import Array, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,11 @@ class Op:
     def is_dynamic(self) -> bool:
         """Whether a `Sym` is among its values' sizes or its attributes."""
         shapes = [value.shape for value in (*self.inputs, *self.outputs)]
-        return Sym in map(type, leaves((*shapes, *self.attributes.values())))
+        return _holds_sym((*shapes, *self.attributes.values()))
+
+
+def _holds_sym(item: object) -> bool:
+    return any(map(_holds_sym, item)) if isinstance(item, tuple) else isinstance(item, Sym)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +88,10 @@ class Subgraph:
         an operand. Each array is let go after its last use. NumPy's warnings about infinities and
         NaN are off, and the outputs are copied into their declared dtypes.
         """
+        import numpy as np
+
+        from offramp._ir.values import storage_dtype
+
         arrays = dict(zip(self.inputs, inputs, strict=True))
         last_use = {value: op for op in self.ops for value in (*op.inputs, *op.outputs)}
         outputs = set(self.outputs)

@@ -12,15 +12,12 @@ from numpy.typing import NDArray
 
 from offramp._errors import Refused
 from offramp._ir.dims import Dim, Shape, Sym
+from offramp._ir.dtypes import NUMPY_DTYPES as NUMPY_DTYPES
 from offramp._ir.quantization import Quantization as Quantization
 
 Array: TypeAlias = NDArray[Any]
 """A NumPy array of any dtype."""
 
-NUMPY_DTYPES = frozenset(
-    ["bool", "complex64", "complex128", "float16", "float32", "float64"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-)
 # PyTorch's dtypes that NumPy lacks travel as their bits, in an unsigned integer of the same width.
 BIT_DTYPES = {
     "bfloat16": "uint16",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from offramp._format import oplist
-from offramp._ir.executable import Compiled
-from offramp._ir.subgraph import Subgraph
-from offramp._ir.values import Array, Value
-from offramp._ir.weights import Weights
+if TYPE_CHECKING:
+    from offramp._ir.executable import Compiled
+    from offramp._ir.subgraph import Subgraph
+    from offramp._ir.values import Array, Value
+    from offramp._ir.weights import Weights
 
 
 class Serializer:
@@ -31,6 +31,8 @@ class Serializer:
 
     def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
         """The payload. Put constants in `weights`, and keep the order of inputs and outputs."""
+        from offramp._format import oplist
+
         return oplist.encode(graph, weights)
 
 
@@ -64,6 +66,8 @@ class Delegate:
         Each value is written once, before it is read; constants have their full data; and the
         boundary has the types of `inputs` and `outputs`. Types and attributes of ops are unchecked.
         """
+        from offramp._format import oplist
+
         return oplist.decode(self.payload, self.weights, self.inputs, self.outputs)
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from offramp._ir.executable import Compiled
-from offramp._ir.subgraph import Op
-from offramp._plugin.backend import Backend
-from offramp._plugin.delegate import Delegate, RuntimeAdapter, Serializer
-from offramp._plugin.pte import PteWriter
-from offramp._plugin.visitor import NodeVisitor
+if TYPE_CHECKING:
+    from offramp._ir.executable import Compiled
+    from offramp._ir.subgraph import Op
+    from offramp._plugin.backend import Backend
+    from offramp._plugin.delegate import Delegate, RuntimeAdapter, Serializer
+    from offramp._plugin.pte import PteWriter
+    from offramp._plugin.visitor import NodeVisitor
 
 hookspec = pluggy.HookspecMarker("offramp")
 hookimpl = pluggy.HookimplMarker("offramp")

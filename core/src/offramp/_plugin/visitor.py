@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_type_hints, overload
 
 from offramp._errors import PluginError
-from offramp._ir.views.base import View
 
 if TYPE_CHECKING:
+    from offramp._ir.views.base import View
     from offramp._plugin.builder import Builder
 
-Target: TypeAlias = type[View] | str
+Target: TypeAlias = "type[View] | str"
 _T = TypeVar("_T", bound=Callable[..., Any])
 
 
@@ -84,6 +84,8 @@ def register_node_visitor(
 
 
 def _annotated_target(function: Any) -> tuple[Target, ...]:
+    from offramp._ir.views.base import View
+
     hint = next(iter(get_type_hints(function).values()), None)
     views: tuple[Any, ...] = get_args(hint) or (hint,)
     if not all(isinstance(view, type) and issubclass(view, View) for view in views):

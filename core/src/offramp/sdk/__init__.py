@@ -7,34 +7,22 @@ and `kernels` NumPy kernels for a simulator.
 import importlib
 from typing import TYPE_CHECKING
 
-from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
-from offramp._ir.dims import Dim, Sym, broadcast_shapes, evaluate
-from offramp._ir.executable import Compiled
-from offramp._ir.quantization import Quantization, pack_int4
-from offramp._ir.subgraph import Op, Subgraph
-from offramp._ir.values import Array, Value
-from offramp._ir.weights import Weights
-from offramp._plugin.backend import Availability, Backend, Scheme
-from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
-from offramp._plugin.hookspecs import hookimpl
-from offramp._plugin.pte import PteDelegate, PteWriter
-from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
-
-# Running a saved program needs none of these, so each is imported on first use.
 if TYPE_CHECKING:
+    from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
+    from offramp._ir.dims import Dim, Sym, broadcast_shapes, evaluate
+    from offramp._ir.executable import Compiled
+    from offramp._ir.quantization import Quantization, pack_int4
+    from offramp._ir.subgraph import Op, Subgraph
+    from offramp._ir.values import Array, Value
+    from offramp._ir.weights import Weights
+    from offramp._plugin.backend import Availability, Backend, Scheme
     from offramp._plugin.builder import Builder
     from offramp._plugin.child import ChildProcess
+    from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
+    from offramp._plugin.hookspecs import hookimpl
+    from offramp._plugin.pte import PteDelegate, PteWriter
+    from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
     from offramp.sdk import hookspecs, kernels, ops
-else:
-
-    def __getattr__(name: str) -> object:
-        if name in ("hookspecs", "kernels", "ops"):
-            return importlib.import_module(f"offramp.sdk.{name}")
-        home = {"Builder": "builder", "ChildProcess": "child"}.get(name)
-        if home is None:
-            raise AttributeError(f"module 'offramp.sdk' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"offramp._plugin.{home}"), name)
-
 
 __all__ = [
     "Array",
@@ -75,6 +63,36 @@ __all__ = [
     "visitors_in",
 ]
 
+# Each name is imported on first use, so that listing backends does not even need NumPy.
+_HOMES = {
+    "_errors": ("EngineError", "FormatError", "InputError", "OfframpError", "Refused"),
+    "_ir.dims": ("Dim", "Sym", "broadcast_shapes", "evaluate"),
+    "_ir.executable": ("Compiled",),
+    "_ir.quantization": ("Quantization", "pack_int4"),
+    "_ir.subgraph": ("Op", "Subgraph"),
+    "_ir.values": ("Array", "Value"),
+    "_ir.weights": ("Weights",),
+    "_plugin.backend": ("Availability", "Backend", "Scheme"),
+    "_plugin.builder": ("Builder",),
+    "_plugin.child": ("ChildProcess",),
+    "_plugin.delegate": ("Delegate", "OpTime", "RunSettings", "RuntimeAdapter", "Serializer"),
+    "_plugin.hookspecs": ("hookimpl",),
+    "_plugin.pte": ("PteDelegate", "PteWriter"),
+    "_plugin.visitor": ("NodeVisitor", "register_node_visitor", "visitors_in"),
+}
+
 
 def __dir__() -> list[str]:
     return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("hookspecs", "kernels", "ops"):
+            return importlib.import_module(f"offramp.sdk.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"offramp.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'offramp.sdk' has no attribute {name!r}")

@@ -1,11 +1,13 @@
-"""Offramp's backend for the NPUs of Samsung Exynos chips."""
+"""Offramp's backend for the NPUs of Samsung Exynos chips. Its modules are not a public API."""
+
+from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from offramp.sdk import (
     Availability,
     Backend,
-    Compiled,
     Delegate,
     NodeVisitor,
     Op,
@@ -16,27 +18,28 @@ from offramp.sdk import (
     hookimpl,
     visitors_in,
 )
-from offramp_enn import compiler, device, dtypes
+from offramp_enn import binding, dtypes, installation
 from offramp_enn.options import EnnOptions
 
-__all__ = ["EnnOptions"]
+if TYPE_CHECKING:
+    from offramp.sdk import Compiled
 
 _LARGEST_HALF = 65504.0
 
 
 def _availability() -> Availability:
-    missing = [reason for reason in (device.missing(), compiler.missing()) if reason]
+    missing = [reason for reason in (binding.missing(), installation.missing()) if reason]
     return Availability(
-        native=not device.missing(),
+        native=not binding.missing(),
         stand_in="simulator",
-        compiles=not compiler.missing(),
+        compiles=not installation.missing(),
         reason="; ".join(missing),
     )
 
 
 def _tolerance(options: EnnOptions) -> float:
     """The NPU computes in half precision. The simulator's float32 is held to float32's standard."""
-    return 1e-4 if device.missing() and not options.simulate_fp16 else 1e-2
+    return 1e-4 if binding.missing() and not options.simulate_fp16 else 1e-2
 
 
 @hookimpl
@@ -50,7 +53,7 @@ def offramp_backend() -> Backend:
         priority=20,
         dtypes=dtypes.DTYPES,
         schemes={"int8": Scheme(activations="int8")},
-        propagates_nan=bool(device.missing()),
+        propagates_nan=bool(binding.missing()),
         availability=_availability,
     )
 
@@ -74,11 +77,15 @@ def offramp_serializer() -> type[Serializer]:
 
 @hookimpl
 def offramp_compile(delegate: Delegate) -> Compiled | str:
+    from offramp_enn import compiler
+
     return compiler.compile_if_possible(delegate)
 
 
 @hookimpl
 def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path]:
+    from offramp_enn import compiler
+
     compiled = delegate.compiled or compiler.compile_model(delegate)
     path = stem.with_name(f"{stem.name}.nnc")
     path.write_bytes(compiled.data)

@@ -1,6 +1,11 @@
 """Which dtypes and quantizations ENN's operators take."""
 
-from offramp.sdk import Op, Value
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from offramp.sdk import Op, Value
 
 FLOATS = ("float32", "float16")
 INDICES = ("int32", "int64")

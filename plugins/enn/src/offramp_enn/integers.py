@@ -4,10 +4,10 @@ A tensor's parameters there are a scale and a zero point. A narrower range than 
 how a folded ReLU or clamp arrives, takes a CLIP. So does a new scale after a move.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from offramp.sdk import Dim, Op, Subgraph, Value
+from offramp.sdk import Op, Subgraph, Value
 from offramp_enn.dtypes import KEEP_SCALE, QUANT_DTYPE, TAKE_QUANT_DTYPE, scaling
 
 _INT8 = (-128, 127)
@@ -15,15 +15,6 @@ _INT8 = (-128, 127)
 
 def completed(graph: Subgraph) -> Subgraph:
     return replace(graph, ops=tuple(_marked(step) for op in graph.ops for step in _clipped(op)))
-
-
-def shaped_like(value: Value, shape: Sequence[Dim]) -> Value:
-    """A new value of `shape`, with the dtype of `value`, and its quantization if per tensor."""
-    how, ones = value.quantization, (1,) * len(shape)
-    if how is None or not how.is_per_tensor:
-        return Value(value.dtype, tuple(shape))
-    how = replace(how, scale=how.scale.reshape(ones), zero_point=how.zero_point.reshape(ones))
-    return Value(value.dtype, tuple(shape), quantization=how)
 
 
 def _marked(op: Op) -> Op:
@@ -42,14 +33,14 @@ def _clipped(op: Op) -> Iterator[Op]:
     outputs, clips = list(op.outputs), []
     for position, result in enumerate(op.outputs):
         # What the operation writes when left to itself.
-        like = op.inputs[0] if op.type in KEEP_SCALE else result
-        if result.quantization is None or like.quantization is None:
+        source = op.inputs[0] if op.type in KEEP_SCALE else result
+        if result.quantization is None or source.quantization is None:
             continue
-        low, high = _range(like) if op.type in KEEP_SCALE - {"PAD", "CONCAT"} else _INT8
+        low, high = _range(source) if op.type in KEEP_SCALE - {"PAD", "CONCAT"} else _INT8
         minimum, maximum = _range(result)
-        if scaling(like) == scaling(result) and minimum <= low and high <= maximum:
+        if scaling(source) == scaling(result) and minimum <= low and high <= maximum:
             continue
-        outputs[position] = unclipped = shaped_like(like, result.shape)
+        outputs[position] = unclipped = source.like(result.shape)
         (scale,), (zero_point,) = scaling(result)
         attributes = {
             "minimum": scale * (minimum - zero_point),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from offramp.sdk import Array, Delegate, EngineError, RunSettings, RuntimeAdapter
-from offramp_enn import compiler, device, vocabulary
+from offramp_enn import device, installation, vocabulary
 from offramp_enn.indices import IndexGuard
 from offramp_enn.simulator import Simulator
 
@@ -19,7 +19,7 @@ class EnnRuntime(RuntimeAdapter):
         elif delegate.compiled is None:
             raise EngineError(
                 "this ENN partition is not compiled yet: lower the model again on x86-64 Linux, "
-                f"with {compiler.ROOT_VARIABLE} set to Samsung's SDK"
+                f"with {installation.ROOT_VARIABLE} set to Samsung's SDK"
             )
         else:
             self._engine = device.Model(delegate.compiled.data, graph.inputs, graph.outputs)

@@ -18,14 +18,11 @@ def _join_reshapes(graph: Subgraph) -> Subgraph:
     for op in graph.ops:
         if op.type == "RESHAPE":
             sources[op.outputs[0]] = sources.get(op.inputs[0], op.inputs[0])
-    needed, kept = set(graph.outputs), []
-    for op in reversed(graph.ops):
-        if needed.intersection(op.outputs):
-            kept.append(
-                replace(op, inputs=(sources[op.outputs[0]],)) if op.type == "RESHAPE" else op
-            )
-            needed.update(kept[-1].inputs)
-    return replace(graph, ops=tuple(reversed(kept)))
+    ops = [
+        replace(op, inputs=(sources[op.outputs[0]],)) if op.type == "RESHAPE" else op
+        for op in graph.ops
+    ]
+    return replace(graph, ops=tuple(ops)).pruned()
 
 
 def _drop_copies(graph: Subgraph) -> Subgraph:
@@ -60,17 +57,14 @@ def _mark_activations(graph: Subgraph) -> Subgraph:
     The activation stays, as it does in the float graphs of Samsung's own front end: it is not known
     whether the compiler honours the parameter there, and applying either twice changes nothing.
     """
-    readers: dict[Value, list[str | None]] = {value: [None] for value in graph.outputs}
-    for op in graph.ops:
-        for value in op.inputs:
-            readers.setdefault(value, []).append(_activation(op))
+    readers, outputs = graph.readers(), set(graph.outputs)
 
     def marked(op: Op) -> Op:
-        if op.type.endswith("CONV2D") and readers[op.outputs[0]] in (["RELU"], ["RELU6"]):
-            return replace(
-                op, attributes={**op.attributes, "activation": readers[op.outputs[0]][0]}
-            )
-        return op
+        result = op.outputs[0]
+        if not op.type.endswith("CONV2D") or result in outputs or len(readers[result]) != 1:
+            return op
+        name = _activation(readers[result][0])
+        return replace(op, attributes={**op.attributes, "activation": name}) if name else op
 
     return replace(graph, ops=tuple(map(marked, graph.ops)))
 

@@ -17,7 +17,7 @@ Parameters: TypeAlias = Mapping[str, Any]
 
 def dims(value: Value) -> Shape:
     """The shape that ENN sees. It has no rank 0."""
-    return tuple(map(int, value.shape)) or (1,)
+    return value.fixed_shape or (1,)
 
 
 def expect(condition: object, fault: str) -> None:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from offramp.sdk import Array, Subgraph, Value, kernels
+from offramp.sdk import Array, Op, Subgraph, Value, kernels
 from offramp_enn import shapes
 from offramp_enn.shapes import Parameters, dims, padding, pair
 
@@ -23,25 +23,17 @@ class Simulator:
     def __init__(self, graph: Subgraph, *, fp16: bool) -> None:
         self._graph = graph
         self._fp16 = fp16
-        self._last_reader = {value: op for op in graph.ops for value in op.inputs}
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        graph = self._graph
-        live = dict(zip(graph.inputs, inputs, strict=True))
-        with np.errstate(all="ignore"):
-            for op in graph.ops:
-                operands = [
-                    self._operand(v, v.data if v.is_constant else live[v]) for v in op.inputs
-                ]
-                made = _KERNELS[op.type](op.attributes, *operands)
-                results = made if isinstance(made, list | tuple) else [made]
-                for value, result in zip(op.outputs, results, strict=True):
-                    live[value] = self._stored(value, np.asarray(result))
-                for value in op.inputs:
-                    if self._last_reader[value] is op and value not in graph.outputs:
-                        live.pop(value, None)
-        # A result may be a view of an input or a weight, so each is copied.
-        return [np.array(live[v], v.dtype, order="C").reshape(v.shape) for v in graph.outputs]
+        results = zip(
+            self._graph.interpret(inputs, self._compute), self._graph.outputs, strict=True
+        )
+        return [result.reshape(value.fixed_shape) for result, value in results]
+
+    def _compute(self, op: Op, operands: list[Array]) -> list[Array]:
+        made = _KERNELS[op.type](op.attributes, *map(self._operand, op.inputs, operands))
+        results = made if isinstance(made, list | tuple) else [made]
+        return list(map(self._stored, op.outputs, map(np.asarray, results)))
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -155,7 +147,8 @@ _KERNELS: dict[str, _Kernel] = {
     "ELTDIV": _plain(np.divide),
     "MAXIMUM": _plain(np.maximum),
     "MIN": _plain(np.minimum),
-    "POW": _plain(np.power),
+    # `np.power` takes a square root for a lone exponent of 0.5, which is wrong at -inf.
+    "POW": _plain(np.float_power),
     "RELU": lambda p, x: np.maximum(x, 0),
     "GELU": _plain(kernels.gelu),
     "HARDSWISH": lambda p, x: x * (x + 3).clip(0, 6) / 6,

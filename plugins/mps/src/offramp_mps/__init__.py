@@ -1,4 +1,4 @@
-"""The `mps` backend: Apple GPUs, through MPSGraph."""
+"""Offramp's backend for Apple GPUs, through MPSGraph. Its modules are not a public API."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -35,8 +35,8 @@ class Type(NamedTuple):
 
 def check(op: Op) -> None:
     """Raise `FormatError` unless the operation, whose sizes are all known, is well formed."""
-    operands = [Type(value.dtype, tuple(map(int, value.shape))) for value in op.inputs]
-    results = [Type(value.dtype, tuple(map(int, value.shape))) for value in op.outputs]
+    operands = [Type(value.dtype, value.fixed_shape) for value in op.inputs]
+    results = [Type(value.dtype, value.fixed_shape) for value in op.outputs]
     try:
         _need(op.type in _RULES, "there is no such operation")
         for dtype, shape in operands + results:

@@ -3,7 +3,12 @@
 Fixed sizes are held against these when a model is lowered, and dynamic ones when it is called.
 """
 
-from offramp.sdk import Dim, Op
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from offramp.sdk import Dim, Op
 
 MAX_RANK = 16
 # Reductions, scans, sorts and matrix products reach only the last four axes.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from offramp.sdk import FormatError, InputError, Op, Subgraph, Sym, Value, evaluate
+from offramp.sdk import FormatError, InputError, Op, Subgraph, Value, evaluate
 from offramp_mps import checks, limits
 
 
@@ -16,12 +16,10 @@ def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
     """
 
     def plain(item: Any) -> Any:
-        if isinstance(item, tuple):
-            return tuple(map(plain, item))
         try:
-            return evaluate(item, sizes) if isinstance(item, Sym) else item
+            return evaluate(item, sizes)
         except (KeyError, ZeroDivisionError):
-            raise FormatError(f"the MPS payload is damaged: size {item} has no value") from None
+            raise FormatError(f"the MPS payload is damaged: {item} has no value") from None
 
     @functools.cache
     def fixed(value: Value) -> Value:

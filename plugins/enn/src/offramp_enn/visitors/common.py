@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offramp.sdk import Builder, Dim, Value
+from offramp.sdk import Builder, Dim, Value, broadcast_shapes
 from offramp_enn.dtypes import FLOATS
-from offramp_enn.integers import shaped_like
 from offramp_enn.shapes import dims
 
 
@@ -27,7 +26,7 @@ def write(
     **parameters: Any,
 ) -> None:
     """Record an operation whose result, of `shape`, is a node's `output` once reshaped."""
-    result = shaped_like(output, shape)
+    result = output.like(shape)
     graph.add(type, inputs, [result], **parameters)
     assign(graph, result, output)
 
@@ -53,7 +52,7 @@ def combine(graph: Builder, type: str, left: Value | float, right: Value | float
     """A binary operator's result. At most one operand is a number."""
     dtype = next(operand.dtype for operand in (left, right) if isinstance(operand, Value))
     operands = [x if isinstance(x, Value) else scalar(graph, x, dtype) for x in (left, right)]
-    shape = np.broadcast_shapes(*(tuple(map(int, x.shape)) for x in operands))
+    shape = broadcast_shapes(*(x.shape for x in operands))
     return graph.emit(type, aligned(graph, operands, len(shape)), shape)
 
 

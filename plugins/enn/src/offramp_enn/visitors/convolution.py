@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_enn.integers import shaped_like
 from offramp_enn.shapes import dims
 from offramp_enn.visitors.common import assign, concat, resized, weights, window, write
 
@@ -50,7 +49,7 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     operands = weights(graph, weight=node.weight, bias=node.bias)
 
     def deconv(type: str, groups: int, x: Value, weight: Value, *bias: Value) -> Value:
-        result = shaped_like(node.output, resized(node.output, 1, weight.shape[1] * groups))
+        result = node.output.like(resized(node.output, 1, weight.shape[1] * groups))
         inputs = [x, graph.permute(weight, (1, 0, 2, 3)), *bias]
         graph.add(type, inputs, [result], **geometry, **_channels(x, result, groups))
         return result

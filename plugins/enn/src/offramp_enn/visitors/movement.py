@@ -25,7 +25,7 @@ def permute(node: ops.Permute, graph: Builder) -> None:
 @register_node_visitor
 def expand(node: ops.Expand, graph: Builder) -> None:
     x = graph.reshape(node.input, (1,) * (node.output.rank - node.input.rank) + node.input.shape)
-    for axis, size in enumerate(map(int, node.output.shape)):
+    for axis, size in enumerate(node.output.fixed_shape):
         if x.shape[axis] == size:
             continue
         if x.is_constant or size > _MOST_REPEATS:
@@ -132,10 +132,7 @@ def gather(node: ops.Gather, graph: Builder) -> None:
     """Indices that arrive at run time are checked by `IndexGuard`."""
     x, indices, size = node.input, node.indices, dims(node.input)[node.axis]
     if indices.is_constant:
-        lowest = -size if node.wraps else 0
-        data = indices.data
-        graph.require(lowest <= data.min() and data.max() < size, "an index is out of range")
-        indices = graph.constant(data.astype(np.int64) % size, "int32")
+        indices = graph.constant_indices(indices, size, wraps=node.wraps)
     else:
         graph.require(
             not node.wraps,

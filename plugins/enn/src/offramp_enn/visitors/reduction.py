@@ -36,7 +36,8 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
 
 @register_node_visitor
 def top_k(node: ops.TopK, graph: Builder) -> None:
-    """ENN finds the largest on the last axis. The smallest are the largest of the negatives."""
+    """ENN finds the largest on the last axis."""
+    graph.require(node.largest, "largest=False: TopK of the negatives would rank NaN first")
     order = list(range(node.input.rank))
     last = order[-1]
     order[node.axis], order[last] = last, node.axis
@@ -44,8 +45,8 @@ def top_k(node: ops.TopK, graph: Builder) -> None:
         node.indices_output is None or node.axis == last,
         f"dim={node.axis}: TopK gives indices only on the last axis",
     )
-    x = _signed(graph, graph.permute(node.input, order), node.largest)
+    x = graph.permute(node.input, order)
     values = graph.value(resized(x, last, node.k), x.dtype)
     indices = node.indices_output or graph.value(values.shape, "int64")
     graph.add("TopK", [x], [values, indices], k_dims=node.k)
-    assign(graph, graph.permute(_signed(graph, values, node.largest), order), node.output)
+    assign(graph, graph.permute(values, order), node.output)

@@ -75,7 +75,8 @@ _BINARY: _Table = {
         **_COMPARISONS,
     },
     FLOATS: {
-        "power": np.power,
+        # `np.power` takes a square root for a lone exponent of 0.5, which is wrong at -inf.
+        "power": lambda a, b: np.float_power(a, b).astype(a.dtype),
         "atan2": np.arctan2,
         "maximumWithNaNPropagation": np.maximum,
         "minimumWithNaNPropagation": np.minimum,

@@ -73,8 +73,6 @@ def _power(a: Tensor, b: Tensor) -> Tensor:
         exponent = b.value.data.item()
         if exponent in range(1, _MOST_FACTORS + 1):
             return functools.reduce(operator.mul, [a] * int(exponent))
-        if a.is_float and exponent in (0.5, -0.5):
-            return a.op("squareRoot" if exponent > 0 else "reverseSquareRoot")
     a.graph.require(a.is_float, f"integer powers need a constant exponent of 1 to {_MOST_FACTORS}")
     return a.binary("power", b)
 

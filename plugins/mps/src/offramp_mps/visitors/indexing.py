@@ -7,8 +7,8 @@ every index, and reports a bad one through a result of its own.
 import math
 from collections.abc import Sequence
 
-from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
-from offramp_mps.visitors.tensor import Tensor, broadcast
+from offramp.sdk import Builder, Dim, Value, broadcast_shapes, ops, register_node_visitor
+from offramp_mps.visitors.tensor import Tensor
 from offramp_mps.vocabulary import INDEX
 
 
@@ -16,9 +16,7 @@ def in_range(graph: Builder, indices: Value, size: Dim, *, wraps: bool) -> Tenso
     """The indices as int32, none of them negative."""
     graph.require(indices.dtype in INDEX, f"indices of {indices.dtype}: only int32 and int64")
     if indices.is_constant and isinstance(size, int):
-        lowest, data = -size if wraps else 0, indices.data
-        graph.require(lowest <= data.min() and data.max() < size, "an index is out of range")
-        return Tensor(graph, graph.derive(lambda i: i % size, [indices], indices.shape, "int32"))
+        return Tensor(graph, graph.constant_indices(indices, size, wraps=wraps))
     given = Tensor(graph, indices)
     if wraps:
         given = given.unless(given < 0, given + size)
@@ -58,7 +56,7 @@ class _Selection:
         self.rows, *later = (in_range(x.graph, given[a], x.shape[a], wraps=True) for a in axes)
         for axis, index in zip(axes[1:], later, strict=True):
             self.rows = self.rows * x.shape[axis] + index
-        self.shape = (*broadcast(*(index.shape for index in given.values())), *rest)
+        self.shape = (*broadcast_shapes(*(index.shape for index in given.values())), *rest)
         # Adjacent indexed axes keep their place in the result. Others move to its front.
         count, ahead = self.rows.rank, axes[0] if axes[-1] - axes[0] < len(axes) else 0
         self.result_order = [

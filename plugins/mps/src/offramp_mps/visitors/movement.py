@@ -71,7 +71,6 @@ def pad_(node: ops.Pad, graph: Builder) -> None:
     if node.mode == "constant":
         pad(x, node.padding, node.value).store(node.output)
         return
-    graph.require(node.mode in ("reflect", "replicate"), f"mode={node.mode!r} is not known")
     for axis, (before, after) in enumerate(node.padding):
         first = [_border(x, node.mode, axis, before, leading=True)] if before != 0 else []
         last = [_border(x, node.mode, axis, after, leading=False)] if after != 0 else []

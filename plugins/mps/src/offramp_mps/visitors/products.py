@@ -2,10 +2,10 @@
 
 import math
 
-from offramp.sdk import Builder, Value, ops, register_node_visitor
+from offramp.sdk import Builder, Value, broadcast_shapes, ops, register_node_visitor
 from offramp_mps.limits import KERNEL_RANK
 from offramp_mps.visitors.reduction import scan
-from offramp_mps.visitors.tensor import Tensor, broadcast
+from offramp_mps.visitors.tensor import Tensor
 
 
 def factor(graph: Builder, value: Value) -> Tensor:
@@ -14,7 +14,7 @@ def factor(graph: Builder, value: Value) -> Tensor:
 
 
 def _product(a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
-    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-2 if transposed else -1])
     if len(shape) > KERNEL_RANK:
         count = math.prod(batch)

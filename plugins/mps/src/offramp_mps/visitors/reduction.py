@@ -31,7 +31,6 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
     elif node.function in _TOTALS:
         result = _addends(graph, node.input).reduce(_TOTALS[node.function], node.axes)
     else:
-        graph.require(node.function == "mean", f"MPSGraph has no reduction by {node.function}")
         result = Tensor.real(graph, node.input).reduce("mean", node.axes)
     result.store(node.output)
 

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from offramp.sdk import Builder, Dim, Sym, Value
+from offramp.sdk import Builder, Dim, Sym, Value, broadcast_shapes
 from offramp_mps.limits import KERNEL_RANK
 from offramp_mps.vocabulary import FLOAT, GIVES_BOOL, INDEX, INTEGER
-
-
-def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
-    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
 
 def _operator(name: str) -> Callable[[Tensor, Tensor | float | Sym], Tensor]:
@@ -116,7 +110,7 @@ class Tensor:
 
     def binary(self, name: str, other: Tensor | float | Sym) -> Tensor:
         right = self.like(other)
-        return self.op(name, right, shape=broadcast(self.shape, right.shape))
+        return self.op(name, right, shape=broadcast_shapes(self.shape, right.shape))
 
     __add__ = _operator("addition")
     __sub__ = _operator("subtraction")
@@ -139,7 +133,7 @@ class Tensor:
     def unless(self, condition: Tensor, other: Tensor | float | Sym) -> Tensor:
         """`other` where `condition` holds, and this elsewhere."""
         chosen = self.like(other)
-        shape = broadcast(condition.shape, chosen.shape, self.shape)
+        shape = broadcast_shapes(condition.shape, chosen.shape, self.shape)
         return condition.op("select", chosen, self, shape=shape, dtype=self.dtype)
 
     def guarded(self, failed: Tensor, fault: str) -> Tensor:

@@ -1,0 +1,1 @@
+"""The kernels. `offramp.sdk.kernels` is their public face."""

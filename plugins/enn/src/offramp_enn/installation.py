@@ -1,0 +1,22 @@
+"""Finds Samsung's SDK, without loading it."""
+
+import os
+from pathlib import Path
+
+ROOT_VARIABLE = "EXYNOS_AI_LITECORE_ROOT"
+
+
+def libraries() -> Path:
+    return Path(os.environ[ROOT_VARIABLE], "lib", "x86_64-linux").absolute()
+
+
+def missing() -> str:
+    """Why nothing can be compiled here, or "" if the SDK is in place."""
+    if not os.environ.get(ROOT_VARIABLE):
+        return f"compiling needs {ROOT_VARIABLE} set to Samsung's Exynos AI LiteCore SDK"
+    from offramp_enn.litecore import LIBRARIES
+
+    for name in LIBRARIES:
+        if not os.path.isfile(libraries() / name):
+            return f"{ROOT_VARIABLE} is not Samsung's SDK: there is no {libraries() / name}"
+    return ""
