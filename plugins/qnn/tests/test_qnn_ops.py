@@ -209,18 +209,13 @@ def test_a_float16_model():
     lowers(model.half(), randn(1, 3, 8, 8).half())
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x > 1, "comparison"),
-        (lambda x: x.argmax(0), "another position"),
-        (lambda x: x.floor(), "whole step"),
-        (lambda x: x.long() + 1, "int64"),
-        (lambda x: x * 1e5, "fp16 ends at 65504"),
-    ],
-)
-def test_what_fp16_could_get_wrong_is_refused(function, reason):
-    assert_refused(function, torch.tensor([0.9999, 1.0001, 1.0002]), backend="qnn", reason=reason)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_float16_result_that_overflows_is_infinite():
+    lowers(torch.square, torch.tensor([3.0, 1000.0]).half())
+
+
+def test_a_constant_beyond_fp16_is_refused():
+    assert_refused(lambda x: x * 1e5, randn(3), backend="qnn", reason="fp16 ends at 65504")
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"nan_propagation"}))

@@ -105,6 +105,17 @@ def test_a_program_outlives_the_child(program, example):
     assert_close(program(x), expected, TOLERANCE)
 
 
+def test_a_run_that_hangs_ends_at_the_time_limit(program, example, tmp_path):
+    hasty = with_step(program, tmp_path / "a", lambda step: {"options": {"timeout": 0.1}})
+    pid = CHILD.call(os.getpid)
+    os.kill(pid, signal.SIGSTOP)
+    with pytest.raises(offramp.OfframpError, match=r"did not finish within 0\.1 seconds"):
+        hasty(example[1])
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+    assert_close(program(example[1]), example[2], TOLERANCE)
+
+
 def test_exported_files_are_enough_to_run(program, example, tmp_path):
     data, manifest = program.export_native(tmp_path / "my café")
     manifest = json.loads(manifest.read_text())
@@ -116,6 +127,13 @@ def test_exported_files_are_enough_to_run(program, example, tmp_path):
     np.testing.assert_allclose(result, example[2].detach(), atol=TOLERANCE)
 
 
+def test_a_saved_program_exports_without_the_sdk(program, tmp_path, monkeypatch):
+    expected = [path.read_bytes() for path in program.export_native(tmp_path / "with")]
+    monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
+    paths = reloaded(program).export_native(tmp_path / "without")
+    assert [path.read_bytes() for path in paths] == expected
+
+
 def test_without_the_sdk_there_is_a_plan_and_compiling_says_what_to_install(example, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
     plan = offramp.partition(example[0], backends=[offramp.backend("qnn", timeout=599)])
@@ -124,13 +142,15 @@ def test_without_the_sdk_there_is_a_plan_and_compiling_says_what_to_install(exam
         plan.lower()
 
 
-def test_qnn_sdk_root_is_used(example, tmp_path, monkeypatch):
+def test_qnn_sdk_root_is_used(example, tmp_path, monkeypatch, request):
     wheel = installation.library().parent
     monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
     with pytest.raises(offramp.OfframpError, match=r"QNN_SDK_ROOT is .* which has no"):
         offramp.lower(example[0], backends=["qnn"])
     (tmp_path / "lib").mkdir()
     os.symlink(wheel, tmp_path / "lib" / "x86_64-linux-clang")
+    # Under two names it is still one library, with one logger: leave later tests a fresh child.
+    request.addfinalizer(CHILD.close)
     assert installation.library().is_relative_to(tmp_path)
     program = offramp.lower(example[0], backends=["qnn"], simulate=True)
     assert owners(program) == ["qnn"]

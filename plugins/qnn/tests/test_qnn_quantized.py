@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn
 
 from quantizing import assert_quantizes
+from support import lower_all, owners
 
 SCHEMES = ["int8", "int16"]
 
@@ -37,6 +39,28 @@ def test_convolutions_that_need_a_detour(scheme):
         nn.Conv2d(6, 8, 2, stride=2, dilation=2, groups=2),
     )
     assert_quantizes(model, torch.randn(1, 6, 14, 16), scheme=scheme, backend="qnn")
+
+
+def rounded(x, scale):
+    ops, how = torch.ops.quantized_decomposed, (scale, -20, -128, 127, torch.int8)
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *how), *how)
+
+
+def test_no_rounding_is_dropped():
+    def roundings(x):
+        y = rounded(x, 0.05)
+        return (
+            y,
+            rounded(x.T, 0.06).T,
+            rounded(y, 0.01),
+            rounded(y.T, 0.01),
+            rounded(y.tanh(), 0.01),
+        )
+
+    x = (torch.arange(-12.0, 12).reshape(4, 6) * 6 + 0.4) * 0.05
+    program = lower_all(roundings, x, backend="qnn")
+    assert owners(program) == ["qnn"]
+    torch.testing.assert_close(program(x), roundings(x), rtol=0, atol=4e-3)
 
 
 def test_sixteen_bit_activations_are_closer():

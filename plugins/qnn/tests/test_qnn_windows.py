@@ -143,6 +143,21 @@ def test_strided_stems_and_weights_computed_at_run_time():
     lowers(convolutions, torch.randn(1, 12, 13, 3), torch.randn(5, 12, 3, 2), torch.randn(5))
 
 
+def test_pointwise_convolutions_of_one_long_row():
+    shapes = [(1, 1, 50, 1), (2, 1, 97, 3), (1, 1, 133, 2), (1, 1, 55, 4), (1, 1, 55, 5)]
+    weights = [torch.randn(4, shape[-1], 1, 1) for shape in shapes]
+
+    def convolutions(*rows):
+        return [F.conv2d(x.movedim(-1, 1), w) for x, w in zip(rows, weights, strict=True)]
+
+    lowers(convolutions, *map(torch.randn, shapes))
+
+
+def test_an_outer_product_after_a_convolution():
+    weight, x, y = torch.ones(1, 1, 1, 1), torch.randn(1, 1, 50, 1), torch.randn(1, 1, 3, 1)
+    lowers(lambda x, y: F.conv2d(x, weight) @ y.mT, x, y)
+
+
 def test_the_validators_reason_is_passed_on():
     layer, x = nn.Conv3d(2, 2, 2, dilation=2), torch.randn(1, 2, 4, 4, 4)
     assert_refused(

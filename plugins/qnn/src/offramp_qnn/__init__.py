@@ -1,10 +1,15 @@
-"""Offramp's backend for Qualcomm's Hexagon NPU (HTP), through QNN."""
+"""Offramp's backend for Qualcomm's Hexagon NPU (HTP), through QNN.
+
+Its modules are not a public API.
+"""
+
+from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from offramp.sdk import (
     Backend,
-    Compiled,
     Delegate,
     NodeVisitor,
     Op,
@@ -17,6 +22,9 @@ from offramp.sdk import (
 )
 from offramp_qnn.installation import availability
 from offramp_qnn.options import LARGEST, QnnOptions
+
+if TYPE_CHECKING:
+    from offramp.sdk import Compiled
 
 
 @hookimpl

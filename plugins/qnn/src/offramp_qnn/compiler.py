@@ -15,7 +15,7 @@ from offramp.sdk import (
     Quantization,
     Value,
 )
-from offramp_qnn import installation, worker
+from offramp_qnn import indices, installation, worker
 from offramp_qnn.binding.htp import ContextBinary, Port, declared_type
 from offramp_qnn.options import SOCS, QnnOptions
 
@@ -66,10 +66,9 @@ def _verdict(
 
 
 def compile_delegate(delegate: Delegate) -> ContextBinary:
-    options = delegate.options
-    return CHILD.call(
-        worker.compile_graph, target(options), delegate.graph(), timeout=options.timeout
-    )
+    options, graph = delegate.options, delegate.graph()
+    indices.input_ranges(graph)  # Rejects look-ups that no run could check.
+    return CHILD.call(worker.compile_graph, target(options), graph, timeout=options.timeout)
 
 
 def to_compiled(binary: ContextBinary, soc: str) -> Compiled:

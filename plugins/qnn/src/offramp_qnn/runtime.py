@@ -5,16 +5,17 @@ import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from offramp.sdk import (
     Array,
     Delegate,
     EngineError,
-    InputError,
     OfframpError,
     RunSettings,
     RuntimeAdapter,
 )
-from offramp_qnn import installation, worker
+from offramp_qnn import indices, installation, worker
 from offramp_qnn.compiler import CHILD, compile_delegate, stored_binary, target
 from offramp_qnn.options import SOCS
 
@@ -36,33 +37,22 @@ class QnnRuntime(RuntimeAdapter):
         self._key = next(_keys)
         self._timeout = delegate.options.timeout
         self._binary = stored_binary(delegate)
-        graph = delegate.graph()
-        self._index_ranges = [
-            (graph.inputs.index(op.inputs[0]), *op.attributes["_index_range"])
-            for op in graph.ops
-            if "_index_range" in op.attributes and op.inputs[0] in graph.inputs
-        ]
+        self._index_ranges = indices.input_ranges(delegate.graph())
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
-        self._check_indices(inputs)
+        indices.check(inputs, self._index_ranges)
         self._release_closed()
         # The context is missing at first, and after a crash has replaced the child.
         while (results := self._execute(inputs)) is None:
             self._load()
-        return [
-            result.astype(value.dtype, copy=False).reshape([int(size) for size in value.shape])
-            for result, value in zip(results, self.delegate.outputs, strict=True)
-        ]
+        with np.errstate(over="ignore"):  # What has saturated is infinite in float16.
+            return [
+                result.astype(value.dtype, copy=False).reshape(value.fixed_shape)
+                for result, value in zip(results, self.delegate.outputs, strict=True)
+            ]
 
     def close(self) -> None:
         _closed.append(self._key)
-
-    def _check_indices(self, inputs: Sequence[Array]) -> None:
-        """The NPU narrows indices to 32 bits, so a large one could land inside the table."""
-        for position, start, stop in self._index_ranges:
-            for index in (int(inputs[position].min()), int(inputs[position].max())):
-                if not start <= index < stop:
-                    raise InputError(f"index {index} is out of range for an axis of size {stop}")
 
     def _release_closed(self) -> None:
         with contextlib.suppress(IndexError):

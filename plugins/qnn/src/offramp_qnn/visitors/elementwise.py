@@ -1,11 +1,11 @@
-"""Arithmetic, activations, logic and casts."""
+"""Arithmetic, activations and logic."""
 
 import math
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.options import LARGEST
-from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import FLOATS, elementwise, require_float, require_in_range
+from offramp_qnn.visitors import emit, exact
+from offramp_qnn.visitors.emit import elementwise, require_float, require_in_range
 from offramp_qnn.visitors.functions import FUNCTIONS, divide, exp, log
 
 _ARITHMETIC = {
@@ -15,7 +15,6 @@ _ARITHMETIC = {
     "maximum": "Maximum",
     "minimum": "Minimum",
 }
-_LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
 # Fused into a matrix product or a convolution, these have 3 to 10 times the error.
 _COARSE_WHEN_FUSED = ("gelu", "tanh")
 _JUMPS = "rounding the operands to fp16 could move the result by a whole step"
@@ -23,6 +22,7 @@ _POLES = "rounding the operand to fp16 changes the result too much where the slo
 _REFUSED = {
     **dict.fromkeys(("floor", "ceil", "round", "trunc", "sign", "copysign", "atan2"), _JUMPS),
     **dict.fromkeys(("floor_divide", "trunc_divide", "remainder", "fmod"), _JUMPS),
+    "logical_not": "rounding to fp16 could make a small number zero",
     **dict.fromkeys(("tan", "asin", "acos", "acosh", "atanh"), _POLES),
     **dict.fromkeys(("isnan", "isinf"), "the NPU holds neither NaN nor infinity"),
 }
@@ -34,8 +34,8 @@ def _refuse(graph: Builder, function: str) -> None:
 
 @register_node_visitor
 def unary(node: ops.Unary, graph: Builder) -> None:
-    if node.function in ("logical_not", "bitwise_not") and node.input.dtype == "bool":
-        elementwise(graph, "Not", node.input, output=node.output)
+    if build := exact.FUNCTIONS.get((node.input.dtype, node.function)):
+        emit.copy(graph, build(graph, node.input), node.output)
         return
     require_float(graph, node.input)
     if node.function not in FUNCTIONS:
@@ -47,8 +47,8 @@ def unary(node: ops.Unary, graph: Builder) -> None:
 @register_node_visitor
 def binary(node: ops.Binary, graph: Builder) -> None:
     function, left, right, output = node.function, node.left, node.right, node.output
-    if function in _LOGIC:
-        elementwise(graph, _LOGIC[function], left, right, output=output)
+    if build := exact.FUNCTIONS.get((left.dtype, function)):
+        emit.copy(graph, build(graph, left, right), output)
         return
     require_float(graph, output)
     require_in_range(graph, left, right)
@@ -117,6 +117,14 @@ def elu(node: ops.Elu, graph: Builder) -> None:
 
 @register_node_visitor
 def clamp(node: ops.Clamp, graph: Builder) -> None:
+    if node.input.dtype == "int32":
+        x = node.input
+        for name, limit in (("Maximum", node.minimum), ("Minimum", node.maximum)):
+            if limit is not None:
+                graph.require(-(2**31) <= limit < 2**31, "a limit is beyond int32's range")
+                x = elementwise(graph, name, x, limit)
+        emit.copy(graph, x, node.output)
+        return
     require_float(graph, node.input)
     low = -LARGEST if node.minimum is None else max(node.minimum, -LARGEST)
     high = LARGEST if node.maximum is None else min(node.maximum, LARGEST)
@@ -132,22 +140,6 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
 
 @register_node_visitor
 def where(node: ops.Where, graph: Builder) -> None:
-    require_float(graph, node.output)
+    emit.require_number(graph, node.output)
     require_in_range(graph, node.if_true, node.if_false)
     elementwise(graph, "Select", node.condition, node.if_true, node.if_false, output=node.output)
-
-
-@register_node_visitor
-def compare(node: ops.Compare, graph: Builder) -> None:
-    require_float(graph, node.left)
-    graph.refuse("rounding the operands to fp16 could change a comparison's answer")
-
-
-@register_node_visitor
-def cast(node: ops.Cast, graph: Builder) -> None:
-    require_float(graph, node.output)
-    if node.input.dtype in FLOATS:
-        emit.copy(graph, node.input, node.output)
-    else:
-        graph.require(node.input.dtype == "bool", "integers above 2048 are not exact in fp16")
-        elementwise(graph, "Select", node.input, 1, 0, output=node.output)

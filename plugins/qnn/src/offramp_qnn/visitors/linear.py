@@ -4,13 +4,13 @@ import math
 
 from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import dims, require_float
+from offramp_qnn.visitors.emit import require_float
 
 
 @register_node_visitor
 def linear(node: ops.Linear, graph: Builder) -> None:
     require_float(graph, node.input)
-    *batch, features = dims(node.input)
+    *batch, features = node.input.fixed_shape
     rows = graph.reshape(node.input, (math.prod(batch), features))
     operands = [rows, node.weight, *([node.bias] if node.bias else [])]
     shape = (rows.shape[0], node.weight.shape[0])
@@ -33,7 +33,7 @@ def matmul(node: ops.MatMul, graph: Builder) -> None:
         graph.reshape(side, (1,) * (node.output.rank - side.rank) + side.shape)
         for side in (node.left, node.right)
     ]
-    shape = dims(node.output)
+    shape = node.output.fixed_shape
     if len(shape) > emit.SAFE_RANK:
         sides = [emit.merge_leading(graph, side, shape) for side in sides]
         shape = (shape[0] * shape[1], *shape[2:])

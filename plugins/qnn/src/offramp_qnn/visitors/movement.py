@@ -6,7 +6,7 @@ import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import dims, elementwise, require_float
+from offramp_qnn.visitors.emit import elementwise, require_float
 
 _NUMPY_PAD_MODES: dict[str, Literal["reflect", "edge"]] = {
     "reflect": "reflect",
@@ -17,7 +17,7 @@ _CHANNELS_SLOWEST = 1
 
 def _require_movable(graph: Builder, value: Value) -> None:
     if value.dtype != "bool":
-        require_float(graph, value)
+        emit.require_number(graph, value)
 
 
 @register_node_visitor
@@ -35,13 +35,13 @@ def permute(node: ops.Permute, graph: Builder) -> None:
 @register_node_visitor
 def expand(node: ops.Expand, graph: Builder) -> None:
     _require_movable(graph, node.input)
-    emit.copy(graph, emit.expand(graph, node.input, dims(node.output)), node.output)
+    emit.copy(graph, emit.expand(graph, node.input, node.output.fixed_shape), node.output)
 
 
 @register_node_visitor
 def slice_(node: ops.Slice, graph: Builder) -> None:
-    require_float(graph, node.input)
-    kept = emit.every(node.step, dims(node.output)[node.axis], int(node.start))
+    emit.require_number(graph, node.input)
+    kept = emit.every(node.step, node.output.fixed_shape[node.axis], int(node.start))
     emit.strided_slice(graph, node.input, {node.axis: kept}, node.output)
 
 
@@ -50,8 +50,8 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
     """Join the source on behind the input, and pick each position from the one or the other."""
     require_float(graph, node.input)
     emit.require_in_range(graph, node.input, node.source)
-    axis, shape = node.axis, list(dims(node.input))
-    size, count = shape[axis], dims(node.source)[axis]
+    axis, shape = node.axis, list(node.input.fixed_shape)
+    size, count = shape[axis], node.source.fixed_shape[axis]
     shape[axis] += count
     joined = graph.value(shape, node.input.dtype)
     graph.visit(ops.Concat(inputs=(node.input, node.source), axis=axis, output=joined))
@@ -66,8 +66,8 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
 
 @register_node_visitor
 def flip(node: ops.Flip, graph: Builder) -> None:
-    require_float(graph, node.input)
-    backwards = {axis: range(size)[::-1] for axis, size in enumerate(dims(node.input))}
+    emit.require_number(graph, node.input)
+    backwards = {axis: range(size)[::-1] for axis, size in enumerate(node.input.fixed_shape)}
     picks = {axis: run for axis, run in backwards.items() if axis in node.axes}
     emit.strided_slice(graph, node.input, picks, node.output)
 
@@ -77,13 +77,13 @@ def concat(node: ops.Concat, graph: Builder) -> None:
     _require_movable(graph, node.output)
     emit.require_in_range(graph, *node.inputs)
     *parts, last = node.inputs
-    fills = last.is_constant and last.dtype != "bool" and last.data.min() == last.data.max()
+    fills = last.is_constant and last.dtype in emit.FLOATS and last.data.min() == last.data.max()
     if not (fills and node.axis == last.rank - 1):
         graph.add("Concat", node.inputs, [node.output], axis=node.axis)
         return
     # The compiler would turn this into the padding that it gets wrong.
-    *leading, width = dims(node.output)
-    extra = dims(last)[-1]
+    *leading, width = node.output.fixed_shape
+    extra = last.fixed_shape[-1]
     x = (
         graph.emit("Concat", parts, (*leading, width - extra), axis=node.axis)
         if parts[1:]
@@ -107,10 +107,9 @@ def padded(graph: Builder, node: ops.Pad) -> Value:
     if node.mode == "constant":
         return emit.pad(graph, x, padding, node.value)
     # The native edge mode reads stray memory on the last axis, so both modes are look-ups.
-    graph.require(node.mode in _NUMPY_PAD_MODES, f"mode={node.mode!r}: QNN has no such padding")
     for axis, ends in enumerate(padding):
         if any(ends):
-            picks = np.pad(np.arange(dims(x)[axis]), ends, _NUMPY_PAD_MODES[node.mode])
+            picks = np.pad(np.arange(x.fixed_shape[axis]), ends, _NUMPY_PAD_MODES[node.mode])
             x = emit.take(graph, x, picks, axis)
     return x
 
@@ -126,7 +125,8 @@ def pixel_shuffle(node: ops.PixelShuffle, graph: Builder) -> None:
 def gather(node: ops.Gather, graph: Builder) -> None:
     require_float(graph, node.input)
     # On any axis but the first of a matrix, the native op often picks the wrong entries.
-    outer, size, inner = dims(table := emit.around(graph, node.input, node.axis))
+    table = emit.around(graph, node.input, node.axis)
+    outer, size, inner = table.fixed_shape
     count = int(node.indices.numel)
     indices = _indices(graph, node.indices, size, node.wraps, (count,))
     table = graph.permute(table, (1, 0, 2)) if outer > 1 else table
@@ -143,8 +143,10 @@ def gather_elements(node: ops.GatherElements, graph: Builder) -> None:
     graph.require(
         0 < node.input.rank == node.indices.rank <= emit.SAFE_RANK, "only operands of rank 1 to 4"
     )
-    indices = _indices(graph, node.indices, dims(node.input)[node.axis], False, dims(node.indices))
-    used = {axis: range(size) for axis, size in enumerate(dims(indices)) if axis != node.axis}
+    indices = _indices(
+        graph, node.indices, node.input.fixed_shape[node.axis], False, node.indices.fixed_shape
+    )
+    used = {axis: range(size) for axis, size in enumerate(indices.fixed_shape) if axis != node.axis}
     table = emit.strided_slice(graph, node.input, used)
     graph.add("GatherElements", [table, indices], [node.output], axis=node.axis)
 
@@ -153,12 +155,10 @@ def _indices(
     graph: Builder, indices: Value, size: int, wraps: bool, shape: tuple[int, ...]
 ) -> Value:
     """`indices` as QNN takes them: int32, and not negative."""
-    start = -size if wraps else 0
     if indices.is_constant:
-        data = indices.data
-        graph.require(start <= data.min() and data.max() < size, "an index is out of range")
-        return graph.constant(data.reshape(shape) % size, "int32")
-    # No visitor writes integers, so these are a partition's input, which the runtime can check.
+        return graph.reshape(graph.constant_indices(indices, size, wraps=wraps), shape)
+    start = -size if wraps else 0
+    # The NPU does not notice every index that is out of range: see `offramp_qnn.indices`.
     narrow = graph.value(shape, "int32")
     if indices.dtype == "int64":
         cast = graph.value(indices.shape, "int32")
@@ -168,6 +168,6 @@ def _indices(
         graph.add("Reshape", [indices], [narrow], _index_range=(start, size))
     if not wraps:
         return narrow
-    negative = elementwise(graph, "Less", narrow, graph.constant(0, "int32"))
-    wrapped = elementwise(graph, "Add", narrow, graph.constant(size, "int32"))
+    negative = elementwise(graph, "Less", narrow, 0)
+    wrapped = elementwise(graph, "Add", narrow, size)
     return elementwise(graph, "Select", negative, wrapped, narrow)

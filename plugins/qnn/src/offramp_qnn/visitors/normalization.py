@@ -6,7 +6,7 @@ import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import dims, elementwise, require_float
+from offramp_qnn.visitors.emit import elementwise, require_float
 
 
 @register_node_visitor
@@ -25,7 +25,7 @@ def rms_norm(node: ops.RmsNorm, graph: Builder) -> None:
 
 @register_node_visitor
 def group_norm(node: ops.GroupNorm, graph: Builder) -> None:
-    batch, channels, *spatial = dims(node.input)
+    batch, channels, *spatial = node.input.fixed_shape
     groups = graph.reshape(
         node.input, (batch, node.groups, node.input.numel // batch // node.groups)
     )
@@ -46,7 +46,7 @@ def _normalize(
 ) -> Value:
     """Normalize over the axes from `first_axis` on."""
     require_float(graph, x)
-    size = math.prod(dims(x)[first_axis:])
+    size = math.prod(x.fixed_shape[first_axis:])
     if size == 1:
         # The native norms are wrong over a single element, and two copies of it have its norm.
         pairs = emit.expand(graph, graph.reshape(x, (x.numel, 1)), (int(x.numel), 2))

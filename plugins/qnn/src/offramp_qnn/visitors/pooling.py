@@ -15,7 +15,7 @@ import numpy as np
 
 from offramp.sdk import Array, Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import dims, elementwise, require_float
+from offramp_qnn.visitors.emit import elementwise, require_float
 
 # The kernel, stride and padding of the square max pools that QNN pads correctly.
 _SAFE_PADDED_MAX_POOLS = {(3, 2, 1), (3, 1, 1)}
@@ -84,7 +84,7 @@ def average_pool(node: ops.AvgPool, graph: Builder) -> None:
 def _pads_natively(x: Value, axes: list[Axis]) -> bool:
     return (
         len(axes) == 2
-        and dims(x)[-1] >= 32
+        and x.fixed_shape[-1] >= 32
         and all((axis.kernel, axis.ends) == (3, (1, 1)) and axis.size >= 3 for axis in axes)
         and axes[0].stride == axes[1].stride <= 2
     )
@@ -96,7 +96,7 @@ def _window_mean(graph: Builder, x: Value, *axes: Axis) -> Value:
     x = emit.pad_image(graph, x, [axis.ends for axis in axes])
     if any(axis.stride > 1 for axis in axes):
         return _native(graph, "PoolAvg2d", x, _unpadded(axes), count_pad_for_edges=True)
-    kernel, channels = [axis.kernel for axis in axes], dims(x)[-1]
+    kernel, channels = [axis.kernel for axis in axes], x.fixed_shape[-1]
     weight = graph.constant(np.full((*kernel, 1, channels), 1 / math.prod(kernel)))
     return graph.emit(
         "DepthWiseConv2d",
@@ -148,7 +148,7 @@ def _window_max(graph: Builder, x: Value, *axes: Axis) -> Value:
 def _axes(node: ops.AvgPool | ops.MaxPool, graph: Builder) -> list[Axis]:
     graph.require(len(node.kernel) in (2, 3), "only 2-D and 3-D pooling")
     node.ceil_mode  # noqa: B018 (the output's sizes already reflect it)
-    sizes, counts = dims(node.input)[1:-1], dims(node.output)[1:-1]
+    sizes, counts = node.input.fixed_shape[1:-1], node.output.fixed_shape[1:-1]
     return list(map(Axis, sizes, counts, node.kernel, node.stride, node.padding))
 
 
@@ -156,7 +156,7 @@ def _in_planes(graph: Builder, x: Value, axes: list[Axis], pool: _Pool2d) -> Val
     """Apply a 2-D pool; for three axes, to each plane and then across the planes."""
     if len(axes) == 2:
         return pool(x, *axes)
-    (batch, *_, channels), (depth, height, width) = dims(x), axes
+    (batch, *_, channels), (depth, height, width) = x.fixed_shape, axes
     planes = graph.reshape(x, (batch * depth.size, height.size, width.size, channels))
     area = height.count * width.count
     columns = graph.reshape(pool(planes, height, width), (batch, depth.size, area, channels))
@@ -189,4 +189,4 @@ def _unpadded(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def _pooled(x: Value, axes: Sequence[Axis]) -> tuple[int, ...]:
-    return (dims(x)[0], *(axis.count for axis in axes), dims(x)[-1])
+    return (x.fixed_shape[0], *(axis.count for axis in axes), x.fixed_shape[-1])

@@ -6,12 +6,11 @@ import numpy as np
 
 from offramp.sdk import Builder, Quantization, Value, ops, register_node_visitor
 from offramp_qnn.visitors import convolution, emit, movement, pooling
-from offramp_qnn.visitors.emit import dims, record
+from offramp_qnn.visitors.emit import record
 
 _ACTIVATIONS = ("int8", "uint8", "uint16")
 _ARITHMETIC = {"add": "Add", "sub": "Subtract", "mul": "Multiply"}
-# The integer Tanh and HardSwish are several steps off, so those run in fp16.
-_FUNCTIONS = {"sigmoid": "Sigmoid", "gelu": "Gelu"}
+_FUNCTIONS = {"sigmoid": "Sigmoid", "gelu": "Gelu", "tanh": "Tanh", "hardswish": "HardSwish"}
 
 
 def _encoding(graph: Builder, value: Value) -> Quantization:
@@ -47,7 +46,7 @@ def _at_scale_of(graph: Builder, x: Value, other: Value) -> Value:
     have, want = _encoding(graph, x), _encoding(graph, other)
     if (have.scale.item(), have.zero_point.item()) == (want.scale.item(), want.zero_point.item()):
         return x
-    return record(graph, "Convert", [x], (), emit.like(graph, other, dims(x)))
+    return record(graph, "Convert", [x], (), other.like(x.fixed_shape))
 
 
 def _write(
@@ -69,7 +68,7 @@ def _compute(
 ) -> None:
     """One op from activations to activations."""
     _require_activations(graph, *inputs, output)
-    result = emit.like(graph, output, dims(output))
+    result = output.like(output.fixed_shape)
     graph.add(type, inputs, [result], **params)
     _write(graph, result, output)
 
@@ -78,7 +77,7 @@ def _compute(
 def quantize(node: ops.Quantize, graph: Builder) -> None:
     emit.require_float(graph, node.input)
     _require_activations(graph, node.output)
-    result = emit.like(graph, node.output, dims(node.output))
+    result = node.output.like(node.output.fixed_shape)
     graph.add("Quantize", [node.input], [result])
     _write(graph, result, node.output)
 
@@ -87,7 +86,8 @@ def quantize(node: ops.Quantize, graph: Builder) -> None:
 def dequantize(node: ops.Dequantize, graph: Builder) -> None:
     _require_activations(graph, node.input)
     emit.require_float(graph, node.output)
-    graph.add("Dequantize", [node.input], [node.output])
+    # The compiler drops a Quantize and a Dequantize that meet, and with them the rounding.
+    graph.add("Dequantize", [emit.unfused(graph, node.input)], [node.output])
 
 
 @register_node_visitor(channels_last=True, quantized=True)
@@ -97,9 +97,9 @@ def conv(node: ops.Conv, graph: Builder) -> None:
 
 @register_node_visitor(quantized=True)
 def linear(node: ops.Linear, graph: Builder) -> None:
-    bias, (*batch, features) = _bias(graph, node), dims(node.input)
+    bias, (*batch, features) = _bias(graph, node), node.input.fixed_shape
     rows = graph.reshape(node.input, (math.prod(batch), features))
-    result = emit.like(graph, node.output, (math.prod(batch), dims(node.weight)[0]))
+    result = node.output.like((math.prod(batch), node.weight.fixed_shape[0]))
     graph.add("FullyConnected", [rows, node.weight, bias], [result])
     _write(graph, result, node.output)
 
@@ -163,7 +163,9 @@ def pad(node: ops.Pad, graph: Builder) -> None:
 @register_node_visitor(quantized=True)
 def permute(node: ops.Permute, graph: Builder) -> None:
     _require_activations(graph, node.input, node.output)
-    moved = record(graph, "Transpose", [node.input], dims(node.output), perm=node.axes or (0,))
+    moved = record(
+        graph, "Transpose", [node.input], node.output.fixed_shape, perm=node.axes or (0,)
+    )
     _write(graph, moved, node.output)
 
 

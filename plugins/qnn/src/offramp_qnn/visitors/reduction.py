@@ -2,32 +2,41 @@
 
 from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_qnn.visitors import emit
-from offramp_qnn.visitors.emit import SAFE_RANK, dims, require_float
+from offramp_qnn.visitors.emit import SAFE_RANK, require_float
 
 # A logit this far below its row's peak adds nothing to the sum.
 _NEGLIGIBLE = -24
-_REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
+_REDUCTIONS = {
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "max": "ReduceMax",
+    "min": "ReduceMin",
+    "any": "ReduceMax",
+    "all": "ReduceMin",
+}
 
 
 @register_node_visitor
 def reduce(node: ops.Reduce, graph: Builder) -> None:
     graph.require(node.function in _REDUCTIONS, f"{node.function}: QNN has no such reduction")
-    require_float(graph, node.input)
-    type = _REDUCTIONS[node.function]
-    x, axes, keepdim = node.input, node.axes, node.keepdim
+    type, x, axes, keepdim = _REDUCTIONS[node.function], node.input, node.axes, node.keepdim
+    if type not in ("ReduceMax", "ReduceMin"):
+        # A sum of int32 is rounded to 24 bits.
+        require_float(graph, x)
+    if x.dtype == "bool":
+        x = emit.cast(graph, x, "int32")
+    emit.require_number(graph, x)
     if x.rank <= SAFE_RANK:
-        graph.add(type, [x], [node.output], axes=axes, keep_dims=keepdim)
-        return
-    for axis in reversed(axes):
-        outer, _, inner = dims(flat := emit.around(graph, x, axis))
-        flat = graph.emit(type, [flat], (outer, 1, inner), axes=(1,), keep_dims=True)
-        x = graph.reshape(flat, (*dims(x)[:axis], inner))
+        x = graph.emit(type, [x], node.output.shape, axes=axes, keep_dims=keepdim)
+    else:
+        for axis in reversed(axes):
+            flat = emit.around(graph, x, axis)
+            outer, _, inner = flat.fixed_shape
+            flat = graph.emit(type, [flat], (outer, 1, inner), axes=(1,), keep_dims=True)
+            x = graph.reshape(flat, (*x.fixed_shape[:axis], inner))
+    if node.output.dtype == "bool":
+        x = emit.elementwise(graph, "NotEqual", x, 0)
     emit.copy(graph, x, node.output)
-
-
-@register_node_visitor
-def arg_reduce(node: ops.ArgReduce, graph: Builder) -> None:
-    graph.refuse("values that round to the same fp16 number could give another position")
 
 
 @register_node_visitor

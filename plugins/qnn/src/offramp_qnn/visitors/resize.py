@@ -1,14 +1,14 @@
 """Resampling. What is refused here comes back from the core as matrix products."""
 
 from offramp.sdk import Builder, ops, register_node_visitor
-from offramp_qnn.visitors.emit import dims, require_float
+from offramp_qnn.visitors.emit import require_float
 
 
 @register_node_visitor(channels_last=True)
 def resize(node: ops.Resize, graph: Builder) -> None:
     require_float(graph, node.input)
     graph.require(node.input.rank == 4, "only 2-D resizing")
-    sizes = list(zip(dims(node.input)[1:3], dims(node.output)[1:3], strict=True))
+    sizes = list(zip(node.input.fixed_shape[1:3], node.output.fixed_shape[1:3], strict=True))
     if node.mode == "nearest":
         graph.require(
             all(after % before == 0 for before, after in sizes),
@@ -16,7 +16,6 @@ def resize(node: ops.Resize, graph: Builder) -> None:
         )
         type, centers = "ResizeNearestNeighbor", False
     else:
-        graph.require(node.mode == "linear", f"mode={node.mode!r}: only nearest and linear")
         type, centers = "ResizeBilinear", not node.align_corners
     graph.add(
         type,
