@@ -1,4 +1,4 @@
-"""Offramp's backend for XNNPACK."""
+"""Offramp's backend for XNNPACK. Its modules are not a public API."""
 
 import os
 

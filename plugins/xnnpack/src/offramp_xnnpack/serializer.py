@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from offramp.sdk import Serializer, Subgraph, Weights
+from offramp_xnnpack.rewrites.attention import split_attention
 from offramp_xnnpack.rewrites.depthwise import split_depthwise
 from offramp_xnnpack.rewrites.fusion import simplify
 from offramp_xnnpack.rewrites.winograd import winograd
@@ -14,8 +15,8 @@ class XnnpackSerializer(Serializer):
 
 
 def optimize(graph: Subgraph, for_pte: bool = False) -> Subgraph:
-    ops = simplify(graph.ops, graph.outputs)
+    graph = simplify(graph)
     if for_pte and any(value.is_dynamic for value in graph.inputs):
-        return replace(graph, ops=tuple(ops))  # ExecuTorch cannot slice as the rewrites do.
-    pieces = (piece for op in ops for piece in split_depthwise(op) or winograd(op) or [op])
-    return replace(graph, ops=tuple(pieces))
+        return graph  # ExecuTorch cannot slice as the rewrites do.
+    pieces = (piece for op in graph.ops for piece in split_depthwise(op) or winograd(op) or [op])
+    return split_attention(replace(graph, ops=tuple(pieces)))

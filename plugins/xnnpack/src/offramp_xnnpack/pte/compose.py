@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from offramp.sdk import Dim, Op, Refused, Sym, Value
-from offramp_xnnpack.visitors.tensor import broadcast
+from offramp.sdk import Dim, Op, Refused, Sym, Value, broadcast_shapes
 
 # The nodes that take one or two operands and nothing else, by their names in ExecuTorch's schema.
 PLAIN = {
@@ -102,7 +101,9 @@ class _Pieces:
     def apply(self, name: str, *operands: Value | float, **attributes: Any) -> Value:
         """An elementwise operation."""
         inputs = [x if isinstance(x, Value) else Value.of(np.array(x, "f")) for x in operands]
-        return self.emit(name, inputs, broadcast(inputs[0].shape, inputs[-1].shape), **attributes)
+        return self.emit(
+            name, inputs, broadcast_shapes(inputs[0].shape, inputs[-1].shape), **attributes
+        )
 
     def clamp(self, x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
         return self.apply("clamp", x, output_min=low, output_max=high)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from offramp.sdk import Op, Value
+from offramp.sdk import Op, Subgraph, Value
 from offramp_xnnpack.runtime.nodes import BIASED
 from offramp_xnnpack.visitors.integers import DISGUISED
 
@@ -12,8 +12,9 @@ from offramp_xnnpack.visitors.integers import DISGUISED
 Fusion = Callable[[Op, Op], Op | None]
 
 
-def simplify(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
-    return _fuse(_live(_without_copies(ops), outputs), outputs)
+def simplify(graph: Subgraph) -> Subgraph:
+    live = replace(graph, ops=tuple(_without_copies(graph.ops))).pruned()
+    return replace(graph, ops=tuple(_fuse(live.ops, graph.outputs)))
 
 
 def _without_copies(ops: Iterable[Op]) -> list[Op]:
@@ -34,15 +35,6 @@ def _without_copies(ops: Iterable[Op]) -> list[Op]:
         writers[result] = op
         kept.append(op)
     return kept
-
-
-def _live(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
-    needed, kept = set(outputs), []
-    for op in reversed(ops):
-        if op.outputs[0] in needed:
-            needed.update(op.inputs)
-            kept.append(op)
-    return kept[::-1]
 
 
 def _fuse(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:

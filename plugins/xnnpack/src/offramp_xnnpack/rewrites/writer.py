@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from offramp.sdk import Dim, Op, Value
+from offramp_xnnpack.binding import MAX_CONCATENATED
 
 
 class Writer:
@@ -27,6 +28,12 @@ class Writer:
         return self.emit("static_slice", [x], shape, offsets=tuple(offsets), sizes=tuple(shape))
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        if len(parts) > MAX_CONCATENATED:
+            starts = range(0, len(parts), MAX_CONCATENATED)
+            groups = [self.concatenate(parts[i : i + MAX_CONCATENATED], axis) for i in starts]
+            return self.concatenate(groups, axis)
+        if len(parts) == 1:
+            return parts[0]
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         return self.emit("concatenate", parts, shape, axis=axis)

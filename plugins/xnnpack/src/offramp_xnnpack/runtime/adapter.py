@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
 
-from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter, Subgraph, Sym
+from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
 from offramp_xnnpack.runtime.sizing import check_types, with_sizes
@@ -19,7 +19,7 @@ class XnnpackAdapter(RuntimeAdapter):
         super().__init__(delegate, settings)
         self._graph = delegate.graph()
         check_types(self._graph)
-        self._dynamic = _is_dynamic(self._graph)
+        self._dynamic = any(op.is_dynamic for op in self._graph.ops)
         self._networks: OrderedDict[Hashable, Network] = OrderedDict()
         if "engine" not in settings.shared:
             settings.shared["engine"] = Engine(tested_library(), settings.threads)
@@ -62,14 +62,3 @@ class XnnpackAdapter(RuntimeAdapter):
         ):
             networks.popitem(last=False)[1].close()
         return networks[key]
-
-
-def _is_dynamic(graph: Subgraph) -> bool:
-    def holds_size(item: object) -> bool:
-        return any(map(holds_size, item)) if isinstance(item, tuple) else isinstance(item, Sym)
-
-    return any(
-        any(value.is_dynamic for value in (*op.inputs, *op.outputs))
-        or holds_size(tuple(op.attributes.values()))
-        for op in graph.ops
-    )

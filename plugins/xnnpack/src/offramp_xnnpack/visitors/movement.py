@@ -83,7 +83,6 @@ def pad(node: ops.Pad, graph: Builder) -> None:
         fill = bool(node.value) if node.output.dtype == "bool" else node.value
         x.pad(dict(enumerate(node.padding)), float(fill)).store(node.output)
         return
-    graph.require(node.mode in ("reflect", "replicate"), f"XNNPACK has no {node.mode} padding")
 
     def border(x: Tensor, axis: int, count: Dim, edge: Dim, mirror: Dim) -> list[Tensor]:
         if count == 0:

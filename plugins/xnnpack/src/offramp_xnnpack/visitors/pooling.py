@@ -113,7 +113,6 @@ def resize(node: ops.Resize, graph: Builder) -> None:
             align_corners=node.align_corners,
         ).store(node.output)
         return
-    graph.require(node.mode == "nearest", f"XNNPACK has no {node.mode} resizing")
     for axis, new in reversed(list(enumerate(size, 1))):
         old = x.shape[axis]
         factor = next((n for n in _WHOLE_FACTORS if old * n == new), None)

@@ -63,8 +63,6 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
         case "prod":
             for axis in node.axes:
                 x = _product(x, axis)
-        case _:
-            graph.refuse(f"XNNPACK has no {node.function} reduction")
     (x if node.keepdim else x.reshape(node.output.shape)).store(node.output)
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, Builder, Dim, Quantization, Sym, Value
+from offramp.sdk import Array, Builder, Dim, Quantization, Sym, Value, broadcast_shapes
 from offramp_xnnpack.binding import MAX_CONCATENATED, MAX_RANK
 from offramp_xnnpack.visitors.integers import DISGUISED, real_limits, signed, unlimited
 
@@ -40,6 +39,8 @@ class Tensor:
 
     @classmethod
     def of(cls, graph: Builder, value: Value) -> Tensor:
+        if not value.quantization and value.dtype not in ("float32", "bool"):
+            graph.refuse(f"dtype {value.dtype}: XNNPACK computes on float32")
         if value.dtype == "bool" and value.is_constant:
             value = graph.derive(np.asarray, [value], value.shape)
         tensor = cls(graph, value.shape, value.quantization and signed(value, graph))
@@ -137,7 +138,7 @@ class Tensor:
 
     def binary(self, name: str, other: Tensor | float) -> Tensor:
         right = self.like(other)
-        shape = broadcast(self.shape, right.shape)
+        shape = broadcast_shapes(self.shape, right.shape)
         if self.is_constant and right.is_constant and name in _ON_CONSTANTS:
             function = np.errstate(all="ignore")(_ON_CONSTANTS[name])
             return Tensor.of(
@@ -245,11 +246,6 @@ class Tensor:
         if all(size == 1 for size in ones):
             return self.reshape(shape)
         return self.op("multiply", [Tensor.full(self.graph, ones, 1.0)], shape)
-
-
-def broadcast(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, ...]:
-    pairs = zip_longest(reversed(left), reversed(right), fillvalue=1)
-    return tuple(b if a == 1 else a for a, b in pairs)[::-1]
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:

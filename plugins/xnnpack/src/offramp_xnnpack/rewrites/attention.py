@@ -1,0 +1,91 @@
+"""Large attention in blocks of heads and queries, so that all its scores never exist at once.
+
+softmax(q @ k + mask) @ v   becomes   concatenate(softmax(q[i] @ k + mask[i]) @ v for each block i)
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+from offramp.sdk import Op, Subgraph, Value
+from offramp_xnnpack.rewrites.writer import Writer
+
+_PRODUCT = "batch_matrix_multiply"
+# In scores. Each block of queries packs its keys and values again, so smaller ones cost time.
+_LARGEST_WHOLE = 1 << 20
+_BLOCK = 1 << 19
+# The payload and the time to load it grow with the number of blocks.
+_MOST_BLOCKS = 64
+
+
+def split_attention(graph: Subgraph) -> Subgraph:
+    readers, outputs = graph.readers(), set(graph.outputs)
+
+    def following(op: Op) -> Op | None:
+        """The operation that alone reads this one's result, as its first operand."""
+        (result,), found = op.outputs, readers[op.outputs[0]]
+        alone = len(found) == 1 and result not in outputs and found[0].inputs[0] is result
+        return found[0] if alone else None
+
+    replaced: dict[Op, list[Op]] = {}
+    for first in graph.ops:
+        if first.type != _PRODUCT or first in replaced:
+            continue
+        chain = [first]
+        while len(chain) < 4 and (chain == [first] or chain[-1].type != _PRODUCT):
+            if (op := following(chain[-1])) is None:
+                break
+            chain.append(op)
+        if _is_large_attention(chain):
+            replaced |= {op: [] for op in chain} | {chain[-1]: _in_blocks(chain)}
+    return replace(graph, ops=tuple(new for op in graph.ops for new in replaced.get(op, [op])))
+
+
+def _is_large_attention(chain: list[Op]) -> bool:
+    if [op.type for op in chain[1:]] not in (["softmax", _PRODUCT], ["add", "softmax", _PRODUCT]):
+        return False
+    scores = chain[0].outputs[0].shape
+    return (
+        not any(op.is_dynamic for op in chain)
+        and all(op.outputs[0].shape[:-1] == scores[:-1] for op in chain)
+        and all(op.outputs[0].shape == scores for op in chain[:-1])
+        and math.prod(map(int, scores)) > _LARGEST_WHOLE
+    )
+
+
+def _in_blocks(chain: list[Op]) -> list[Op]:
+    writer = Writer(chain[-1])
+    *whole, keys = chain[0].outputs[0].fixed_shape
+    most = max(_BLOCK // keys, math.prod(whole) // _MOST_BLOCKS, 1)
+    sliced = functools.cache(writer.slice)
+
+    def part(x: Value, spans: list[range], kept: int) -> Value:
+        """`spans` cover the axes before the last `kept`, as far as `x` is not broadcast there."""
+        cut = [range(size) for size in x.fixed_shape]
+        for axis, span in zip(range(x.rank - kept - 1, -1, -1), reversed(spans), strict=False):
+            cut[axis] = span if len(cut[axis]) > 1 else cut[axis]
+        return sliced(x, tuple(span.start for span in cut), tuple(map(len, cut)))
+
+    def block(spans: list[range]) -> Value:
+        x = part(chain[0].inputs[0], spans, 1)
+        for op in chain:
+            batched = (spans[:-1], 2) if op.type == _PRODUCT else (spans, 1)
+            operands = [x, *(part(other, *batched) for other in op.inputs[1:])]
+            shape = *map(len, spans), op.outputs[0].shape[-1]
+            x = writer.emit(op.type, operands, shape, **op.attributes)
+            writer.ops[-1] = replace(writer.ops[-1], origin=op.origin)
+        return x
+
+    def divided(spans: list[range], axis: int) -> Value:
+        rows = math.prod(map(len, spans))
+        if rows <= most:
+            return block(spans)
+        span = spans[axis]
+        step = math.ceil(len(span) / math.ceil(rows / most))
+        cuts = [span[start : start + step] for start in range(0, len(span), step)]
+        later = axis + (step == 1)
+        parts = [divided([*spans[:axis], cut, *spans[axis + 1 :]], later) for cut in cuts]
+        return writer.concatenate(parts, axis)
+
+    divided([range(size) for size in whole], 0)
+    return writer.finish()
