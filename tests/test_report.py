@@ -197,6 +197,12 @@ def test_hundreds_of_partitions_are_ranked_searched_and_reached(seen):
     assert not large["overflows"]
 
 
+def test_the_text_names_only_the_packages_that_extend_a_backend():
+    plan = offramp.Plan(chain(3, package=["offramp-xnnpack", "offramp", "acme-ops"]))
+    claims = [line for line in str(plan).splitlines() if "claimed by" in line]
+    assert claims == ["  on xnnpack, claimed by acme-ops: sin"]
+
+
 def test_names_and_source_lines_stay_text(seen):
     odd = seen["odd"]
     assert odd["sources"] == NAMES[::-1]

@@ -179,6 +179,10 @@ def test_reductions():
     lowers(forward, randn(2, 3, 4))
 
 
+def test_nearest_by_a_factor_whose_reciprocal_falls_short_in_float32():
+    lowers(lambda x: F.interpolate(x, scale_factor=(1.0, 41.0)), randn(1, 1, 1, 3))
+
+
 def test_a_tensor_exponent_of_a_half_is_no_square_root():
     lowers(torch.pow, torch.tensor([-INF, 4]), torch.tensor(0.5))
 

@@ -36,7 +36,8 @@ class Sym:
 
     It supports `+ - * // %`, and `==` tells whether two sizes are always equal. Ordering it, or
     using it as an int or a bool, refuses the node being visited. `evaluate` gives its value in one
-    call. It is hashable, and only Offramp makes one.
+    call. It is hashable, and only Offramp makes one. Its symbols have the names that the export
+    gave them, such as "s21".
     """
 
     _terms: tuple[tuple[Monomial, int], ...]

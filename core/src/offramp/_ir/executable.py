@@ -20,8 +20,8 @@ class Tree:
     |---|---|
     | leaf | the next of the flat values |
     | literal | `literal` itself: None, a bool, an int, a float or a string |
-    | tuple, list | `children` |
-    | dict | `children` under `keys` (strings or ints) |
+    | tuple, list | `children`; a tuple's `name` may be "torch.Size" |
+    | dict | `children` under `keys` (strings or ints); `name` may be "collections.OrderedDict" |
     | namedtuple | the class `name`, with the fields `keys` |
     | object | a class registered with PyTorch's pytree as `name`, such as a `ModelOutput`, |
     |        | with the fields `keys`; `literal` is its pytree context as JSON, or None |

@@ -85,7 +85,7 @@ class Value:
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
-        """The shape, as ints. Refuses the node if a size is dynamic."""
+        """The shape, as ints. Refuses the node if any is dynamic, as `int(size)` does for one."""
         return tuple(map(int, self.shape))
 
     @property

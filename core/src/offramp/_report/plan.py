@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -112,7 +113,11 @@ class Plan:
         return {name: engine(name) for name in self._shares()}
 
     def __str__(self) -> str:
-        return render(self._summary, self._shares(), self._engines())
+        shares, packages = self._shares(), {}
+        for name in shares:
+            with contextlib.suppress(OfframpError):
+                packages[name] = discovery.plugin(name).package
+        return render(self._summary, shares, self._engines(), packages)
 
     __repr__ = __str__
 

@@ -71,6 +71,16 @@ def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
         yield f"  ... and {_count(len(ranked) - _MOST_REASONS, 'more reason')}: see plan.refusals"
 
 
+def _extensions(summary: Summary, packages: Mapping[str, str]) -> Iterator[str]:
+    claimed: dict[tuple[str, str], list[PlanNode]] = {}
+    for part in summary.partitions:
+        for node in part.nodes:
+            if node.package not in ("", packages.get(part.backend, node.package)):
+                claimed.setdefault((part.backend, node.package), []).append(node)
+    for (backend, package), nodes in list(claimed.items())[:_MOST_NOTES]:
+        yield f"  on {backend}, claimed by {package}: {_ops(nodes)}"
+
+
 def _quantization(summary: Summary) -> Iterator[str]:
     report = summary.quantization
     if report is None:
@@ -94,12 +104,18 @@ def one_line(text: str) -> str:
     return printable if len(printable) <= _WIDTH else f"{printable[: _WIDTH - 3]}..."
 
 
-def render(summary: Summary, shares: Mapping[str, float], engines: Mapping[str, str]) -> str:
+def render(
+    summary: Summary,
+    shares: Mapping[str, float],
+    engines: Mapping[str, str],
+    packages: Mapping[str, str],
+) -> str:
+    """`packages` names the distribution of each backend that is installed."""
     nodes = sum(len(part.nodes) for part in summary.partitions)
     lines = [f"Plan: {_count(nodes, 'node')} in {_count(len(summary.partitions), 'partition')}"]
     if summary.partitions:
         lines += [*_backends(summary, shares, engines), "Partitions:", *_partitions(summary)]
-    lines += _quantization(summary)
+    lines += [*_extensions(summary, packages), *_quantization(summary)]
     if summary.refusals:
         lines += ["Refusals, costliest first:", *_refusals(summary.refusals)]
     return "\n".join(map(one_line, lines))
