@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -443,6 +444,10 @@ def test_bfloat16_is_not_passed_off_as_integers():
         ("lower model.pt2 --import absent_module", ["absent_module"]),
         ("lower text.csv", ["text.csv", "torch.export.save"]),
         ("lower weights.pt", ["weights.pt", "torch.export.save"]),
+        ("lower flipped.pt2", ["flipped.pt2", "damaged"]),
+        ("lower model.offramp", ["not an exported program"]),
+        ("run model.offramp appended.npy", ["appended.npy", "more follows"]),
+        ("check model.pt2 long.npy", ["dtype"]),
         ("lower cut.pt2", ["cut.pt2", "cut short"]),
         ("explain text.csv", ["text.csv", "not an Offramp program"]),
         ("explain model.offramp -b xnnpack", ["lowered already"]),
@@ -476,6 +481,11 @@ def test_bad_input_is_a_short_error_that_changes_no_file(command, words):
     torch.save({"weight": torch.ones(1)}, "weights.pt")
     Path("cut.npy").write_bytes(Path("input.npy").read_bytes()[:-4])
     Path("cut.pt2").write_bytes(Path("model.pt2").read_bytes()[:-100])
+    Path("appended.npy").write_bytes(Path("input.npy").read_bytes() * 2)
+    np.save("long", np.longdouble(x))
+    with zipfile.ZipFile("model.pt2") as archive:
+        weight = archive.read("model/data/weights/weight_0")
+    Path("flipped.pt2").write_bytes(Path("model.pt2").read_bytes().replace(weight, weight[::-1]))
     Path("text.csv").write_text("1,2,3,4\n")
     Path("link.npy").symlink_to("input.npy")
     before = {path: path.read_bytes() for path in Path().iterdir()}
@@ -491,6 +501,8 @@ def test_bad_input_is_a_short_error_that_changes_no_file(command, words):
         "lower",
         "lower absent.pt2",
         "run model.offramp --threads 0",
+        "lower model.pt2 -o folder/",
+        "lower model.pt2 -o -",
         "lwoer",
         "--jsno",
         "bench model.offramp --trace t --html ./t",

@@ -38,6 +38,8 @@ class CheckReport:
     | export | the exported graph differs from the model, before any backend sees it |
     | unknown | the model could not be lowered again to find out |
 
+    Later releases may add causes.
+
     `exclusion` holds the arguments of `lower` that work round it. `reproducer` is an exported
     program of `node` alone. `engine` is "native", "simulator" or "emulator".
     """
@@ -55,6 +57,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
+        """Whether the program agrees with the model. The report itself is true then, too."""
         return self.cause is None
 
     def __bool__(self) -> bool:

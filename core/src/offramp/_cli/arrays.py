@@ -23,6 +23,8 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
         try:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
+                if file.read(1):
+                    raise ValueError("more follows its first array; save one array, or an .npz")
                 return _numbers(loaded)
             return {name: _numbers(loaded[name]) for name in loaded}
         # NumPy passes on the errors of zipfile, zlib and Python's own parser.

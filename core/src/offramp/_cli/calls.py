@@ -23,14 +23,15 @@ def call_of(
     exported: ExportedProgram, program: Program, sources: Sequence[Source]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments in the model's own classes. With no files, they are the export's examples."""
-    import torch
     from torch.utils import _pytree as pytree
+
+    from offramp._frontend.export import own_tensor
 
     if not sources and exported.example_inputs is not None:
         args, kwargs = exported.example_inputs
         return args, kwargs
     leaves = (
-        torch.from_numpy(np.array(leaf, order="C")) if isinstance(leaf, np.ndarray) else leaf.item()
+        own_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf.item()
         for leaf in gather(sources, inputs_of(program._executable))
     )
     flat = list(names.flat(program._executable.signature.arguments, leaves))

@@ -24,15 +24,31 @@ def is_exported(path: Path) -> bool:
         return False
 
 
-def read_exported(path: Path, modules: Sequence[str]) -> ExportedProgram:
-    """`modules` are imported first, for the operators and classes that they register."""
+def require_exported(path: Path) -> None:
     if not is_exported(path):
         raise OfframpError(
             f"{path} is not an exported program, or is cut short; write one with "
             "torch.export.save(torch.export.export(model, args), 'model.pt2')"
         )
+
+
+def _require_intact(path: Path) -> None:
+    """PyTorch reads weights without a look at their checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            fault = archive.testzip()
+    except Exception as error:  # Each of zipfile's decompressors has errors of its own.
+        fault = root_cause(error)
+    if fault:
+        raise OfframpError(f"{path} is damaged ({fault}); copy or export it again")
+
+
+def read_exported(path: Path, modules: Sequence[str]) -> ExportedProgram:
+    """`modules` are imported first, for the operators and classes that they register."""
+    require_exported(path)
     with working(f"Reading {path}"), path.open("rb") as file:
         import_modules(modules)
+        _require_intact(path)
         # torch.export.load wraps this, but logs the cause of a failure and raises another error.
         from torch.export.pt2_archive._package import load_pt2
 

@@ -8,7 +8,7 @@ import click
 import offramp
 from offramp._cli import options
 from offramp._cli.calls import with_calibration
-from offramp._cli.exported import read_exported
+from offramp._cli.exported import read_exported, require_exported
 from offramp._cli.progress import working
 
 
@@ -44,6 +44,7 @@ def lower(
       offramp lower model.pt2 -o phone.offramp -b FIRST:option=value -b SECOND
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
+    require_exported(model)
     output = output or model.with_suffix(".offramp")
     options.check_outputs([output], [model, *settings["calibration"]])
     exported = read_exported(model, modules)

@@ -17,8 +17,17 @@ from offramp._errors import OfframpError
 if TYPE_CHECKING:
     from offramp._plugin.discovery import ConfiguredBackend
 
+
+class _NewFile(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        # As a `Path`, "results/" would lose its slash and become a file.
+        if os.fspath(value) == "-" or not os.path.basename(value):
+            self.fail(f"{value!r} is not the name of a file.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+NEW_FILE = _NewFile(dir_okay=False, path_type=Path)
 
 _WORDS = {"true": True, "false": False, "none": None}
 
