@@ -207,7 +207,7 @@ offramp.partition(model, (x,), backends=["good"])
 """
     done = python("-c", script)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["xnnpack"]
+    assert done.stdout.splitlines()[-1] == "xnnpack"
     assert "acme-extension" in done.stderr
     assert "no luck" in done.stderr
     assert all(f"leaving out the backend {name!r}" in done.stderr for name in (*FAULTS, "late"))

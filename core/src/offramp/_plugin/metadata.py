@@ -1,10 +1,15 @@
 """Reads what installed distributions declare, without importing them."""
 
+from __future__ import annotations
+
 import re
 import warnings
+from typing import TYPE_CHECKING
 
 import importlib_metadata
-from importlib_metadata import Distribution, EntryPoint
+
+if TYPE_CHECKING:
+    from importlib_metadata import EntryPoint, IDistribution
 
 
 def entry_points() -> list[EntryPoint]:
@@ -38,7 +43,7 @@ def version(entry: EntryPoint) -> str:
     return _header(entry.dist or importlib_metadata.distribution("offramp"), "Version")
 
 
-def _header(dist: Distribution, field: str) -> str:
+def _header(dist: IDistribution, field: str) -> str:
     """`dist.metadata` imports the `email` package, which makes a listing a fifth slower."""
     text = dist.read_text("METADATA") or dist.read_text("PKG-INFO") or ""
     match = re.search(rf"^{field}: *(\S+)", text, re.MULTILINE)
