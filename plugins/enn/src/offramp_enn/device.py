@@ -61,4 +61,4 @@ def _mapped(buffer: Buffer, value: Value) -> Array:
             f"the ENN runtime has {buffer.size} bytes for a {value}, which takes {needed}"
         )
     memory = memoryview((ctypes.c_char * needed).from_address(buffer.address))
-    return np.frombuffer(memory, value.dtype).reshape(tuple(map(int, value.shape)))
+    return np.frombuffer(memory, value.dtype).reshape(value.fixed_shape)

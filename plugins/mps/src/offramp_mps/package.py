@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from offramp.sdk import Delegate, EngineError, OfframpError, Subgraph, Sym, Value
+from offramp.sdk import Delegate, EngineError, OfframpError, Subgraph, Value
 from offramp_mps.frameworks import Frameworks
 from offramp_mps.graph import Executable, compile_graph, shape_of
 from offramp_mps.specialize import specialize
@@ -20,7 +20,7 @@ _PLATFORMS = {
 def write_package(apple: Frameworks, delegate: Delegate, stem: Path) -> list[Path]:
     """The package, and a JSON file with the order of its arguments, which a package forgets."""
     graph = delegate.graph()
-    if _is_dynamic(graph):
+    if any(op.is_dynamic for op in graph.ops):
         raise OfframpError("an .mpsgraphpackage has fixed sizes: lower without dynamic_shapes")
     graph = specialize(graph, {})
     package, order = Path(f"{stem}.mpsgraphpackage"), Path(f"{stem}.json")
@@ -41,14 +41,6 @@ def write_package(apple: Frameworks, delegate: Delegate, stem: Path) -> list[Pat
         fresh.rename(package)
     order.write_text(json.dumps(_order(graph, executable), indent=2) + "\n")
     return [package, order]
-
-
-def _is_dynamic(graph: Subgraph) -> bool:
-    return any(
-        any(value.is_dynamic for value in (*op.inputs, *op.outputs))
-        or any(isinstance(attribute, Sym) for attribute in op.attributes.values())
-        for op in graph.ops
-    )
 
 
 def _order(graph: Subgraph, executable: Executable) -> dict[str, Any]:
