@@ -9,19 +9,27 @@ permissions:
   contents: read
 
 jobs:
+  # The oldest and the newest Python and torch that the packages declare.
   linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", torch: "2.13.0", targets: test lint docs }
+          - { python: "3.14", torch: "2.14.1", targets: test }
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: requirements/*.txt
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make --keep-going test lint docs
+      - run: echo "torch==${{ matrix.torch }}" > requirements/torch.txt
+      - run: make --keep-going ${{ matrix.targets }}
 
   # The MPS tests on the real MPSGraph. `make test` would need QNN, which has no macOS wheel.
   apple-silicon:
