@@ -68,8 +68,8 @@ class Backend:
             operand, such as indices or a mask, may have any other, and a quantized value too.
         max_rank: The highest rank that it takes, if there is one.
         dynamic_shapes: Whether visitors and the adapter handle `Sym` sizes.
-        propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, comparisons with
-            PyTorch leave out the calls that hold them.
+        propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, `verify` leaves
+            out the calls that hold them, and the conformance kit the elements that depend on them.
         schemes: The values of `quantize=` that it takes, and what each means.
         verify: The default of `lower(verify=...)`.
         availability: Says quickly, and without importing torch, what works on this machine.
