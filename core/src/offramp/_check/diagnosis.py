@@ -62,7 +62,7 @@ def _imported(
     """The axes that the program leaves open stay open, so that the export has the same nodes."""
     if isinstance(model, ExportedProgram):
         return prepare(model, None, None, None, excluded)
-    shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
+    shapes: Any = ShapesCollection()
     leaves = program._convention.leaves(*call)
     for leaf, value in zip(leaves, program._executable.main.inputs, strict=False):
         if value.is_dynamic:
