@@ -50,6 +50,7 @@ def test_the_plan_names_the_package_that_claimed_each_node(tmp_path):
             ("aten.pow.Tensor_Scalar", "offramp-xnnpack"),
             ("aten.add.Tensor", "offramp-xnnpack"),
         ]
+        assert "claimed by offramp-extension: mylib.swish, pow" in str(each.plan)
         torch.testing.assert_close(each(X), function(X))
 
 

@@ -23,6 +23,7 @@ def lower(model, *inputs, **options):
         lambda x: functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         lambda x: functional.max_pool2d(functional.pad(x - 4, (1, 1, 1, 1)), 3),
         lambda x: functional.layer_norm(x, (6, 8)),
+        lambda x: torch.sigmoid(x - 20),
         lambda x: torch.where(x > 1, x.clamp(max=2), x.mean(-1, keepdim=True)),
         lambda x: torch.cat([x[..., 1::3], x], -1).log_softmax(2),
     ],
@@ -32,9 +33,8 @@ def test_is_delegated(function):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operator", operators("view.*"))
-def test_conforms(operator):
-    conform("onnxruntime", [operator], samples=8).assert_ok()
+def test_a_sample_of_each_views_grid_conforms():
+    conform("onnxruntime", operators("view.*"), samples=8).assert_ok()
 
 
 @pytest.mark.parametrize("index", [-1, 50])

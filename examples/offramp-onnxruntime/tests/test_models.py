@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-import transformers as hf
+from torch import nn
 
 import offramp
 
 
-class FirstOutput(torch.nn.Module):
+class FirstOutput(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
@@ -21,15 +21,26 @@ def seed():
     torch.manual_seed(0)
 
 
-def small_resnet():
-    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])
-    return FirstOutput(hf.ResNetForImageClassification(config)).eval()
+class SmallResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.block = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))
+        self.head = nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
+
+    def forward(self, image):
+        x = self.stem(image)
+        return self.head(x + self.block(x))
 
 
-def small_bert():
-    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64}
-    config = hf.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
-    return FirstOutput(hf.BertModel(config)).eval()
+class SmallBert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(100, 32)
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64, activation="gelu", batch_first=True)
+
+    def forward(self, tokens, mask):
+        return self.layer(self.embedding(tokens), src_key_padding_mask=mask == 0)
 
 
 def sentences(batch, length):
@@ -56,16 +67,16 @@ def assert_agree(program, model, inputs):
 
 
 def test_a_small_resnet(tmp_path):
-    model, inputs = small_resnet(), (torch.randn(1, 3, 32, 32),)
+    model, inputs = SmallResNet().eval(), (torch.randn(1, 3, 32, 32),)
     program = saved_and_loaded(model, inputs, tmp_path)
     assert backends(program) == ["onnxruntime"]
     assert_agree(program, model, inputs)
 
 
 def test_a_small_bert_of_any_batch_and_length(tmp_path):
-    model = small_bert()
+    model = SmallBert().eval()
     dims = {0: torch.export.Dim("batch", max=8), 1: torch.export.Dim("length", max=64)}
-    program = saved_and_loaded(model, sentences(2, 9), tmp_path, dynamic_shapes=((dims, dims),))
+    program = saved_and_loaded(model, sentences(2, 9), tmp_path, dynamic_shapes=(dims, dims))
     assert backends(program) == ["host", "onnxruntime"]  # Offramp keeps the mask on `host`.
     for batch, length in [(2, 9), (1, 3), (5, 64)]:
         assert_agree(program, model, sentences(batch, length))
@@ -73,7 +84,9 @@ def test_a_small_bert_of_any_batch_and_length(tmp_path):
 
 @pytest.mark.slow
 def test_resnet50(tmp_path):
-    resnet = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    from transformers import AutoModelForImageClassification
+
+    resnet = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     model, inputs = FirstOutput(resnet).eval(), (torch.randn(1, 3, 224, 224),)
     program = saved_and_loaded(model, inputs, tmp_path)
     assert backends(program) == ["onnxruntime"]
@@ -82,7 +95,9 @@ def test_resnet50(tmp_path):
 
 @pytest.mark.slow
 def test_minilm(tmp_path):
-    minilm = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    from transformers import AutoModel
+
+    minilm = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     model, inputs = FirstOutput(minilm).eval(), sentences(1, 128)
     program = saved_and_loaded(model, inputs, tmp_path)
     assert backends(program) == ["host", "onnxruntime"]

@@ -23,7 +23,8 @@ class OnnxSerializer(Serializer):
         names = {value: f"input.{i}" for i, value in enumerate(graph.inputs)}
         names |= {value: f"output.{i}" for i, value in enumerate(graph.outputs)}
         sizes: dict[str, Value] = {}
-        nodes, constants = [], []
+        nodes: list[onnx.NodeProto] = []
+        constants: list[onnx.TensorProto] = []
         for op in graph.ops:
             if op.type == "DynamicSize":
                 names[op.outputs[0]] = size = op.attributes["size"].to_text()

@@ -18,7 +18,6 @@ UNARY = {
     "log": "Log",
     "neg": "Neg",
     "reciprocal": "Reciprocal",
-    "sigmoid": "Sigmoid",
     "sqrt": "Sqrt",
     "tanh": "Tanh",
 }
@@ -45,7 +44,7 @@ def compute(
 
 
 def operator(graph: Builder, table: dict[str, str], function: str) -> str:
-    graph.require(function in table, f"function={function!r}: only {', '.join(table)}")
+    graph.require(function in table, f"function={function!r}: this backend has no operator for it")
     return table[function]
 
 
@@ -119,9 +118,20 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
     compute(graph, type, [node.input, axes], node.output, keepdims=node.keepdim)
 
 
+def sigmoid(node: ops.Unary, graph: Builder) -> None:
+    """ONNX Runtime's Sigmoid loses results below 1e-7, which a logarithm would then show."""
+    shape = node.output.shape
+    exponential = graph.emit("Exp", [graph.emit("Neg", [node.input], shape)], shape)
+    denominator = graph.emit("Add", [exponential, graph.constant(1)], shape)
+    compute(graph, "Reciprocal", [denominator], node.output)
+
+
 @register_node_visitor
 def unary(node: ops.Unary, graph: Builder) -> None:
-    compute(graph, operator(graph, UNARY, node.function), [node.input], node.output)
+    if node.function == "sigmoid":
+        sigmoid(node, graph)
+    else:
+        compute(graph, operator(graph, UNARY, node.function), [node.input], node.output)
 
 
 @register_node_visitor
@@ -132,11 +142,11 @@ def binary(node: ops.Binary | ops.Compare, graph: Builder) -> None:
 
 @register_node_visitor
 def clamp(node: ops.Clamp, graph: Builder) -> None:
-    low = graph.constant(-np.inf if node.minimum is None else node.minimum)
-    high = graph.constant(np.inf if node.maximum is None else node.maximum)
     if (node.minimum, node.maximum) == (0, None):
         compute(graph, "Relu", [node.input], node.output)  # It fuses in more places than Clip.
     else:
+        low = graph.constant(-np.inf if node.minimum is None else node.minimum)
+        high = graph.constant(np.inf if node.maximum is None else node.maximum)
         compute(graph, "Clip", [node.input, low, high], node.output)
 
 
@@ -157,9 +167,8 @@ def permute(node: ops.Permute, graph: Builder) -> None:
 
 @register_node_visitor
 def reshape(node: ops.Reshape, graph: Builder) -> None:
-    graph.add(
-        "Reshape", [node.input, integers(graph, node.output.shape)], [node.output], allowzero=1
-    )
+    shape = integers(graph, node.output.shape)
+    graph.add("Reshape", [node.input, shape], [node.output], allowzero=True)
 
 
 @register_node_visitor
