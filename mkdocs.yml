@@ -6,7 +6,6 @@ strict: true
 use_directory_urls: false
 hooks: [docs/_site/repository.py]
 watch: [README.md, core/src, plugins]
-exclude_docs: _site/*.py
 
 theme:
   name: material

@@ -5,15 +5,17 @@
 | any with `title="PATH"` | It becomes that file. With `title="add to PATH"`, it is appended. |
 | `diff` with a title | It edits that file. A line `@@` separates its hunks. |
 | `python` | It runs, and shares its names with the page's blocks since the last `pip install`. |
-| `sh` | `offramp`, `pytest`, `python`, `cd` and `pip install -e` run. Other commands do not. |
+| `sh` | `offramp`, `cd` and `pip install -e` run; `python` and `pytest` too, after a file. |
 
 A command must succeed, unless its comment says "exits with status 1". Before a block, a line
 `<!-- not run: WHY -->` leaves it out, and `<!-- slow -->` leaves it to the slow tests. Outside
-`docs/`, commands are meant for a clone of the repository, and do not run.
+`docs/`, commands are meant for a clone of the repository, and do not run. An example is installed
+before its README is followed.
 
 As a script, this imports torch once, and then follows each page that stdin names in a fork.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -27,7 +29,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/**/*.md"), *ROOT.glob("plugins/*/*.md")])]
+_PATTERNS = "README.md", "docs/**/*.md", "plugins/*/README.md", "examples/*/README.md"
+PAGES = [page for pattern in _PATTERNS for page in sorted(ROOT.glob(pattern))]
 _BLOCK = re.compile(
     r'^(?:<!-- (slow|not run)[^\n]*-->\n)?```(\w*)(?: title="([^"]+)")?\n(.*?)^```', re.S | re.M
 )
@@ -50,6 +53,8 @@ class Step:
 
 def steps_of(page):
     text, steps = page.read_text("utf-8"), []
+    if page.is_relative_to(ROOT / "examples"):
+        steps.append(Step("$ pip", shlex.join(["pip", "install", "-e", str(page.parent)]), 0))
     for block in _BLOCK.finditer(text):
         mark, language, title, code = block.groups("")
         line = text.count("\n", 0, block.start(4)) + 1
@@ -58,9 +63,9 @@ def steps_of(page):
         elif language == "sh":
             for number, command in enumerate(code.splitlines(), line):
                 kind = "$ " + command.partition(" ")[0]
-                runs = kind in ("$ offramp", "$ pytest", "$ python", "$ cd")
-                runs |= command.startswith("pip install -e")
-                runs &= page.is_relative_to(ROOT / "docs") and "benchmarks" not in command
+                runs = command.startswith(("offramp ", "cd ", "pip install -e "))
+                runs |= kind in ("$ pytest", "$ python") and any(step.title for step in steps)
+                runs &= page.is_relative_to(ROOT / "docs")
                 steps.append(Step(kind, command, number, mark if runs else "not run"))
     return steps
 
@@ -163,5 +168,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
+    for module in "offramp._api", "pytest", "torch.export.pt2_archive._package":
+        importlib.import_module(module)
+    gc.freeze()
     for request in sys.stdin:
         print(forked(follow, *json.loads(request)), flush=True)

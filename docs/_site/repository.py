@@ -24,7 +24,7 @@ class _Listing(File):
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     site = Files([file for file in files if file.src_dir != config.docs_dir])
-    own = [f for f in files if f.src_dir == config.docs_dir and f.inclusion.is_included()]
+    own = [file for file in files.documentation_pages() if file.src_dir == config.docs_dir]
     waiting = ["README.md", *(f"docs/{file.src_uri}" for file in own)]
     while waiting:
         path = waiting.pop()
