@@ -85,14 +85,13 @@ class Target:
     def record(self, view: View, origin: str) -> Recording:
         """The first recording of `view` that one of its visitors completes."""
         kind = view.op if isinstance(view, Call) else type(view)
-        values = (*view._operands(), *view._results())
-        quantized = any(value.quantization for value in values)
+        quantized = any(value.quantization for value in (*view._operands(), *view._results()))
         visitors = [v for v in self.plugin.visitors.get(kind, ()) if v[0].quantized == quantized]
         if not visitors:
             raise Refused(
                 f"no visitor for {'quantized ' * quantized}{getattr(kind, '__name__', kind)}"
             )
-        self._require_within_limits(values)
+        self._require_within_limits(view)
         reason = None
         for visitor, package in visitors:
             try:
@@ -153,10 +152,13 @@ class Target:
         _require_complete(builder._ops, view, f"{package}: its visitor for {name}")
         return builder._ops
 
-    def _require_within_limits(self, values: Sequence[Value]) -> None:
-        limits = self.plugin.backend
-        for value in values:
-            if not (value.is_constant or value.quantization or value.dtype in limits.dtypes):
+    def _require_within_limits(self, view: View) -> None:
+        limits, operands = self.plugin.backend, view._operands()
+        # A call on constants alone was too large to fold: the engine would compute in their type.
+        only_constants = all(value.is_constant for value in operands)
+        for value in (*operands, *view._results()):
+            converted = value.is_constant and not only_constants
+            if not (converted or value.quantization or value.dtype in limits.dtypes):
                 raise Refused(
                     f"dtype {value.dtype}: the backend takes {', '.join(sorted(limits.dtypes))}"
                 )
