@@ -188,3 +188,8 @@ def test_an_unused_weight_may_be_anything_and_a_parameter_may_have_a_class():
 def test_a_request_that_cannot_work(model, args, message):
     with pytest.raises(offramp.OfframpError, match=message):
         offramp.lower(model, args)
+
+
+def test_a_malformed_dynamic_shapes_is_not_blamed_on_the_model():
+    with pytest.raises(offramp.OfframpError, match="Change dynamic_shapes"):
+        offramp.lower(torch.nn.ReLU().eval(), (torch.randn(2),), dynamic_shapes=(None, None))

@@ -82,6 +82,8 @@ def _explanation(error: Exception) -> str:
         advice += "; a branch on a tensor's value needs torch.cond"
     elif "specialized" in cause:
         advice += "; a dynamic size must be at least 2 in the example inputs"
+    elif "dynamic_shapes" in cause or "Constraints violated" in cause:
+        advice = "Change dynamic_shapes to fit the inputs and the sizes that the model allows"
     return f"the model does not export ({type(error).__name__}): {cause}\n{advice}"
 
 
