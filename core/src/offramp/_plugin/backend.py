@@ -64,8 +64,8 @@ class Backend:
         max_magnitude: The largest that the engine's floats hold, if less than their dtype's; or a
             function from the options to that. `verify` names the node that exceeds it.
         priority: With `backends=None`, higher goes first.
-        dtypes: The dtypes that the engine takes for values computed at run time. A constant
-            operand, such as indices or a mask, may have any other, and a quantized value too.
+        dtypes: The dtypes that the engine takes for values computed at run time. Beside such an
+            operand, a constant (indices, say) may have any other. So may a quantized value.
         max_rank: The highest rank that it takes, if there is one.
         dynamic_shapes: Whether visitors and the adapter handle `Sym` sizes.
         propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, `verify` leaves
