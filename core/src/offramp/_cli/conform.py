@@ -15,7 +15,6 @@ from offramp._cli.progress import working
 from offramp._report.files import write_text
 
 _COUNT = click.IntRange(min=1)
-_LOGGED_EVERY = 25
 
 
 @click.command()
@@ -86,7 +85,7 @@ def conform(
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[str], None]]:
-    """A bar at a terminal, and a line now and then in a log."""
+    """A bar at a terminal, and a line for each operator in a log."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -98,7 +97,7 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
         def advance(operator: str) -> None:
             done = int(bar.tasks[0].completed) + 1
             bar.update(task, completed=done, description=f"{done}/{total} {operator:<40.40}")
-            if hidden and done % _LOGGED_EVERY == 0:
-                click.echo(f"{done} of {total} operators", err=True)
+            if hidden:
+                click.echo(f"{done}/{total} {operator}", err=True)
 
         yield advance
