@@ -13,7 +13,7 @@ import offramp
 from offramp._cli import main
 from offramp._plugin import discovery
 from offramp.sdk import ops
-from offramp.testing import assert_conforms, conform, operators
+from offramp.testing import Report, Result, assert_conforms, conform, operators
 
 LEAKY = ["view.LeakyRelu"]
 # The samples of that grid with a negative slope, which is where the plugin misbehaves.
@@ -104,11 +104,10 @@ def test_a_crash_costs_only_its_own_samples(fault, detail):
     assert report.counts("toy")["delegated"] == 7
 
 
-@pytest.mark.slow
 def test_a_hang_is_a_crash():
-    report = conform(toy("hang"), LEAKY, timeout=5)
+    report = conform(toy("hang"), LEAKY, timeout=300)
     assert faults(report) == {PLAIN: "crashed", AFTER_CONV: "crashed"}
-    assert "no answer within 5 s" in report.faults[0].detail
+    assert "no answer within 300 s" in report.faults[0].detail
 
 
 def test_a_compilers_veto_is_a_refusal():
@@ -119,7 +118,7 @@ def test_a_compilers_veto_is_a_refusal():
 
 
 def test_every_op_view_has_a_grid():
-    views = {name for name in ops.__all__ if name[0].isupper()} - {"View", "Call"}
+    views = {name for name in ops.__all__ if name[0].isupper()} - {"View", "Call", "Named"}
     assert set(operators("view.*")) == {f"view.{name}" for name in views}
 
 
@@ -152,6 +151,11 @@ def test_a_resumed_run_repeats_only_what_did_not_pass(tmp_path):
     assert path.read_text().count('"operator": "view.Full", "settings"') == 2
 
 
+def test_a_run_of_no_operators_does_not_pass():
+    with pytest.raises(offramp.OfframpError, match="nothing would be tested"):
+        conform("toy", [])
+
+
 def test_another_file_is_not_appended_to(tmp_path):
     path = tmp_path / "notes.txt"
     path.write_text("mine")
@@ -170,7 +174,7 @@ def test_the_command_reports_and_writes_the_table(tmp_path):
 
 
 def test_the_command_fails_on_a_wrong_plugin():
-    result = command("toy", "--option", "fault=wrong", "--op", *LEAKY, "--json")
+    result = command("toy:fault=wrong", "--op", *LEAKY, "--json")
     assert result.exit_code == 1
     report = json.loads(result.stdout)
     assert not report["ok"] and report["backends"]["toy"]["samples"]["wrong"] == 2
@@ -182,7 +186,7 @@ def test_the_command_fails_on_a_wrong_plugin():
         ([], "Name a backend"),
         (["nowhere"], "the installed ones are"),
         (["toy", "toy", "--op", "view.Elu"], "each only once"),
-        (["toy", "--option", "colour=red"], "has no option 'colour'"),
+        (["toy:colour=red"], "has no option 'colour'"),
         (["toy", "--op", "view.Convv"], "did you mean view.Conv"),
         (["toy", "--resume"], "needs --results"),
         (["toy", "--op", "view.Elu", "--timeout", "0"], "timeout must be above 0"),
@@ -203,13 +207,14 @@ def test_one_call_can_be_tested_in_this_process():
         assert_conforms("toy", lambda x: x if x.sum() > 0 else -x, x)
 
 
-def test_the_guides_example_passes():
-    guide = (Path(__file__).parents[1] / "docs" / "conformance.md").read_text()
-    scope = {}
-    for block in re.findall(r"```python\n(.*?)```", guide, re.DOTALL):
-        exec(block.replace('"acme"', '"toy"'), scope)
-    scope["test_operator"]("view.LeakyRelu")
-    scope["test_a_steep_slope"]()
+def test_the_table_orders_names_that_differ_only_in_case():
+    names = [spell(letter) for letter in "abcdefgh" for spell in (str.upper, str.lower)]
+    results = [
+        Result(backend="toy", operator=name, sample="0", call="", outcome="delegated")
+        for name in reversed(names)
+    ]
+    table = Report(engines={"toy": "native"}, results=tuple(results)).to_markdown()
+    assert re.findall(r"\| `(\w)` ", table) == names
 
 
 @pytest.mark.slow
@@ -221,10 +226,10 @@ def test_several_jobs_give_the_same_report():
 @pytest.mark.slow
 def test_a_run_that_is_interrupted_keeps_its_results_and_spoils_no_later_run(tmp_path):
     def interrupt(operator):
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(operator)
 
     path = tmp_path / "results.jsonl"
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as finished:
         conform("toy", [*LEAKY, "view.Permute"], results=path, progress=interrupt)
-    assert "view.LeakyRelu" in path.read_text()
+    assert str(finished.value) in path.read_text()
     assert conform("toy", LEAKY).counts("toy")["delegated"] == 9

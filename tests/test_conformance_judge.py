@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 
-from offramp.testing._judge import Precision, is_identity, judge
+from offramp.testing._judge import Precision, Verdict, is_identity, judge
 from offramp.testing._sample import Sample
 
 SINGLE = Precision(1e-4)
 HALF = Precision(5e-3, largest=65504, propagates_nan=False)
+ILL_CONDITIONED = Verdict(leniency="ill-conditioned")
+BEYOND = Verdict(leniency="beyond the declared range")
 
 
 def verdict(function, backend, values, precision=SINGLE):
@@ -36,6 +38,12 @@ def in_half(function):
         (torch.neg, lambda x: x.neg_(), [1.0]),
         (torch.sqrt, lambda x: x * math.nan, [1.0]),
         (torch.sqrt, torch.abs, [-1.0, 4.0]),
+        # Just past the tolerance, where the result moves no further than the input.
+        (torch.neg, lambda x: x * -1.006, [0.3, 0.7123]),
+        # Beside an input that is beyond the declared range.
+        (torch.neg, torch.abs, [math.nan, 2.0]),
+        (torch.relu, torch.abs, [-math.inf, -2.0]),
+        (lambda x: x.view(2, 2).sum(1), lambda x: x[::2], [math.inf, 1.0, 2.0, 3.0]),
     ],
 )
 def test_faults_are_not_put_down_to_rounding(function, backend, values, precision):
@@ -52,7 +60,7 @@ def test_faults_are_not_put_down_to_rounding(function, backend, values, precisio
     ],
 )
 def test_rounding_is_excused_only_at_the_declared_precision(function, values):
-    assert verdict(function, in_half(function), values, HALF) == ("", "ill-conditioned")
+    assert verdict(function, in_half(function), values, HALF) == ILL_CONDITIONED
     assert verdict(function, in_half(function), values, Precision(1e-6)).fault
 
 
@@ -62,14 +70,33 @@ def test_nan_counts_unless_the_backend_declares_otherwise(values):
         return x.sqrt().nan_to_num()
 
     assert verdict(torch.sqrt, backend, values).fault
-    assert verdict(torch.sqrt, backend, values, HALF) == ("", "beyond the declared range")
+    assert verdict(torch.sqrt, backend, values, HALF) == BEYOND
+
+
+def test_a_result_beyond_the_range_does_not_widen_the_tolerance_of_the_others():
+    def saturated(x):
+        return x.exp().clamp(max=65504)
+
+    assert verdict(torch.exp, saturated, [20.0, 1.0], HALF) == BEYOND
+    assert verdict(torch.exp, lambda x: saturated(x) + 9, [20.0, 1.0], HALF).fault
+
+
+def test_a_result_is_unstable_only_if_half_precision_ruins_it_in_pytorch():
+    def inverse(x):
+        return torch.linalg.pinv(x[:, None] * x)
+
+    values = [0.3123, 0.7123, 1.9]
+    assert verdict(inverse, lambda x: inverse(x) + 1, values, HALF).unstable
+    assert not verdict(inverse, lambda x: inverse(x) + 1, values, SINGLE).unstable
+    assert not verdict(inverse, lambda x: inverse(x).double(), values, HALF).unstable
+    assert not verdict(torch.lgamma, torch.exp, values, HALF).unstable
 
 
 def test_a_convolution_before_the_op_may_break_ties_but_not_move_elements():
     x = torch.arange(12.0).reshape(1, 2, 2, 3) % 3
     plain, after_conv = (Sample(torch.eq, (x, 1), after_conv=flag) for flag in (False, True))
     inexact, misplaced = [x * 1.0001 == 1, x], [x.roll(1, -1) == 1, x]
-    assert judge(after_conv, inexact, after_conv.eager(), HALF) == ("", "ill-conditioned")
+    assert judge(after_conv, inexact, after_conv.eager(), HALF) == ILL_CONDITIONED
     assert judge(after_conv, misplaced, after_conv.eager(), HALF).fault
     assert judge(plain, inexact, plain.eager(), HALF).fault
 

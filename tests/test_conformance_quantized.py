@@ -15,8 +15,6 @@ from offramp.testing._quantized import QuantizedTrial
 )
 def test_bundled_backends(backend):
     report = conform(backend, ["quantized.*"])
-    if backend == "qnn" and report.faults and all("tanh" in f.call for f in report.faults):
-        pytest.xfail("between two roundings, the NPU's tanh is 3 steps off")
     report.assert_ok()
     assert report.counts(backend)["delegated"] > 25
 

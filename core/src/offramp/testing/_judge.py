@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from offramp._compare import relative_error
 from offramp._ir.values import Array
@@ -23,18 +25,27 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class Precision:
-    """What a backend declares of its arithmetic."""
+    """What a backend declares of its arithmetic. `any_tie` lets a half round either way."""
 
     tolerance: float
     largest: float | None = None
     propagates_nan: bool = True
+    any_tie: bool = False
+
+    @property
+    def is_half(self) -> bool:
+        return self.tolerance >= torch.finfo(torch.float16).eps
 
 
 class Verdict(NamedTuple):
-    """`fault` is empty if the result is right; `leniency` names the rule that it needed, if any."""
+    """`fault` is empty if the result is right; `leniency` names the rule that it needed, if any.
+
+    `unstable` says that the only fault is in results that PyTorch itself loses in half precision.
+    """
 
     fault: str = ""
     leniency: str = ""
+    unstable: bool = False
 
 
 def judge(
@@ -45,8 +56,8 @@ def judge(
         return Verdict(f"gives {_types(actual, sample)}, PyTorch {_types(expected, sample)}")
     if sample.undefined:
         return Verdict(leniency="undefined values")
-    leniency = ""
-    nearby = functools.cache(lambda: list(_nearby_results(sample, expected, precision.tolerance)))
+    leniency, unstable = "", ""
+    nearby = functools.cache(lambda: list(_nearby_results(sample, expected, precision)))
     for position, pair in enumerate(zip(actual, expected, strict=True)):
         if pair[1] is None:
             continue
@@ -57,19 +68,23 @@ def judge(
         inputs = len(sample.inputs())
         if position >= len(expected) - inputs and _is_unchanged(sample, expected, position):
             return Verdict(f"overwrites input {position - len(expected) + inputs}")
-        if any(_beyond(_array(x), precision).any() for x in sample.tensors()):
-            leniency = "beyond the declared range"
-            continue
-        beyond = _beyond(want, precision)
-        if beyond.any() and relative_error(got[~beyond], want[~beyond]) <= tolerance:
+        held = ~_beyond(want, precision)
+        slack = tolerance * _peak(want[held])
+        left_out = ~held | _reached_from_beyond(sample, position, want, precision)
+        good = left_out | _within(got, want, slack)
+        if left_out.any() and good.all():
             leniency = "beyond the declared range"
             continue
         others = [_array(run[position]) for run in nearby()]
-        good = beyond | _explained(got, want, others, tolerance, precision.largest)
-        if not good.all():
-            return Verdict(_difference(position, got, want, good, tolerance))
-        leniency = "ill-conditioned"
-    return Verdict(leniency=leniency)
+        good |= _explained(got, want, others, slack, precision.largest)
+        if good.all():
+            leniency = "ill-conditioned"
+            continue
+        fault = _difference(position, got, want, good, tolerance)
+        if not (precision.is_half and _is_lost_in_half(sample, position, want)):
+            return Verdict(fault)
+        unstable = unstable or fault
+    return Verdict(unstable, unstable=True) if unstable else Verdict(leniency=leniency)
 
 
 def is_identity(sample: Sample) -> bool:
@@ -125,20 +140,66 @@ def _beyond(array: Array, precision: Precision) -> Array:
     return np.asarray(large if precision.propagates_nan else large | ~finite)
 
 
+def _reached_from_beyond(sample: Sample, position: int, want: Array, precision: Precision) -> Array:
+    """The elements of a result that change with the inputs that the backend cannot hold."""
+
+    def filled(x: Tensor, fill: float) -> Tensor:
+        if not x.is_floating_point():
+            return x.clone()
+        return x.masked_fill(torch.from_numpy(_beyond(_array(x), precision)), fill)
+
+    reached = np.zeros(want.shape, bool)
+    if any(_beyond(_array(x), precision).any() for x in sample.tensors()):
+        for fill in (math.nan, math.inf, -math.inf, 0, 1):
+            try:
+                result = sample.eager(functools.partial(filled, fill=fill))[position]
+            except Exception:  # The changed inputs are outside the operator's domain.
+                continue
+            other = _array(result)
+            reached |= other != want if other.shape == want.shape else True
+    return reached
+
+
+class _HalfPrecision(TorchDispatchMode):
+    """Rounds the float32 tensors that each op makes to float16, as a half-precision engine does."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **(kwargs or {}))
+        if func.is_view or func._schema.is_mutable:
+            return results
+        return pytree.tree_map_only(Tensor, _on_floats(_in_half), results)
+
+
+def _is_lost_in_half(sample: Sample, position: int, want: Array) -> bool:
+    """Whether such rounding moves PyTorch's own result by more than the size of that result."""
+    try:
+        with _HalfPrecision():  # type: ignore[no-untyped-call]
+            result = sample.eager()[position]
+    except Exception:  # The rounded values are outside an operator's domain.
+        return False
+    return 1 < relative_error(_array(result), want) < math.inf
+
+
+def _in_half(x: Tensor) -> Tensor:
+    """`x` rounded to float16, where that can hold it."""
+    return torch.where(x.half().isinf(), x, x.half().float())
+
+
 def _on_floats(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda x: change(x) if x.dtype == torch.float32 else x.clone()
 
 
-def _nudged(x: Tensor, size: float, run: int) -> Tensor:
+def _nudged(x: Tensor, size: float, run: int, any_tie: bool) -> Tensor:
     """`x` with relative noise of at most `size`: all up in run 0, all down in run 1, then mixed.
 
-    Equal values move alike, and those that any float format holds exactly stay. So a wrong rule
-    for ties, or for rounding a half, is never put down to noise.
+    Equal values move alike, and those that any float format holds exactly stay unless `any_tie`.
+    So a wrong rule for ties, or for rounding a half, is never put down to noise.
     """
     wide = x.double()
     noise = torch.sin(wide.abs().log() * 1e6 * run).sign() if run > 1 else 1 - 2 * run
     amount = size * (1 if run % 2 or run < 2 else 0.4)
-    return torch.where(x.bfloat16() == x, x, (wide * (1 + amount * noise)).float())
+    moved = (wide * (1 + amount * noise)).float()
+    return moved if any_tie else torch.where(x.bfloat16() == x, x, moved)
 
 
 def _jittered(x: Tensor, size: float, run: int) -> Tensor:
@@ -148,16 +209,18 @@ def _jittered(x: Tensor, size: float, run: int) -> Tensor:
     return x + noise * size * x.abs().max()
 
 
-def _nearby_results(sample: Sample, expected: Sequence[Any], tolerance: float) -> Iterator[Any]:
+def _nearby_results(sample: Sample, expected: Sequence[Any], precision: Precision) -> Iterator[Any]:
     """PyTorch's results in float64, and on inputs that differ by less than the tolerance."""
     changes: list[Callable[[Tensor], Tensor]] = [Tensor.double]
-    if tolerance >= torch.finfo(torch.float16).eps:
-        changes.append(lambda x: x.half().float())
-    changes += [functools.partial(_nudged, size=tolerance / 4, run=n) for n in range(_NOISY_RUNS)]
+    if precision.is_half:
+        changes.append(_in_half)
+    size = precision.tolerance / 4
+    nudge = functools.partial(_nudged, size=size, any_tie=precision.any_tie)
+    changes += [functools.partial(nudge, run=run) for run in range(_NOISY_RUNS)]
     shapes = [getattr(item, "shape", None) for item in expected]
     runs = [(sample, change) for change in changes]
     for run in range(2 * _NOISY_RUNS * sample.after_conv):
-        jitter = functools.partial(_jittered, size=tolerance / 4, run=run)
+        jitter = functools.partial(_jittered, size=size, run=run)
         runs.append((sample.with_first_input(jitter), torch.clone))
     for changed, change in runs:
         try:
@@ -168,9 +231,20 @@ def _nearby_results(sample: Sample, expected: Sequence[Any], tolerance: float) -
             yield results
 
 
+def _peak(array: Array) -> float:
+    """The magnitude that a tolerance is a share of."""
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1.0
+
+
+@np.errstate(all="ignore")
+def _within(got: Array, want: Array, slack: float) -> Array:
+    same = (got == want) | ((got != got) & (want != want))
+    return np.asarray(same | (np.abs(got - want) <= slack) if want.dtype.kind in "fc" else same)
+
+
 @np.errstate(all="ignore")
 def _explained(
-    got: Array, want: Array, others: list[Array], tolerance: float, largest: float | None
+    got: Array, want: Array, others: list[Array], slack: float, largest: float | None
 ) -> Array:
     """The elements of `got` that equal a nearby result or, for floats, stray no further."""
     runs = np.stack([want, *others])
@@ -179,11 +253,11 @@ def _explained(
         # Where nearly every change gives another integer, as with a hash, none can be demanded.
         distinct = np.count_nonzero(np.diff(np.sort(runs, 0), axis=0), 0)
         return np.asarray(same | (distinct > 2 * _NOISY_RUNS))
-    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-    # The smallest normal number of a float format is 4 over its largest.
-    slack = tolerance * scale + 4 / (largest or _FLOAT32_MAX)
     spread = np.where(np.isfinite(runs), np.abs(runs - want), 0).max(0)
-    return np.asarray(same | (np.abs(got - want) <= slack + spread))
+    # A well-conditioned element moves about as far as the inputs do: a quarter of the slack.
+    allowed = slack + np.where(spread > slack / 2, spread, 0)
+    # The smallest normal number of a float format is 4 over its largest.
+    return np.asarray(same | (np.abs(got - want) <= allowed + 4 / (largest or _FLOAT32_MAX)))
 
 
 @np.errstate(all="ignore")

@@ -56,9 +56,12 @@ class QuantizedTrial(Trial):
         }
         findings = []
         for index, (finding, where) in enumerate(self._placements(program.plan, backend.name)):
-            # Where a result spans few of its steps, a tie that goes the other way counts for more.
-            step = self.samples[index].kwargs.get("scale", 0) / float(expected[index].abs().max())
-            tolerance = max(TOLERANCE, 1.5 * step, precision_of(backend).tolerance)
+            if self._by_scheme:
+                tolerance = max(TOLERANCE, precision_of(backend).tolerance)
+            else:
+                # One op on exact integers: only its own rounding may go to the other neighbour.
+                step = self.samples[index].kwargs["scale"]
+                tolerance = 1.5 * step / float(expected[index].abs().max())
             error = relative_error(actual[index].numpy(), expected[index].numpy())
             if not error <= tolerance:
                 detail = f"error {error:.2g} against a tolerance of {tolerance:.2g} (on {where})"

@@ -43,6 +43,7 @@ class Result:
 
     @property
     def is_fault(self) -> bool:
+        """Whether the outcome is "wrong" or "crashed"."""
         return self.outcome in ("wrong", "crashed")
 
     def __str__(self) -> str:
@@ -50,7 +51,7 @@ class Result:
         return f"{where}, {self.call}: {self.outcome}{': ' * bool(self.detail)}{self.detail}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The results of a run. `engines` says for each backend what ran its partitions.
 
@@ -104,7 +105,8 @@ class Report:
     def to_markdown(self) -> str:
         """The operator table: a row for each operator that some backend runs or gets wrong."""
         columns = [self._by_operator(backend) for backend in self.engines]
-        names = sorted({result.operator for result in self.results}, key=str.lower)
+        # Sorted twice, so that `T` and `t` have an order too.
+        names = sorted(sorted({result.operator for result in self.results}), key=str.lower)
         heads = [self._title(backend) for backend in self.engines]
         rule = ["---"] * (len(heads) + 1)
 

@@ -94,7 +94,9 @@ def conform(
     patterns = (
         ["*"] if operators is None else [operators] if isinstance(operators, str) else operators
     )
-    names = _matching(*patterns) if patterns else []
+    if not patterns:
+        raise OfframpError("operators is empty, so nothing would be tested; pass None for all")
+    names = _matching(*patterns)
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
     def run(name: str, missing: list[ConfiguredBackend]) -> dict[str, list[Result]]:
@@ -129,7 +131,8 @@ def conform(
                     journal.add(backend, tasks[task], finished)
             if progress:
                 progress(tasks[task])
-    return Report(engines, tuple(r for b in engines for name in names for r in found[b, name]))
+    ordered = tuple(result for b in engines for name in names for result in found[b, name])
+    return Report(engines=engines, results=ordered)
 
 
 def assert_conforms(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import traceback
 from collections import defaultdict
@@ -67,35 +68,17 @@ class Trial:
             return [self._unless_export_differs(finding, i) for i in range(len(self.samples))]
 
     def _run(self, backend: ConfiguredBackend) -> list[Finding]:
-        original = plan = make_plan(self.exported, backends=[backend], keep_all=True)
+        plan = make_plan(self.exported, backends=[backend], keep_all=True)
         used = any(partition.backend == backend.name for partition in plan.partitions)
         verdicts = None if used else self._without_vendor
         if verdicts is None:
             program = plan.lower(simulate=True, verify=False, threads=1)
+            verdicts = self._verdicts(self._call(program), program.plan, backend)
+            if any(v.unstable for v in verdicts) and _is_right_in_parts(plan, backend):
+                excused = Verdict(leniency="rounded before a steep step")
+                verdicts = [excused if verdict.unstable else verdict for verdict in verdicts]
             # A vendor's compiler may have vetoed nodes.
             plan = program.plan
-            actual = self._call(program)
-            theirs = {
-                self._place(node.module)[0]
-                for partition in plan.partitions
-                for node in partition.nodes
-                if partition.backend == backend.name
-            }
-            declared, exact = precision_of(backend), precision_of(ConfiguredBackend(HOST, None))
-            verdicts = [
-                judge(sample, actual[i], self.expected[i], declared if i in theirs else exact)
-                for i, sample in enumerate(self.samples)
-            ]
-            steep = {
-                self._place(node.module)[0]
-                for partition in plan.partitions
-                for node in partition.nodes
-                if partition.backend == TORCH or node.op == QUANTIZE
-            }
-            suspects = [i for i in steep & theirs if verdicts[i].fault]
-            if suspects and _only_rounds(original, backend):
-                for i in suspects:
-                    verdicts[i] = Verdict(leniency="rounded before a steep step")
             if not used:
                 self._without_vendor = verdicts
         placements = self._placements(plan, backend.name)
@@ -105,6 +88,29 @@ class Trial:
             else finding._replace(leniency=verdict.leniency)
             for i, (verdict, (finding, where)) in enumerate(zip(verdicts, placements, strict=True))
         ]
+
+    def _verdicts(
+        self, actual: list[list[Any]], plan: Plan, backend: ConfiguredBackend
+    ) -> list[Verdict]:
+        declared, exact = precision_of(backend), precision_of(ConfiguredBackend(HOST, None))
+        ops: dict[int, set[str]] = defaultdict(set)
+        in_torch = set()
+        for partition in plan.partitions:
+            for node in partition.nodes:
+                index = self._place(node.module)[0]
+                if partition.backend == backend.name:
+                    ops[index].add(node.op)
+                elif partition.backend == TORCH:
+                    in_torch.add(index)
+        verdicts = []
+        for index, sample in enumerate(self.samples):
+            # Whether `x / scale` is a half depends on the precision that it is computed in.
+            any_tie = declared.is_half and QUANTIZE in ops[index]
+            precision = dataclasses.replace(declared, any_tie=any_tie) if ops[index] else exact
+            verdict = judge(sample, actual[index], self.expected[index], precision)
+            # Rounding inside the backend is the backend's to answer for.
+            verdicts.append(verdict._replace(unstable=verdict.unstable and index in in_torch))
+        return verdicts
 
     def _inputs(self) -> list[list[Tensor]]:
         return [sample.inputs() for sample in self.samples]
@@ -165,10 +171,10 @@ class Trial:
         return fault
 
 
-def _only_rounds(plan: Plan, backend: ConfiguredBackend) -> bool:
-    """Whether the backend has half precision, and is right on PyTorch's own inputs to it."""
+def _is_right_in_parts(plan: Plan, backend: ConfiguredBackend) -> bool:
+    """Whether each of the backend's partitions is right on PyTorch's own inputs to it."""
     job, tolerance = plan._job, precision_of(backend).tolerance
-    if job is None or job.model.examples is None or tolerance < torch.finfo(torch.float16).eps:
+    if job is None or job.model.examples is None:
         return False
     ours = [part for part in job.region.partitions() if part.backend == backend.name]
     reference = reference_values(job.region, job.model.examples, job.model.sizes)

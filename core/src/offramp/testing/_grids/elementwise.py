@@ -52,6 +52,9 @@ def unary() -> Samples:
     for function in (torch.abs, torch.neg, torch.sign, torch.bitwise_not, torch.logical_not):
         yield call(function, integers(3, 5))
     yield call(torch.bitwise_not, mask(3, 5))
+    # Far down the tail, where no large result makes room for an absolute error.
+    for function in (torch.sigmoid, F.silu, torch.exp):
+        yield call(function, -14 - positive(3, 5))
 
 
 def clamp() -> Samples:

@@ -12,6 +12,7 @@ from offramp.testing._grids.base import Samples, call, constant, integers, produ
 
 _OPS = torch.ops.quantized_decomposed
 _PICTURE = (2, 4, 7, 6)
+_SCALE = 0.05
 
 
 def _conv_clamp(image: Tensor, kernel: Tensor, low: float, high: float | None) -> Tensor:
@@ -82,9 +83,22 @@ def _rounded(real: Tensor, scale: float, offset: int, dtype: torch.dtype) -> Ten
     return result
 
 
+def _operands(*shapes: tuple[int, ...]) -> list[Tensor]:
+    """Inputs for `_group`, none so near a tie that half precision could round it the other way.
+
+    That would be one step of the input, which an op with a finer result turns into several.
+    """
+    operands = []
+    for n, shape in enumerate(shapes, 1):
+        steps = x(*shape) / (_SCALE / n)
+        nearest, room = steps.round(), (0.48 - steps.abs() / 400).clamp(min=0)
+        operands.append((nearest + (steps - nearest).clamp(-room, room)) * (_SCALE / n))
+    return operands
+
+
 def _group(op: Callable[..., Tensor], *reals: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """Each operand has a scale and a zero point of its own."""
-    operands = [_rounded(real, 0.05 / n, -20 * n, dtype) for n, real in enumerate(reals, 1)]
+    operands = [_rounded(real, _SCALE / n, -20 * n, dtype) for n, real in enumerate(reals, 1)]
     return _rounded(op(*operands), scale, -20, dtype)
 
 
@@ -124,15 +138,15 @@ def pt2e() -> Samples:
             for channels in (1, 3):
                 stored = constant(integers(*shape, low=-127, high=128).to(torch.int8))
                 scales = constant(torch.linspace(0.002, 0.006, channels))
-                operands = x(*_PICTURE), stored, scales, weight(3)
+                operands = *_operands(_PICTURE), stored, scales, weight(3)
                 yield call(_layer, op, *operands, scale=0.04, dtype=dtype)
         for joins in (torch.add, torch.sub, torch.mul, cat):
-            yield call(_group, joins, x(*_PICTURE), x(*_PICTURE), scale=0.07, dtype=dtype)
-        yield call(_group, torch.matmul, x(2, 3, 4), x(2, 4, 5), scale=0.15, dtype=dtype)
+            yield call(_group, joins, *_operands(_PICTURE, _PICTURE), scale=0.07, dtype=dtype)
+        yield call(_group, torch.matmul, *_operands((2, 3, 4), (2, 4, 5)), scale=0.15, dtype=dtype)
         for bounded in (torch.sigmoid, torch.tanh, mean):
-            yield call(_group, bounded, x(*_PICTURE), scale=0.01, dtype=dtype)
+            yield call(_group, bounded, *_operands(_PICTURE), scale=0.01, dtype=dtype)
         for how in product(op=(pool, pad, shuffle, average, F.hardswish), scale=(0.05, 0.03)):
-            yield call(_group, how["op"], x(*_PICTURE), scale=how["scale"], dtype=dtype)
+            yield call(_group, how["op"], *_operands(_PICTURE), scale=how["scale"], dtype=dtype)
 
 
 # The samples of these are lowered with each scheme that the backend declares.
