@@ -74,23 +74,26 @@ def convolution(draw, axes, transposed=False):
     return layer, groups * inputs
 
 
+@pytest.mark.parametrize("long", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     "make",
     [average_pool, max_pool, convolution, partial(convolution, transposed=True)],
     ids=["average", "max", "conv", "transposed"],
 )
-def test_random_shapes(make, seed):
+def test_random_shapes(make, seed, long):
     draw, layers, images = Draw(seed), [], []
     torch.manual_seed(seed)
     while len(layers) < 24:
         axes = draw.choice([1, 2, 2, 2, 2, 3])
         layer, channels = make(draw, axes)
+        sizes = list(draw.each([20 if axes < 3 else 6] * axes, 1))
+        if long:
+            # The library cuts an axis into tiles, and folds a thin image into a thicker one.
+            sizes = list(draw.each([3] * axes, 1))
+            sizes[draw.randrange(axes)] = draw.randint(33, 150)
         # Below zero, so that a padded zero would win a maximum.
-        x = (
-            torch.randn(draw.randint(1, 2), channels, *draw.each([20 if axes < 3 else 6] * axes, 1))
-            - 1
-        )
+        x = torch.randn(draw.randint(1, 2), channels, *sizes) - 1
         try:
             expected = layer(x)
         except RuntimeError:  # The window does not fit.
