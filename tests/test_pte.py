@@ -223,6 +223,22 @@ def test_a_key_value_cache():
 
 
 @slow
+def test_grouped_queries_of_a_dynamic_length_stay_in_one_delegate():
+    def forward(m, x):
+        heads = (layer(x).unflatten(-1, (-1, 4)).transpose(1, 2) for layer in (m.q, m.k, m.v))
+        y = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        return m.q(y.transpose(1, 2).flatten(2))
+
+    plan = assert_runs(
+        net(forward, q=nn.Linear(24, 24), k=nn.Linear(24, 8), v=nn.Linear(24, 8)),
+        randn(1, 5, 24),
+        more=[(randn(1, 12, 24),), (randn(1, 2, 24),)],
+        dynamic_shapes=({1: Dim("length", min=2, max=12)},),
+    )
+    assert owners(plan) == ["host", "xnnpack"]
+
+
+@slow
 def test_without_any_backend():
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Flatten(), nn.LayerNorm(12))
     assert "xnnpack" not in owners(assert_runs(model, randn(1, 2, 3, 3), backends=()))
