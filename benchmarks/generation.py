@@ -28,7 +28,8 @@ def _lower(folder: Path) -> list[int]:
 
     import offramp
 
-    exported = lower_chat.export(lower_chat.pretrained())
+    # Each lowering would otherwise rewrite the cache's updates again, which is most of its time.
+    exported = lower_chat.export(lower_chat.pretrained()).run_decompositions({})
     for name, scheme in SCHEMES.items():
         offramp.lower(exported, backends=["xnnpack"], quantize=scheme).save(
             folder / f"{name}.offramp"
@@ -67,7 +68,9 @@ def _open_eager(prompt: list[int], threads: int) -> None:
 
     def answer() -> list[tuple[int, float]]:
         options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": None}
-        model.generate(torch.tensor([prompt]), streamer=(stream := Stream()), **options)
+        tokens, stream = torch.tensor([prompt]), Stream()
+        # Without a mask, it would take the prompt's end-of-message tokens for padding.
+        model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=stream, **options)
         return stream
 
     _answer[:] = [answer]
