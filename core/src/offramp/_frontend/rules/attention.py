@@ -29,16 +29,25 @@ def _from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
     return torch.maximum(mask, floor + floor), alive
 
 
+def _repeat_heads(x: Tensor, times: int) -> Tensor:
+    return x.unsqueeze(-3).expand(*x.shape[:-2], times, *x.shape[-2:]).flatten(-4, -3)
+
+
 @expands(Attention)
 def attention(node: Any) -> Any:
     query, key, value = wide(node.query), wide(node.key), wide(node.value)
     rows, columns = query.shape[-2], key.shape[-2]
+    group = node.group_size
+    # A reshape of scores with two dynamic sizes is beyond some engines, and these copies are small
+    # beside such scores.
+    if group > 1 and all(isinstance(size, torch.SymInt) for size in (rows, columns)):
+        key, value, group = _repeat_heads(key, group), _repeat_heads(value, group), 1
 
     def product(left: Tensor, right: Tensor) -> Tensor:
         """The query heads that share a key head become more rows, so that no key is copied."""
-        if node.group_size == 1:
+        if group == 1:
             return left @ right
-        result = left.reshape(*left.shape[:-3], -1, node.group_size * rows, left.shape[-1]) @ right
+        result = left.reshape(*left.shape[:-3], -1, group * rows, left.shape[-1]) @ right
         return result.reshape(*result.shape[:-3], -1, rows, result.shape[-1])
 
     mask, alive = node.mask, None
