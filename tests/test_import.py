@@ -193,3 +193,9 @@ def test_a_request_that_cannot_work(model, args, message):
 def test_a_malformed_dynamic_shapes_is_not_blamed_on_the_model():
     with pytest.raises(offramp.OfframpError, match="Change dynamic_shapes"):
         offramp.lower(torch.nn.ReLU().eval(), (torch.randn(2),), dynamic_shapes=(None, None))
+
+
+def test_a_derivative_is_not_taken_for_an_in_place_operation():
+    module = as_module(lambda x: torch.func.grad(lambda y: y.sin().sum())(x))
+    with pytest.raises(offramp.OfframpError, match="derivative"):
+        offramp.lower(module, (torch.randn(2),))

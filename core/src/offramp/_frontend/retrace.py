@@ -39,6 +39,11 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
             retraced: ExportedProgram = prepared.run_decompositions(opened)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
+        if any(getattr(node.target, "__name__", "") == "_unwrap_for_grad" for node in nodes):
+            raise OfframpError(
+                "PyTorch cannot export the derivative that the model takes with torch.func "
+                f"({cause}). Write the derivative out"
+            ) from error
         raise OfframpError(
             f"PyTorch cannot rewrite the model's in-place operations ({cause}). Use their "
             "out-of-place forms, and write to no buffer or input that shares memory with another"
