@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from offramp._errors import PluginError, Refused
+from offramp._ir.dims import Shape
 from offramp._ir.graph import Node
 from offramp._ir.subgraph import Op
-from offramp._ir.values import Shape, Value, permuted, reshaped
+from offramp._ir.values import Value, permuted, reshaped
 from offramp._ir.views import layers
 from offramp._ir.views.base import Call, View, call_of
 from offramp._ir.views.movement import Permute, PixelShuffle, Reshape

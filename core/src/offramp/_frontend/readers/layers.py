@@ -139,7 +139,7 @@ def _picks_by_exact_ratio(size: Dim, resized: Dim) -> bool:
         factor = resized // size
         return isinstance(factor, Sym) or float(np.float32(1 / factor)) * factor >= 1
     cells = np.arange(resized)
-    rounded = (cells.astype(kind) * kind(size / resized) for kind in (np.float32, np.float64))
+    rounded = (np.multiply(cells, size / resized, dtype=kind) for kind in ("float32", "float64"))
     return all(np.array_equal(np.floor(picks), cells * size // resized) for picks in rounded)
 
 
