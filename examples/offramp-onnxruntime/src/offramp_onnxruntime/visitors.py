@@ -39,7 +39,6 @@ def compute(
     operands = [value for value in inputs if value is not None]
     dtype = operands[-1].dtype if type == "Where" else operands[0].dtype
     graph.require(dtype == "float32", f"dtype={dtype}: {type} takes only float32")
-    graph.require(all(value.numel != 0 for value in operands), f"{type} takes no empty tensor")
     graph.add(type, operands, [output], **attributes)
 
 
