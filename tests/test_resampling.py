@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from support import assert_close, assert_lowers, assert_refused
+from offramp._frontend.export import export
+from offramp._frontend.model import import_program
+from offramp._frontend.readers import view_of
+from support import as_module, assert_close, assert_lowers, assert_refused, lower_all
 
 
 def resize(mode, size=None, scale=None, corners=None):
@@ -71,3 +74,14 @@ def test_a_rule_of_pytorch_that_fails_logs_nothing(monkeypatch):
     x = torch.randn(1, 1, 6, 4)
     assert_refused(resize("bicubic", scale=2), x, dynamic_shapes=shapes, reason="no visitor")
     assert not records
+
+
+@pytest.mark.parametrize(("size", "scale"), [((2, 141), None), (None, (1.0, 2.0))])
+def test_a_dynamic_nearest_resize_is_a_view_only_at_a_fixed_ratio(size, scale):
+    function, shapes = resize("nearest", size, scale), {"args": ({3: Dim("width", min=2)},)}
+    program = lower_all(function, torch.randn(1, 1, 2, 5), backend="mps", dynamic_shapes=shapes)
+    model = import_program(export(as_module(function), (torch.randn(1, 1, 2, 5),), None, shapes))
+    assert (view_of(model.graph.nodes[-1]) is None) == (scale is None)
+    for width in (3, 6, 47):
+        x = torch.randn(1, 1, 2, width)
+        assert_close(program(x), function(x), 0)

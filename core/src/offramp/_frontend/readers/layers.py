@@ -24,6 +24,8 @@ RESIZES = (
     *(f"upsample_nearest{n}d" for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
 )
+# Of a nearest resize on a dynamic size.
+_LARGEST_FACTOR = 64
 
 
 def spatial_axes(node: Node) -> int:
@@ -136,8 +138,11 @@ def _picks_by_exact_ratio(size: Dim, resized: Dim) -> bool:
     if size == 0 or resized == 0:
         return True
     if isinstance(size, Sym) or isinstance(resized, Sym):
-        factor = resized // size
-        return isinstance(factor, Sym) or float(np.float32(1 / factor)) * factor >= 1
+        # Only a ratio that is the same at every size can be vouched for.
+        return any(
+            size == resized * n or (resized == size * n and float(np.float32(1 / n)) * n >= 1)
+            for n in range(1, _LARGEST_FACTOR + 1)
+        )
     cells = np.arange(resized)
     rounded = (np.multiply(cells, size / resized, dtype=kind) for kind in ("float32", "float64"))
     return all(np.array_equal(np.floor(picks), cells * size // resized) for picks in rounded)
