@@ -128,7 +128,7 @@ def test_memory_is_bounded_over_many_sizes():
 def saved(tmp_path_factory):
     """A file with 1 MB of weights, whose input and output are too large to be staged."""
     torch.manual_seed(0)
-    module, x = nn.Linear(512, 512), torch.randn(64, 512)
+    module, x = nn.Linear(512, 512), torch.randn(72, 512)
     path = tmp_path_factory.mktemp("xnnpack") / "linear.offramp"
     lower(module, x).save(path)
     return path, x.numpy(), module(x).detach().numpy()

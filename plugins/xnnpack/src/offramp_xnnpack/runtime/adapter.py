@@ -5,9 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
 
 from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter
+from offramp_xnnpack.rewrites.streaming import stream_weights
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
-from offramp_xnnpack.runtime.sizing import check_types, with_sizes
+from offramp_xnnpack.runtime.sizing import SizedGraph, check_types, with_sizes
 from offramp_xnnpack.selftest import tested_library
 
 KEPT_NETWORKS = 64
@@ -41,7 +42,7 @@ class XnnpackAdapter(RuntimeAdapter):
         return network.run(inputs)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
-        network = Network(self._engine, self._graph, with_sizes(self._graph, sizes), timed=True)
+        network = Network(self._engine, self._graph, self._sized(sizes), timed=True)
         with closing(network):
             network.run(inputs)  # The first run of a network fills its indirection buffers.
             network.run(inputs)
@@ -54,9 +55,14 @@ class XnnpackAdapter(RuntimeAdapter):
         if not self._engine.users:
             self.settings.shared.pop("engine").close()
 
+    def _sized(self, sizes: Mapping[str, int]) -> SizedGraph:
+        checked = with_sizes(self._graph, sizes)
+        faster = stream_weights(self._graph, sizes)
+        return with_sizes(faster, sizes) if faster else checked
+
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:
         networks = self._networks
-        networks[key] = Network(self._engine, self._graph, with_sizes(self._graph, sizes))
+        networks[key] = Network(self._engine, self._graph, self._sized(sizes))
         while len(networks) > KEPT_NETWORKS or (
             len(networks) > 2 and sum(kept.overhead for kept in networks.values()) > KEPT_BYTES
         ):

@@ -48,7 +48,7 @@ class Network:
         # Empty tensors never reach the library.
         used = {value for op, _ in sized.nodes for value in (*op.inputs, *op.outputs)}
         self._positions = [i for i, value in enumerate(boundary) if value in used]
-        self._externals = (binding.ExternalValue * len(self._positions))()
+        self._bound: list[int] | None = None
         externals = [boundary[position] for position in self._positions]
 
         subgraph = binding.create(library.xnn_create_subgraph, len(externals), 0)
@@ -94,15 +94,25 @@ class Network:
             else:
                 arrays.append(_allocate(shape, dtype) if buffer is None else buffer)
                 arrays[-1][...] = array
-        outputs = [_allocate(shape, dtype) for shape, dtype in self._types[len(inputs) :]]
+        outputs = [
+            _allocate(shape, dtype) if buffer is None else buffer
+            for buffer, (shape, dtype) in zip(
+                self._outputs, self._types[len(inputs) :], strict=True
+            )
+        ]
         self._bind(arrays + outputs)
         self._invoke(self._runtime)
-        return outputs
+        pairs = zip(outputs, self._outputs, strict=True)
+        return [array if buffer is None else array.copy() for array, buffer in pairs]
 
     def _bind(self, arrays: list[Array]) -> None:
-        for number, position in enumerate(self._positions):
-            self._externals[number] = binding.ExternalValue(number, arrays[position].ctypes.data)
-        self._library.xnn_setup_runtime_v2(self._runtime, len(self._externals), self._externals)
+        """Setting up visits every operator, and a state keeps its address from call to call."""
+        addresses = [arrays[position].ctypes.data for position in self._positions]
+        if addresses != self._bound:
+            self._bound = None
+            externals = (binding.ExternalValue * len(addresses))(*enumerate(addresses))
+            self._library.xnn_setup_runtime_v2(self._runtime, len(externals), externals)
+            self._bound = addresses
 
 
 def _allocate(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
