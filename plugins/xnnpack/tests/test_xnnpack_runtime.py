@@ -198,7 +198,7 @@ def test_new_process_imports_no_torch_and_forks(saved):
         """
 import os, sys, numpy, offramp
 program = offramp.load(sys.argv[1], threads=2)
-x = numpy.ones((64, 512), "float32")
+x = numpy.ones((72, 512), "float32")
 expected = program(x)
 assert not {"torch", "executorch"} & set(sys.modules)
 if (child := os.fork()) == 0:

@@ -110,7 +110,8 @@ class Network:
         addresses = [arrays[position].ctypes.data for position in self._positions]
         if addresses != self._bound:
             self._bound = None
-            externals = (binding.ExternalValue * len(addresses))(*enumerate(addresses))
+            values = map(binding.ExternalValue, range(len(addresses)), addresses)
+            externals = (binding.ExternalValue * len(addresses))(*values)
             self._library.xnn_setup_runtime_v2(self._runtime, len(externals), externals)
             self._bound = addresses
 
