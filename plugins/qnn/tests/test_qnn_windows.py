@@ -110,6 +110,23 @@ def test_every_way_to_spell_an_average_pool():
     lowers(lambda x: [F.avg_pool2d(x, *arguments) for arguments in grid], torch.randn(1, 3, 8, 9))
 
 
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+@pytest.mark.parametrize(
+    ("kernel", "height"),
+    [
+        *[(4, 12), (8, 16)],
+        *(
+            pytest.param(k, 2 * k + more, marks=pytest.mark.slow)
+            for k in range(2, 9)
+            for more in (0, 1, 2)
+        ),
+    ],
+)
+def test_cells_past_the_last_window(pool, kernel, height):
+    images = [torch.randn(1, height, width, 3) for width in (8, 9, 10, 11, 12, 17, 18, 19, 22, 34)]
+    lowers(lambda *rows: [pool(x.movedim(-1, 1), kernel) for x in rows], *images)
+
+
 def test_adaptive_and_global_pools():
     def pools(x):
         adaptive = [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), (4, 7), (None, 2), 13)]

@@ -95,6 +95,7 @@ def _window_mean(graph: Builder, x: Value, *axes: Axis) -> Value:
         return graph.emit("ReduceMean", [x], _pooled(x, axes), axes=(1, 2), keep_dims=True)
     x = emit.pad_image(graph, x, [axis.ends for axis in axes])
     if any(axis.stride > 1 for axis in axes):
+        x = emit.strided_slice(graph, x, {n: range(axis.reach) for n, axis in enumerate(axes, 1)})
         return _native(graph, "PoolAvg2d", x, _unpadded(axes), count_pad_for_edges=True)
     kernel, channels = [axis.kernel for axis in axes], x.fixed_shape[-1]
     weight = graph.constant(np.full((*kernel, 1, channels), 1 / math.prod(kernel)))
