@@ -30,7 +30,7 @@ def convolve(graph: Builder, node: ops.Conv, bias: Value) -> Value:
         x, padding = emit.pad_image(graph, x, padding), ((0, 0),) * len(spans)
     if not _strides_natively(node):
         stride = (1,) * len(spans)
-    elif node.groups == 1 and x.fixed_shape[-1] <= _FEW_CHANNELS and max(stride) > 1:
+    if node.groups == 1 and x.fixed_shape[-1] <= _FEW_CHANNELS and max(node.stride) > 1:
         x, weight = _widen(graph, x, -1), _widen(graph, weight, -2)
     result = _native(graph, [x, weight, bias], node.output, stride, padding, dilation)
     if stride != node.stride:
