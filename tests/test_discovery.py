@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from environments import call
 from offramp._plugin import metadata
@@ -182,6 +183,15 @@ def test_asking_for_what_cannot_be_had_is_a_one_line_error(python, backend, word
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert all(word in line for word in words), line
+
+
+@pytest.mark.parametrize("choice", [["--backend", "chatty"], []])
+def test_what_a_plugin_prints_stays_out_of_the_json(python, tmp_path, choice):
+    path = tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(3),)), path)
+    done = python("-m", "offramp", "explain", path, *choice, "--json")
+    assert json.loads(done.stdout)["partitions"], done.stderr
+    assert "Welcome!" in done.stderr
 
 
 def test_options_on_the_command_line_take_their_declared_types(python):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = _NewFile(dir_okay=False, path_type=Path)
 
 _WORDS = {"true": True, "false": False, "none": None}
+_STDOUT = "offramp.stdout"
 
 
 def parse_backend(text: str) -> ConfiguredBackend:
@@ -37,7 +39,8 @@ def parse_backend(text: str) -> ConfiguredBackend:
     from offramp._plugin.discovery import backend, plugin
 
     name, _, settings = text.partition(":")
-    hints = typing.get_type_hints(plugin(name).backend.options)
+    with contextlib.redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
+        hints = typing.get_type_hints(plugin(name).backend.options)
     options = {}
     for setting in filter(None, settings.split(",")):
         option, equals, value = (part.strip() for part in setting.partition("="))
@@ -140,6 +143,14 @@ def any_given(settings: Mapping[str, Any]) -> bool:
     return any(source(name) is not click.core.ParameterSource.DEFAULT for name in settings)
 
 
+def _reserve_stdout(context: click.Context, _option: click.Parameter, as_json: bool) -> bool:
+    """Keep what a plugin or a model prints out of the JSON."""
+    if as_json:
+        context.meta[_STDOUT] = sys.stdout
+        context.with_resource(contextlib.redirect_stdout(sys.stderr))
+    return as_json
+
+
 import_option = click.option(
     "--import",
     "modules",
@@ -148,7 +159,9 @@ import_option = click.option(
     help="Import a module that registers the model's custom operators or classes, such as "
     "transformers.modeling_outputs or one in the current folder. Repeatable.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print the result as JSON."
+)
 threads_option = click.option(
     "--threads",
     type=click.IntRange(1),
@@ -163,7 +176,7 @@ simulate_option = click.option(
 def echo_json(data: Any) -> None:
     """JSON has no NaN or infinity, so those become null."""
     finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
-    click.echo(json.dumps(finite, indent=2))
+    click.echo(json.dumps(finite, indent=2), click.get_current_context().meta[_STDOUT])
 
 
 def check_outputs(outputs: Iterable[Path | None], sources: Sequence[Path]) -> None:
