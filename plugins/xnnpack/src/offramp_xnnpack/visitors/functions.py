@@ -31,12 +31,18 @@ def _expm1(x: Tensor) -> Tensor:
     return (x * 0.5).apply("tanh") * (exp(x) + 1)
 
 
+def _log_beyond(x: Tensor, start: float) -> Tensor:
+    """`log(x / start)` above `start`, and 0 below it."""
+    # XNNPACK's logarithm of infinity is finite, except with AVX-512.
+    return (x * (1 / start)).clamp(1).apply("log") + (x - LARGEST).clamp(0)
+
+
 def _log_of(x: Tensor, less_one: Tensor) -> Tensor:
     """The logarithm of `x`, given `x - 1` as well."""
     # XNNPACK's overflows above 2e38, and near 1 is only within 1e-7 of the answer. One Newton step
     # on tanh(y / 2) = (x - 1) / (x + 1) mends that.
     huge = 2.0**100
-    rough = x.clamp(high=huge).apply("log") + (x * (1 / huge)).clamp(1).apply("log")
+    rough = x.clamp(high=huge).apply("log") + _log_beyond(x, huge)
     near = less_one.clamp(-0.5, 1)
     return rough + (near / (near + 2) - (rough.clamp(-_LN2, _LN2) * 0.5).apply("tanh")) * 2
 
@@ -96,7 +102,7 @@ def _cosh(x: Tensor) -> Tensor:
 def _with_far_tail(near: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`near(x)` for a function that grows like the logarithm, but whose formula would overflow."""
     far = 2.0**20
-    return near(x.clamp(high=far)) + (x * (1 / far)).clamp(1).apply("log")
+    return near(x.clamp(high=far)) + _log_beyond(x, far)
 
 
 def _asinh(x: Tensor) -> Tensor:
