@@ -1,6 +1,10 @@
 """Elementwise functions against eager, element by element, over all of float32."""
 
 import math
+import pickle
+import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -57,11 +61,42 @@ ABSOLUTE_ERROR = {
 }
 
 
-def on_xnnpack(table, *args):
+# XNNPACK picks its kernels as it is loaded, from the flags in cpuinfo's table.
+WITH_SSE2 = """
+import ctypes, pickle, sys
+import offramp
+from offramp_xnnpack.binding import locate
+
+cpuinfo = ctypes.CDLL(locate().with_name("libexecutorch_threadpool.so"))
+cpuinfo.cpuinfo_initialize()
+ctypes.memset(ctypes.addressof(ctypes.c_bool.in_dll(cpuinfo, "cpuinfo_isa")), 0, 64)
+pickle.dump(offramp.load(sys.argv[1])(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+"""
+
+
+def lowered(table, *args):
     module = net(lambda _, *xs: {name: function(*xs) for name, function in table.items()})
     program = offramp.lower(module.eval(), args, backends=["xnnpack"])
     assert [partition.backend for partition in program.plan.partitions] == ["xnnpack"]
-    return program(*args)
+    return program
+
+
+@pytest.fixture(scope="module", params=["native", "sse2"])
+def on_xnnpack(request, tmp_path_factory):
+    """Each instruction set has its own kernels, which differ at the ends of their ranges."""
+    if request.param == "native":
+        return lambda table, *args: lowered(table, *args)(*args)
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("needs Linux on x86-64")
+    path = tmp_path_factory.mktemp("sse2") / "functions.offramp"
+
+    def run(table, *args):
+        lowered(table, *args).save(path)
+        arrays = pickle.dumps([x.numpy() for x in args])
+        output = subprocess.check_output([sys.executable, "-c", WITH_SSE2, path], input=arrays)
+        return {name: torch.from_numpy(array) for name, array in pickle.loads(output).items()}
+
+    return run
 
 
 def assert_each_close(actual, expected, inputs, absolute=2e-38):
@@ -70,7 +105,7 @@ def assert_each_close(actual, expected, inputs, absolute=2e-38):
 
 
 @pytest.fixture(scope="module")
-def unary():
+def unary(on_xnnpack):
     near = torch.logspace(-7, -1, 50)
     size = torch.cat(
         [
@@ -106,13 +141,13 @@ def test_large_angles(unary):
         assert results[name][x.isfinite()].abs().max() <= 1 + 1e-6
 
 
-def test_square_roots_of_squares_are_exact():
+def test_square_roots_of_squares_are_exact(on_xnnpack):
     whole = torch.arange(4096.0)
     assert torch.equal(on_xnnpack({"root": torch.sqrt}, whole**2)["root"], whole)
 
 
 @pytest.fixture(scope="module")
-def binary():
+def binary(on_xnnpack):
     size = torch.tensor([0, 1e-10, 0.1, 0.3, 0.5, 1, 2, 3, 7.5, 1000, 1e10, INF, NAN])
     a, b = torch.cartesian_prod(*[torch.cat([size, -size])] * 2).T.contiguous()
     return a, b, on_xnnpack(BINARY, a, b)
