@@ -15,6 +15,10 @@ def spelled_out(q, k, v, mask):
     return (q @ k + mask).softmax(-1) @ v
 
 
+def scaled(q, k, v, scale, mask):
+    return (q @ k / 2 * scale - mask).softmax(-1) @ v
+
+
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -23,8 +27,9 @@ def spelled_out(q, k, v, mask):
         (spelled_out, [(1201, 4), (4, 1000), (1000, 5), (1000,)]),
         (spelled_out, [(600, 4), (3, 1, 4, 500), (2, 500, 5), (2, 600, 1)]),
         (spelled_out, [(3, 2, 600, 4), (2, 4, 500), (3, 1, 500, 5), (600, 500)]),
+        (scaled, [(3, 700, 4), (3, 4, 600), (3, 600, 5), (3, 1, 1), (700, 600)]),
     ],
-    ids=["queries", "heads", "matrices", "widened by the mask", "broadcast"],
+    ids=["queries", "heads", "matrices", "widened by the mask", "broadcast", "scaled"],
 )
 def test_blocks_equal_the_whole(function, shapes, request):
     args = [randn(shape) for shape in shapes]

@@ -11,6 +11,8 @@ from offramp.sdk import Op, Subgraph, Value
 from offramp_xnnpack.rewrites.writer import Writer
 
 _PRODUCT = "batch_matrix_multiply"
+# What may scale and mask the scores.
+_ARITHMETIC = {"add", "subtract", "multiply", "divide"}
 # In scores. Each block of queries packs its keys and values again, so smaller ones cost time.
 _LARGEST_WHOLE = 1 << 20
 _BLOCK = 1 << 19
@@ -32,18 +34,16 @@ def split_attention(graph: Subgraph) -> Subgraph:
         if first.type != _PRODUCT or first in replaced:
             continue
         chain = [first]
-        while len(chain) < 4 and (chain == [first] or chain[-1].type != _PRODUCT):
-            if (op := following(chain[-1])) is None:
-                break
+        while (op := following(chain[-1])) and op.type in _ARITHMETIC:
             chain.append(op)
-        if _is_large_attention(chain):
-            replaced |= {op: [] for op in chain} | {chain[-1]: _in_blocks(chain)}
+        if op and op.type == "softmax" and (last := following(op)) and last.type == _PRODUCT:
+            chain += [op, last]
+            if _is_large(chain):
+                replaced |= {op: [] for op in chain} | {last: _in_blocks(chain)}
     return replace(graph, ops=tuple(new for op in graph.ops for new in replaced.get(op, [op])))
 
 
-def _is_large_attention(chain: list[Op]) -> bool:
-    if [op.type for op in chain[1:]] not in (["softmax", _PRODUCT], ["add", "softmax", _PRODUCT]):
-        return False
+def _is_large(chain: list[Op]) -> bool:
     scores = chain[0].outputs[0].shape
     return (
         not any(op.is_dynamic for op in chain)
