@@ -14,6 +14,7 @@ from offramp._ir.values import Array, storage_dtype
 ALIGNMENT = 64
 # Vector kernels read past the end of a buffer.
 TAIL_PADDING = 128
+_PIECE = 1 << 16
 
 
 class Weights:
@@ -37,17 +38,14 @@ class Weights:
 
     def add(self, array: Array) -> int:
         """Store a copy of `array` in C order, unless its bytes are there. Returns its number."""
-        room = np.zeros(array.nbytes + ALIGNMENT + TAIL_PADDING, np.uint8)
-        start = -room.ctypes.data % ALIGNMENT
-        block = room[start : start + array.nbytes]
-        block.view(array.dtype.newbyteorder("=")).reshape(array.shape)[...] = array
-        block.flags.writeable = False
-        checksum = zlib.crc32(block.data)
+        in_order = array.flags.c_contiguous and array.dtype.isnative
+        data = array.reshape(-1).view(np.uint8) if in_order else _block_of(array)
+        checksum = zlib.crc32(data.data)
         known = self._known.get(checksum)
-        if known is not None and np.array_equal(self._blocks[known], block):
+        if known is not None and _equal(self._blocks[known], data):
             return known
         self._known[checksum] = len(self._blocks)
-        self._blocks.append(block)
+        self._blocks.append(_block_of(data) if in_order else data)
         self._checksums.append(checksum)
         return len(self._blocks) - 1
 
@@ -61,3 +59,18 @@ class Weights:
         ):
             raise FormatError(f"weight {index} does not hold a {dtype}{list(shape)}")
         return self._blocks[index].view(storage).reshape(shape)
+
+
+def _block_of(array: Array) -> Array:
+    room = np.zeros(array.nbytes + ALIGNMENT + TAIL_PADDING, np.uint8)
+    start = -room.ctypes.data % ALIGNMENT
+    block = room[start : start + array.nbytes]
+    block.view(array.dtype.newbyteorder("=")).reshape(array.shape)[...] = array
+    block.flags.writeable = False
+    return block
+
+
+def _equal(a: Array, b: Array) -> bool:
+    """In pieces, since the comparison of a whole takes as much memory as each side."""
+    pieces = (slice(start, start + _PIECE) for start in range(0, a.size, _PIECE))
+    return a.size == b.size and all(np.array_equal(a[piece], b[piece]) for piece in pieces)
