@@ -76,16 +76,5 @@ def _in_blocks(chain: list[Op]) -> list[Op]:
             writer.ops[-1] = replace(writer.ops[-1], origin=op.origin)
         return x
 
-    def divided(spans: list[range], axis: int) -> Value:
-        rows = math.prod(map(len, spans))
-        if rows <= most:
-            return block(spans)
-        span = spans[axis]
-        step = math.ceil(len(span) / math.ceil(rows / most))
-        cuts = [span[start : start + step] for start in range(0, len(span), step)]
-        later = axis + (step == 1)
-        parts = [divided([*spans[:axis], cut, *spans[axis + 1 :]], later) for cut in cuts]
-        return writer.concatenate(parts, axis)
-
-    divided([range(size) for size in whole], 0)
+    writer.in_blocks(whole, most, block)
     return writer.finish()

@@ -67,6 +67,6 @@ def winograd(op: Op) -> list[Op] | None:
     columns = [combined(*column) for column in zip(*rows, strict=True)]
     lines = [writer.concatenate(pair, 3) for pair in zip(*columns, strict=True)]
     shape = batch, 2 * tiles[1], 2 * tiles[2], outputs
-    image = writer.emit("static_reshape", [writer.concatenate(lines, 2)], shape, shape=shape)
+    image = writer.reshape(writer.concatenate(lines, 2), shape)
     writer.slice(image, (0, 0, 0, 0), op.outputs[0].shape)
     return writer.finish()

@@ -1,6 +1,7 @@
 """Writes the operations that replace one."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from offramp.sdk import Dim, Op, Value
@@ -22,6 +23,9 @@ class Writer:
         self.ops.append(Op(name, tuple(inputs), (result,), attributes, self.op.origin))
         return result
 
+    def reshape(self, x: Value, shape: tuple[Dim, ...]) -> Value:
+        return self.emit("static_reshape", [x], shape, shape=shape)
+
     def slice(self, x: Value, offsets: Sequence[int], shape: Sequence[Dim]) -> Value:
         if tuple(shape) == x.shape:
             return x
@@ -37,6 +41,24 @@ class Writer:
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         return self.emit("concatenate", parts, shape, axis=axis)
+
+    def in_blocks(
+        self, whole: Sequence[int], most: int, block: Callable[[list[range]], Value]
+    ) -> Value:
+        """A result with the leading axes `whole`, from blocks that span about `most` of those."""
+
+        def divided(spans: list[range], axis: int) -> Value:
+            rows = math.prod(map(len, spans))
+            if rows <= most:
+                return block(spans)
+            span = spans[axis]
+            step = math.ceil(len(span) / math.ceil(rows / most))
+            cuts = [span[start : start + step] for start in range(0, len(span), step)]
+            later = axis + (step == 1)
+            parts = [divided([*spans[:axis], cut, *spans[axis + 1 :]], later) for cut in cuts]
+            return self.concatenate(parts, axis)
+
+        return divided([range(size) for size in whole], 0)
 
     def finish(self) -> list[Op]:
         """The last result, clamped as `op` would have, becomes the result of `op`."""

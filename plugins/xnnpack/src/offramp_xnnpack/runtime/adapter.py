@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
 
 from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter
+from offramp_xnnpack.rewrites.patches import copy_patches
 from offramp_xnnpack.rewrites.streaming import stream_weights
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
@@ -57,8 +58,10 @@ class XnnpackAdapter(RuntimeAdapter):
 
     def _sized(self, sizes: Mapping[str, int]) -> SizedGraph:
         checked = with_sizes(self._graph, sizes)
-        faster = stream_weights(self._graph, sizes)
-        return with_sizes(faster, sizes) if faster else checked
+        graph = self._graph
+        for rewrite in (stream_weights, copy_patches):
+            graph = rewrite(graph, sizes) or graph
+        return checked if graph is self._graph else with_sizes(graph, sizes)
 
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:
         networks = self._networks

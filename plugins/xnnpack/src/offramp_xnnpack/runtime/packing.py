@@ -71,7 +71,6 @@ class WeightsCache:
         self._packed: dict[Hashable, Array] = {}
         # For each address of a weight, the array that each way of using it gets.
         self._uses: dict[int, dict[Hashable, Array]] = {}
-        self.packings = 0
 
     def weight_of(self, op: Op) -> Array:
         """The data to give XNNPACK for the constant weight of `op`.
@@ -113,7 +112,6 @@ class WeightsCache:
         return self._reserved.ctypes.data
 
     def _insert(self, context: int, key: Any, *_: int) -> int:
-        self.packings += 1
         self._packed.setdefault(_identity(key.contents), self._reserved)
         for source in self._uses.get(key.contents.kernel, {}).values():
             _release_pages(source)

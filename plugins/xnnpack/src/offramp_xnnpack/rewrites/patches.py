@@ -1,0 +1,97 @@
+"""Convolutions as pointwise ones, on patches that are first copied side by side (im2col).
+
+With AVX2 but not AVX-512, XNNPACK's kernel for every other convolution has 40% of the pointwise
+one's speed. The adapter does this, and not the serializer, since it depends on the CPU.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from offramp.sdk import Op, Subgraph, Value, evaluate
+from offramp_xnnpack.rewrites.writer import Writer
+
+# Fewer output channels do not repay the copies. A wider window or stride needs too many of them.
+_FEWEST_OUTPUTS, _WIDEST = 48, 16
+# The elements of the patches that exist at once. The time to build grows with the blocks.
+_BLOCK, _MOST_BLOCKS = 1 << 20, 32
+_POINTWISE = {"padding": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
+
+
+@functools.cache
+def suits_this_cpu() -> bool:
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    # NumPy 2.4 names them by level.
+    return bool(found & {"AVX2", "X86_V3"}) and not found & {"AVX512F", "X86_V4"}
+
+
+def copy_patches(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None:
+    """A faster graph at these sizes, if there is one. `graph` has been checked at them."""
+    if not suits_this_cpu():
+        return None
+    faster = {op: _in_blocks(op, sizes) for op in graph.ops if _pays(op, sizes)}
+    ops = tuple(new for op in graph.ops for new in faster.get(op, [op]))
+    return replace(graph, ops=ops) if faster else None
+
+
+def _geometry(op: Op, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+    return [evaluate(op.attributes[name], sizes) for name in _POINTWISE]
+
+
+def _pays(op: Op, sizes: Mapping[str, int]) -> bool:
+    """The same at all sizes that have work to do, so that a weight is packed in one way."""
+    if op.type != "convolution_2d" or op.inputs[1].quantization:
+        return False
+    if 0 in evaluate(op.outputs[0].shape, sizes) or op.attributes["groups"] != 1:
+        return False
+    outputs, *kernel, _ = op.inputs[1].fixed_shape
+    padding, stride, dilation = _geometry(op, sizes)
+    spans = [(taps - 1) * apart + 1 for taps, apart in zip(kernel, dilation, strict=True)]
+    pointwise = max(*kernel, *stride) == 1 and not any(padding)
+    return not pointwise and outputs >= _FEWEST_OUTPUTS and max(*spans, *stride) <= _WIDEST
+
+
+def _in_blocks(op: Op, sizes: Mapping[str, int]) -> list[Op]:
+    writer = Writer(op)
+    x, weight, *bias = op.inputs
+    outputs, *kernel, channels = weight.fixed_shape
+    (top, _, _, left), stride, dilation = _geometry(op, sizes)
+    *whole, _ = evaluate(op.outputs[0].shape, sizes)
+    depth = math.prod(kernel) * channels
+    matrix = Value.of(weight.data.reshape(outputs, 1, 1, depth))
+
+    def extent(axis: int, windows: int) -> int:
+        """The cells that they cover, in whole strides."""
+        return (windows + (kernel[axis] - 1) * dilation[axis] // stride[axis]) * stride[axis]
+
+    def side_by_side(x: Value, axis: int, outer: int, windows: int, *inner: int) -> Value:
+        """[outer, cells, a, b] becomes [outer, windows, 1, a, taps * b]."""
+        step, shape = stride[axis], (outer, windows, 1, *inner)
+        x = writer.reshape(x, (outer, extent(axis, windows) // step, step, *inner))
+        starts = [divmod(tap * dilation[axis], step) for tap in range(kernel[axis])]
+        return writer.concatenate([writer.slice(x, (0, *at, 0, 0), shape) for at in starts], 4)
+
+    def block(spans: list[range]) -> Value:
+        batch, rows, columns = map(len, spans)
+        corner = spans[0].start, spans[1].start * stride[0], spans[2].start * stride[1], 0
+        cells = writer.slice(x, corner, (batch, extent(0, rows), extent(1, columns), channels))
+        lines = side_by_side(cells, 1, batch * extent(0, rows), columns, 1, channels)
+        patches = side_by_side(lines, 0, batch, rows, columns, kernel[1] * channels)
+        operands = [writer.reshape(patches, (batch, rows, columns, depth)), matrix, *bias]
+        shape = batch, rows, columns, outputs
+        return writer.emit(op.type, operands, shape, **{**op.attributes, **_POINTWISE})
+
+    batch, height, width, _ = evaluate(x.shape, sizes)
+    bottom = max(0, extent(0, whole[1]) - top - height)
+    right = max(0, extent(1, whole[2]) - left - width)
+    if top or left or bottom or right:
+        shape = batch, top + height + bottom, left + width + right, channels
+        padding = {"before": (0, top, left, 0), "after": (0, bottom, right, 0)}
+        x = writer.emit("static_constant_pad", [x], shape, **padding, value=0.0)
+    writer.in_blocks(whole, max(_BLOCK // depth, math.prod(whole) // _MOST_BLOCKS, 1), block)
+    # Each block has been clamped.
+    return [*writer.ops[:-1], replace(writer.ops[-1], outputs=op.outputs)]
