@@ -95,8 +95,8 @@ def _speed_table(
     )
     if ran:
         method += f" Asked for bf16, OpenVINO ran its products in {'; '.join(sorted(ran))}"
-        emulated = ", emulated: this CPU has no such instructions, so beating it shows nothing."
-        method += "." if cpu_has("_bf16") else emulated
+        lacking = ": this CPU has no bf16 instructions, so beating it shows nothing."
+        method += "." if cpu_has("_bf16") else lacking
     return Table(f"Quantized latency on {on_threads(threads)}", method, rows, targets)
 
 

@@ -55,7 +55,7 @@ def reduced(model: str, engines: list[str]) -> list[str]:
         "fp32": True,
         "budget": model in RANDOM_WEIGHTS,
         "int4": model not in LANGUAGE,
-        # Emulated bf16 is dozens of times slower than fp32, which two models are enough to show.
+        # There it runs in fp32, or emulates bf16 dozens of times slower. Two models show which.
         "openvino": not cpu_has("_bf16") and model not in ("resnet50", "minilm"),
     }
     return [
