@@ -40,7 +40,7 @@ def test_any_geometry_equals_eager(seed, monkeypatch):
 
 def test_a_long_signal_runs_in_blocks():
     x = randn(1, 16, 30_000)
-    assert count("convolution_2d", assert_lowers(nn.Conv1d(16, 48, 5), x), x) == 3
+    assert count("convolution_2d", assert_lowers(nn.Conv1d(16, 48, 5), x), x) == 5
 
 
 def test_each_size_shares_the_packed_weights(monkeypatch):

@@ -17,7 +17,7 @@ from offramp_xnnpack.rewrites.writer import Writer
 # Fewer output channels do not repay the copies. A wider window or stride needs too many of them.
 _FEWEST_OUTPUTS, _WIDEST = 48, 16
 # The elements of the patches that exist at once. The time to build grows with the blocks.
-_BLOCK, _MOST_BLOCKS = 1 << 20, 32
+_BLOCK, _MOST_BLOCKS = 1 << 19, 32
 _POINTWISE = {"padding": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
 
 
