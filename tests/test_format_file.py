@@ -46,6 +46,15 @@ def test_saving_again_gives_the_same_bytes(path):
     assert loaded.state["buffer0"].data.tolist() == [1, 2, 3]
 
 
+def test_small_weights_lie_together(path):
+    arrays = [np.full(size, size, np.int32) for size in (3, 5000, 0, 2, 900)]
+    container.write(returning(*arrays), path)
+    loaded = [value.data for value in container.read(path).main.outputs]
+    np.testing.assert_equal(loaded, arrays)
+    stored = sorted((array.ctypes.data, array.size) for array in loaded if array.size)
+    assert [size for _, size in stored] == [2, 3, 900, 5000]
+
+
 def test_weights_are_stored_once_aligned_padded_and_read_only(path):
     big = np.arange(1001, dtype=np.int32)
     container.write(returning(np.int8([1]), big, big.copy()), path)

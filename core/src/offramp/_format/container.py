@@ -44,7 +44,7 @@ def write(executable: Executable, path: PathLike) -> None:
         validate(program.unpack(codec.decode(schema.Program, metadata, IDENTIFIER), weights, blobs))
         with replacing(name) as file:
             file.write(metadata)
-            for piece in pieces:
+            for piece in sorted(pieces, key=len):
                 file.write(piece)
                 file.write(bytes(-piece.nbytes % ALIGNMENT))
             file.write(bytes(TAIL_PADDING))
@@ -91,11 +91,12 @@ def _name(path: PathLike) -> str:
 
 
 def _lay_out(pieces: Sequence[memoryview], checksums: Sequence[int]) -> tuple[schema.Extent, ...]:
-    extents, offset = [], 0
-    for piece, checksum in zip(pieces, checksums, strict=True):
-        extents.append(schema.Extent(offset, piece.nbytes, checksum))
+    """Smallest first: reading a small constant maps its neighbours, up to 2 MB of them."""
+    extents, offset = {}, 0
+    for index, piece in sorted(enumerate(pieces), key=lambda item: len(item[1])):
+        extents[index] = schema.Extent(offset, piece.nbytes, checksums[index])
         offset += _aligned(piece.nbytes)
-    return tuple(extents)
+    return tuple(extents[index] for index in range(len(pieces)))
 
 
 def _aligned(size: int) -> int:
@@ -192,13 +193,14 @@ def _read_program(file: BinaryIO, metadata: bytes, check_weights: bool) -> Execu
 
 
 def _check_layout(extents: Sequence[schema.Extent], available: int) -> None:
+    needed = max((e.offset + _aligned(e.size) for e in extents), default=0) + TAIL_PADDING
+    if needed > available:
+        raise FormatError(f"it is cut short by {needed - available:,} bytes")
     end = 0
-    for extent in extents:
+    for extent in sorted(extents):
         if extent.offset < end or extent.offset % ALIGNMENT or extent.size < 0:
             raise FormatError("its weights overlap or are not aligned")
         end = extent.offset + _aligned(extent.size)
-    if end + TAIL_PADDING > available:
-        raise FormatError(f"it is cut short by {end + TAIL_PADDING - available:,} bytes")
 
 
 def _checksum(file: BinaryIO, size: int) -> int:
