@@ -216,5 +216,4 @@ def test_a_language_model_with_a_dynamic_length():
         more=[(torch.randint(50, (1, length)),) for length in (1, 32, 7)],
         dynamic_shapes=({1: Dim.DYNAMIC(max=32)},),
     )
-    # Grouped-query attention reshapes its scores, whose rows and columns are both dynamic.
-    assert any("at most one dynamic size" in refusal.reason for refusal in plan.refusals)
+    assert [part.backend for part in plan.partitions].count("xnnpack") == 1, str(plan)
