@@ -62,6 +62,7 @@ class Engine:
             except BaseException as error:  # The caller must not free what the thread still reads.
                 interruption = error
         (result,) = outcome
+        self.weights.settle()
         if isinstance(result, Exception):
             raise interruption or result
         if interruption:

@@ -71,6 +71,7 @@ class WeightsCache:
         self._packed: dict[Hashable, Array] = {}
         # For each address of a weight, the array that each way of using it gets.
         self._uses: dict[int, dict[Hashable, Array]] = {}
+        self._newly_packed: list[Array] = []
 
     def weight_of(self, op: Op) -> Array:
         """The data to give XNNPACK for the constant weight of `op`.
@@ -95,6 +96,11 @@ class WeightsCache:
             uses[use] = data
         return uses[use]
 
+    def settle(self) -> None:
+        """Release the newly packed weights again: reading one maps up to 2 MB of its neighbours."""
+        while self._newly_packed:
+            _release_pages(self._newly_packed.pop())
+
     def close(self) -> None:
         self._library.xnn_delete_weights_cache(self.handle)
         # The callbacks hold this object in a cycle, which would keep the memory until a collection.
@@ -115,6 +121,7 @@ class WeightsCache:
         self._packed.setdefault(_identity(key.contents), self._reserved)
         for source in self._uses.get(key.contents.kernel, {}).values():
             _release_pages(source)
+            self._newly_packed.append(source)
         return self._look_up(context, key)
 
 
