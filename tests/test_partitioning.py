@@ -242,7 +242,7 @@ def test_the_plan_fits_a_screen_and_survives_saving():
     assert "80 partitions" in text and "lgamma x40 in " in text
     refusal = program.plan.refusals[0]
     assert refusal.node.module == "0"
-    assert refusal.node.source.endswith("return (x.sin() + 2).lgamma()")
+    assert refusal.node.source.partition(":")[0] == "test_partitioning.py"
     loaded = reloaded(program).plan
     assert json.loads(json.dumps(loaded.to_dict())) == program.plan.to_dict()
     assert sum(entry["share"] for entry in loaded.to_dict()["backends"].values()) == pytest.approx(

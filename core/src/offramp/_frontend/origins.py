@@ -4,25 +4,31 @@ import functools
 import os
 import re
 
+import torch
 from torch import fx
 
 from offramp._ir.graph import Origin
+from offramp._ir.sources import short_path
 
-_FRAME = re.compile(r'File "([^\n]+)", line (\d+), in [^\n]*(?:\n {4}([^\n]*))?')
+# A line of source text, which may look like a frame, is indented by 4.
+_FRAME = re.compile(r'^ {0,3}File "(.+)", line (\d+), in ', re.MULTILINE)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
-def _source(trace: str, directory: str) -> str:
-    """The innermost frame outside PyTorch, with its path relative to its package or to here."""
-    frames = [
-        (path.rpartition(f"site-packages{os.sep}")[2].removeprefix(directory + os.sep), line, code)
-        for path, line, code in _FRAME.findall(trace)
+def _source(trace: str) -> str:
+    """`file:line` of the innermost frame outside PyTorch. It is saved, so it holds no more."""
+    frames = _FRAME.findall(trace)
+    own = [
+        (path, line)
+        for path, line in frames
+        if not (path.startswith((_TORCH, "<eval_with")) or short_path(path).startswith("torch/"))
     ]
-    own = [frame for frame in frames if not frame[0].startswith((f"torch{os.sep}", "<eval_with"))]
     if not frames:
         return ""
-    path, line, code = (own or frames)[-1]
-    return f"{path}:{line}: {code.strip()[:200]}".removesuffix(": ")
+    path, line = (own or frames)[-1]
+    # FX names generated code "<eval_with_key>.3 from /path/of/its/maker.py:12 in trace".
+    return f"{short_path(path.partition(' from ')[0] if path[0] == '<' else path)}:{line}"
 
 
 def origin_of(node: fx.Node, prefix: str) -> Origin:
@@ -35,6 +41,6 @@ def origin_of(node: fx.Node, prefix: str) -> Origin:
         name=prefix + node.name,
         op=str(node.target) if hasattr(node.target, "_schema") else "",
         module=stack[-1][0] if stack else "",
-        source=_source(node.meta.get("stack_trace") or "", os.getcwd()),
+        source=_source(node.meta.get("stack_trace") or ""),
         classes=tuple(kind for _, kind in stack),
     )
