@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import stat
 import struct
@@ -15,15 +14,23 @@ import numpy as np
 
 from offramp._errors import FormatError, OfframpError
 from offramp._format import codec, program, schema
+from offramp._format.mapping import MappedFile
 from offramp._format.validate import validate
 from offramp._ir.executable import Executable
-from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights
+from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights, aligned_copy
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
 IDENTIFIER = b"OFRP"
 MAX_METADATA = 1 << 27
+# A smaller file is copied into memory, so that its short calls need not check the file.
+MAPPED_FROM = 1 << 22
 _CHUNK = 1 << 18
+# What a program must not be saved as, since other tools would take it for theirs.
+_FOREIGN_SUFFIXES = (
+    *(".ckpt", ".gguf", ".npy", ".npz", ".onnx", ".pt", ".pt2", ".pte", ".pth"),
+    *(".safetensors", ".tflite"),
+)
 # The root table's offset, the identifier, the metadata's size and its checksum.
 _HEADER = struct.Struct("<I4sII")
 
@@ -31,8 +38,10 @@ _HEADER = struct.Struct("<I4sII")
 def write(executable: Executable, path: PathLike) -> None:
     """Save a program. Whatever happens, `path` holds either its old contents or the new."""
     name = _name(path)
+    check_destination(name)
     weights = Weights._of(executable.weights._blocks, executable.weights._checksums)
-    table, blobs = program.pack(executable, weights)
+    with executable.weights._unchanged():
+        table, blobs = program.pack(executable, weights)
     pieces = [*(block.data for block in weights._blocks), *(memoryview(blob) for blob in blobs)]
     extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
     count = len(weights._blocks)
@@ -41,8 +50,9 @@ def write(executable: Executable, path: PathLike) -> None:
     try:
         # Better to fail now than to leave a file that does not load.
         _check_metadata_size(len(metadata))
-        validate(program.unpack(codec.decode(schema.Program, metadata, IDENTIFIER), weights, blobs))
-        with replacing(name) as file:
+        with replacing(name) as file, executable.weights._unchanged():
+            decoded = codec.decode(schema.Program, metadata, IDENTIFIER)
+            validate(program.unpack(decoded, weights, blobs))
             file.write(metadata)
             for piece in sorted(pieces, key=len):
                 file.write(piece)
@@ -54,8 +64,28 @@ def write(executable: Executable, path: PathLike) -> None:
         raise OfframpError(f"cannot save {name}: {error.strerror or error}") from error
 
 
+def check_destination(name: str) -> None:
+    """Refuse to save a program under another format's suffix, or over another kind of file."""
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix in _FOREIGN_SUFFIXES:
+        advice = "; offramp.to_pte writes ExecuTorch's" if suffix == ".pte" else ""
+        raise OfframpError(
+            f"cannot save {name}: the file would be in Offramp's format, not {suffix}. "
+            f"Name it .offramp{advice}"
+        )
+    # A damaged program may be replaced, if its name says what it is.
+    if suffix != ".offramp" and os.path.isfile(name) and os.access(name, os.R_OK):
+        with open(name, "rb") as file:
+            start = file.read(8)
+        if start and start[4:] != IDENTIFIER:
+            raise OfframpError(
+                f"cannot save {name}: that file exists and is not an Offramp program. "
+                "Choose another name, or delete it first"
+            )
+
+
 def read(path: PathLike, check_weights: bool = True) -> Executable:
-    """Open a file that nobody vouches for. Its weights stay on disk, mapped into memory."""
+    """Open an untrusted file. The weights of a large one stay on disk, mapped into memory."""
     name = _name(path)
     try:
         # Opening a pipe would wait for its writer.
@@ -64,7 +94,7 @@ def read(path: PathLike, check_weights: bool = True) -> Executable:
         with open(name, "rb") as file:
             metadata = _read_metadata(file, name)
             with _damaged(name):
-                return _read_program(file, metadata, check_weights)
+                return _read_program(file, name, metadata, check_weights)
     except OSError as error:
         raise OfframpError(f"cannot read {name}: {error.strerror or error}") from error
 
@@ -168,27 +198,33 @@ def _read_metadata(file: BinaryIO, name: str) -> bytes:
     return metadata
 
 
-def _read_program(file: BinaryIO, metadata: bytes, check_weights: bool) -> Executable:
+def _read_program(file: BinaryIO, name: str, metadata: bytes, check_weights: bool) -> Executable:
     table = codec.decode(schema.Program, metadata, IDENTIFIER)
     start = file.tell()
-    _check_layout([*table.weights, *table.blobs], os.fstat(file.fileno()).st_size - start)
-    mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[start:]
+    if os.fstat(file.fileno()).st_size - start < MAPPED_FROM:
+        mapped, data = None, aligned_copy(np.frombuffer(file.read(), np.uint8))
+    else:
+        mapped = MappedFile(file, name, table.weights)
+        data = mapped.data
+    _check_layout([*table.weights, *table.blobs], data.size)
     weights = Weights._of(
-        [mapped[extent.offset : extent.offset + extent.size] for extent in table.weights],
+        [data[extent.offset : extent.offset + extent.size] for extent in table.weights],
         [extent.checksum for extent in table.weights],
+        mapped.unchanged if mapped else None,
     )
-    blobs = []
-    for position, extent in enumerate(table.blobs):
-        file.seek(start + extent.offset)
-        blobs.append(file.read(extent.size))
-        if zlib.crc32(blobs[-1]) != extent.checksum:
-            raise FormatError(f"blob {position} does not match its checksum")
-    executable = program.unpack(table, weights, blobs)
-    validate(executable)
-    for position, extent in enumerate(table.weights if check_weights else ()):
-        file.seek(start + extent.offset)
-        if _checksum(file, extent.size) != extent.checksum:
-            raise FormatError(f"weight {position} does not match its checksum")
+    with weights._unchanged():
+        blobs = []
+        for position, extent in enumerate(table.blobs):
+            file.seek(start + extent.offset)
+            blobs.append(file.read(extent.size))
+            if zlib.crc32(blobs[-1]) != extent.checksum:
+                raise FormatError(f"blob {position} does not match its checksum")
+        executable = program.unpack(table, weights, blobs)
+        validate(executable)
+        for position, extent in enumerate(table.weights if check_weights else ()):
+            file.seek(start + extent.offset)
+            if _checksum(file, extent.size) != extent.checksum:
+                raise FormatError(f"weight {position} does not match its checksum")
     return executable
 
 

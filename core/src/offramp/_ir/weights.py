@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -28,24 +29,36 @@ class Weights:
         self._blocks: list[Array] = []
         self._checksums: list[int] = []
         self._known: dict[int, int] = {}
+        # Set if the blocks are mapped from a file, which another process could overwrite.
+        self._file_guard: Callable[[], AbstractContextManager[None]] | None = None
 
     @classmethod
-    def _of(cls, blocks: Sequence[Array], checksums: Sequence[int]) -> Weights:
+    def _of(
+        cls,
+        blocks: Sequence[Array],
+        checksums: Sequence[int],
+        file_guard: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> Weights:
         weights = cls()
+        weights._file_guard = file_guard
         weights._blocks, weights._checksums = list(blocks), list(checksums)
         weights._known = {checksum: index for index, checksum in enumerate(checksums)}
         return weights
 
+    def _unchanged(self) -> AbstractContextManager[None]:
+        """Read the blocks inside this. Raises `FormatError` if their file has been overwritten."""
+        return self._file_guard() if self._file_guard else nullcontext()
+
     def add(self, array: Array) -> int:
         """Store a copy of `array` in C order, unless its bytes are there. Returns its number."""
         in_order = array.flags.c_contiguous and array.dtype.isnative
-        data = array.reshape(-1).view(np.uint8) if in_order else _block_of(array)
+        data = array.reshape(-1).view(np.uint8) if in_order else aligned_copy(array)
         checksum = zlib.crc32(data.data)
         known = self._known.get(checksum)
         if known is not None and _equal(self._blocks[known], data):
             return known
         self._known[checksum] = len(self._blocks)
-        self._blocks.append(_block_of(data) if in_order else data)
+        self._blocks.append(aligned_copy(data) if in_order else data)
         self._checksums.append(checksum)
         return len(self._blocks) - 1
 
@@ -61,7 +74,8 @@ class Weights:
         return self._blocks[index].view(storage).reshape(shape)
 
 
-def _block_of(array: Array) -> Array:
+def aligned_copy(array: Array) -> Array:
+    """The array's bytes as a block."""
     room = np.zeros(array.nbytes + ALIGNMENT + TAIL_PADDING, np.uint8)
     start = -room.ctypes.data % ALIGNMENT
     block = room[start : start + array.nbytes]

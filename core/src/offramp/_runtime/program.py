@@ -36,8 +36,8 @@ def load(
     """Open a saved program. Its plugins must be installed; only calling it needs their engines.
 
     Args:
-        path: A file that `Program.save` wrote. Its weights are mapped into memory, so while the
-            program lives, replace the file only by renaming, as `save` does.
+        path: A file that `Program.save` wrote. A large one is mapped into memory: if it is then
+            overwritten in place, calls raise `FormatError`. Renaming over it is safe.
         threads: How many threads an engine may use. None means one per usable CPU, up to 8.
         simulate: Let a backend whose engine is not here run on its simulator or emulator.
         check_weights: Compare the weights with their checksums. All else is always checked.
@@ -59,6 +59,7 @@ class Program:
         for step in {step.backend: step for step in steps_in(executable.main)}.values():
             require_installed(step)
         self._executable = executable
+        self._file_guard = executable.weights._file_guard
         self._threads = threads
         self._simulate = simulate
         self._convention = Convention(executable)
@@ -77,6 +78,10 @@ class Program:
         with session.lock:
             if self._updated:
                 results = self._run_and_update(leaves, arrays, sizes, self._updated)
+            elif self._file_guard:
+                with self._file_guard():
+                    results = (session.run or session.open())(arrays, sizes)
+                    make_private(results, arrays)
             else:
                 results = (session.run or session.open())(arrays, sizes)
                 make_private(results, arrays)
@@ -88,11 +93,12 @@ class Program:
         """Nothing changes until every step has succeeded, but a cache that is updated in place."""
         convention, session = self._convention, self._session
         targets = convention.targets(leaves) if self._executable.signature.mutated else []
-        outputs = (session.run or session.open())([*arrays, *self._state], sizes)
-        results = outputs[: convention.result_count]
-        new = updated.check(outputs[convention.result_count :], sizes)
-        make_private(new, arrays)
-        make_private(results, [*arrays, *new])
+        with self._executable.weights._unchanged():
+            outputs = (session.run or session.open())([*arrays, *self._state], sizes)
+            results = outputs[: convention.result_count]
+            new = updated.check(outputs[convention.result_count :], sizes)
+            make_private(new, arrays)
+            make_private(results, [*arrays, *new])
         convention.write_back(leaves, targets, new[: len(targets)])
         self._state = new[len(targets) :]
         return results
@@ -112,11 +118,14 @@ class Program:
         from offramp._runtime.profile import profile_call
 
         arrays, sizes, _ = self._convention.arrays(self._convention.leaves(args, kwargs))
-        with self._session.lock:
+        with self._session.lock, self._executable.weights._unchanged():
             return profile_call(self._executable, self._session, [*arrays, *self._state], sizes)
 
     def save(self, path: PathLike) -> None:
-        """Write the program, with its initial state, to one file. A failure keeps the old file."""
+        """Write the program, with its initial state, to one file. A failure keeps the old file.
+
+        Another format's suffix, such as ".pte", is an error. So is replacing another kind of file.
+        """
         container.write(self._executable, path)
 
     def reset(self) -> None:
@@ -143,7 +152,10 @@ class Program:
             plugin = discovery.plugin(step.backend)
             delegate = delegate_for(step, self._executable.weights)
             stem = Path(directory, f"partition{step.partition}-{plugin.name}")
-            with discovery.blame(plugin.package, f"exporting partition {step.partition}"):
+            with (
+                self._executable.weights._unchanged(),
+                discovery.blame(plugin.package, f"exporting partition {step.partition}"),
+            ):
                 try:
                     written += plugin.hook.offramp_export_native(delegate=delegate, stem=stem) or ()
                 except OSError as error:
@@ -153,7 +165,8 @@ class Program:
     def __copy__(self) -> Program:
         """A program with the same weights, and adapters and state of its own."""
         twin = Program(self._executable, threads=self._threads, simulate=self._simulate)
-        twin._state = [array.copy() for array in self._state]
+        with self._session.lock, self._executable.weights._unchanged():
+            twin._state = [array.copy() for array in self._state]
         return twin
 
     def __deepcopy__(self, memo: object) -> Program:
