@@ -106,7 +106,7 @@ def test_the_budget_keeps_the_sensitive_layer_in_float():
     actual, expected = (
         torch.cat([run(*batch) for batch in batches]).detach() for run in (program, model)
     )
-    assert relative_l2(actual, expected) == pytest.approx(report.error, rel=1e-3)
+    assert relative_l2(centred(actual), centred(expected)) == pytest.approx(report.error, rel=1e-3)
     assert report.error <= 0.03 and "1 in float, most sensitive first: 3" in str(program.plan)
 
 
@@ -230,3 +230,40 @@ def test_packing_round_trips():
     assert pack_int4(integers)[0, 0] == 0x10
     halves = np.stack([pack_int4(integers) & 15, pack_int4(integers) >> 4], -1)
     np.testing.assert_array_equal(halves.reshape(integers.shape), integers + 8)
+
+
+def centred(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("mask", [0.0, -1e9, -torch.inf])
+def test_neither_a_common_offset_nor_a_mask_hides_the_error(mask):
+    torch.manual_seed(0)
+    masked = torch.arange(40) >= 32
+    model = net(
+        lambda m, x: (m.head(x) - 100).masked_fill(masked, mask) if mask else m.head(x) - 100,
+        head=nn.Linear(64, 40),
+    ).eval()
+    x = randn(16, 64)
+    options = {"backends": ["xnnpack"], "quantize": "int4", "calibration": [(x,)]}
+    kept = slice(32 if mask else None)
+    actual, expected = offramp.lower(model, (x,), **options)(x), model(x).detach()
+    true_error = relative_l2(centred(actual[:, kept]), centred(expected[:, kept]))
+    assert true_error > 0.03
+    report = offramp.partition(model, (x,), **options).quantization
+    assert report.error == pytest.approx(true_error, rel=0.02)
+    assert offramp.lower(model, (x,), max_error=0.02, **options).plan.quantization.layers == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "reason"),
+    [
+        (nn.Linear(8, 8).double(), {}, r"float64\. Convert"),
+        (nn.ReLU().double(), {}, "Leave quantize out"),
+        (nn.Linear(8, 8), {"exclude_modules": [nn.Linear]}, "excluded modules"),
+    ],
+)
+def test_finding_no_layer_to_quantize_is_an_error(model, options, reason):
+    x = randn(2, 8, dtype=next(model.parameters(), randn(1)).dtype)
+    with pytest.raises(offramp.OfframpError, match=f"finds no layer.*{reason}"):
+        offramp.partition(model.eval(), (x,), backends=["xnnpack"], quantize="int4", **options)

@@ -1,7 +1,6 @@
 """The user's calibration data, checked as a call's arguments would be."""
 
 import copy
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from offramp._frontend.model import Model
 from offramp._ir.executable import Block, Executable
 from offramp._ir.summary import Summary
 from offramp._ir.weights import Weights
+from offramp._quantize.error import relative_l2 as relative_l2
 from offramp._runtime.calling import Convention
 from offramp._runtime.interpreter import to_torch
 
@@ -66,16 +66,3 @@ def read_batches(model: Model, calibration: Iterable[Any] | None, needed_for: st
             f"calibration is empty; {needed_for} needs at least one item, {_EXAMPLE}"
         )
     return batches
-
-
-def relative_l2(actual: Iterable[Sequence[Any]], expected: Iterable[Sequence[Any]]) -> float:
-    """Over all the calls together, for the float result that fares worst."""
-    sums: dict[int, torch.Tensor] = {}
-    for got, wanted in zip(actual, expected, strict=False):
-        for position, (a, b) in enumerate(zip(got, wanted, strict=False)):
-            if isinstance(b, torch.Tensor) and b.is_floating_point():
-                finite = b.isfinite()
-                squares = [x.where(finite, 0).double().square().sum() for x in (a - b, b)]
-                sums[position] = sums.get(position, 0) + torch.stack(squares)
-    errors = [float((off / size).sqrt()) if size else float(off) for off, size in sums.values()]
-    return max((math.inf if math.isnan(error) else error for error in errors), default=0.0)

@@ -10,16 +10,19 @@ import torch
 
 from offramp._errors import OfframpError
 from offramp._frontend.model import Model
+from offramp._frontend.readers import view_of
 from offramp._ir.executable import Executable
 from offramp._ir.graph import Graph, Node
 from offramp._ir.quantization import Quantization
 from offramp._ir.summary import QuantizationReport
 from offramp._ir.values import Value, is_float
+from offramp._ir.views.layers import Conv, Linear
 from offramp._lowering.recording import Target
 from offramp._lowering.reference import evaluate
 from offramp._plugin.backend import Scheme
 from offramp._progress import tracked
-from offramp._quantize.calibration import Batch, read_batches, relative_l2
+from offramp._quantize.calibration import Batch, read_batches
+from offramp._quantize.error import relative_l2
 from offramp._quantize.groups import fold_clamps
 from offramp._quantize.nodes import DEQUANTIZE
 from offramp._quantize.ranges import Observer, per_tensor
@@ -43,6 +46,24 @@ def check_request(targets: Sequence[Target], name: str, budget: float | None) ->
         )
     if budget is not None and (type(budget) not in (int, float) or not budget > 0):
         raise OfframpError(f"max_error must be a positive number, such as 0.02, not {budget!r}")
+
+
+class NothingToQuantize(OfframpError):
+    """`quantize=` found no layer, and no dtype is to blame."""
+
+
+def _nothing_to_quantize(graph: Graph, name: str) -> OfframpError:
+    problem = f"quantize={name!r} finds no layer to quantize"
+    views = map(view_of, graph.nodes)
+    dtypes = {view.weight.dtype for view in views if isinstance(view, Conv | Linear)}
+    if others := sorted(dtypes - {"float32"}):
+        return OfframpError(
+            f"{problem}: the weights are {' and '.join(others)}. Convert the model with .float()"
+        )
+    return NothingToQuantize(
+        f"{problem}. It takes linear layers, 1-D and 2-D convolutions and embeddings with constant "
+        "float32 weights, outside control flow and excluded modules. Leave quantize out"
+    )
 
 
 def value_names(graph: Graph) -> dict[Value, str]:
@@ -81,6 +102,8 @@ class Quantizer:
     ) -> None:
         self._float, self._name, self.budget = model, name, budget
         self._rewriter = Rewriter(model.graph, targets[0].plugin.backend.schemes[name], excluded)
+        if not self._rewriter.layers:
+            raise _nothing_to_quantize(model.graph, name)
         self._ranges: dict[Value, Quantization] = {}
         self.batches: list[Batch] = []
         self._expected: list[list[Any]] = []

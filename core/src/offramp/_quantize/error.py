@@ -1,0 +1,46 @@
+"""The error that `max_error` bounds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+# An element this large that quantization leaves exactly as it is comes from a mask.
+_MASKED = 1e4
+# Rows whose variance is below this share of their mean square are constant but for rounding.
+_CONSTANT = 1e-10
+
+
+def relative_l2(actual: Iterable[Sequence[Any]], expected: Iterable[Sequence[Any]]) -> float:
+    """The relative L2 error over all the calls together, for the float output that fares worst.
+
+    Each output is measured as it is and with each row's mean removed, and the larger error counts.
+    Softmax and argmax ignore a common offset, which would otherwise hide the error of logits.
+    """
+    sums: dict[int, torch.Tensor] = {}
+    for got, wanted in zip(actual, expected, strict=False):
+        for position, (a, b) in enumerate(zip(got, wanted, strict=False)):
+            if isinstance(b, torch.Tensor) and b.is_floating_point():
+                sums[position] = sums.get(position, 0) + _sums_of_squares(a, b)
+    errors = [0.0]
+    for error, size, centred_error, centred_size in (total.tolist() for total in sums.values()):
+        errors.append(math.sqrt(error / size) if size else error)
+        if centred_size > _CONSTANT * size:
+            errors.append(math.sqrt(centred_error / centred_size))
+    return max(math.inf if math.isnan(error) else error for error in errors)
+
+
+def _sums_of_squares(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Of the error and of `expected`, then of both with each row's mean removed."""
+    counted = expected.isfinite() & ((actual != expected) | (expected.abs() < _MASKED))
+    # A row lies along the last axis with several entries, such as C in (N, C, 1, 1).
+    axes = range(expected.dim() > 1, expected.dim())
+    axis = max((axis for axis in axes if expected.shape[axis] > 1), default=-1)
+    count = counted.sum(axis, keepdim=True).clamp(min=1)
+    plain, centred = [], []
+    for tensor in (actual - expected, expected):
+        values = tensor.where(counted, 0).double()
+        plain.append(values.square().sum())
+        centred.append(plain[-1] - (values.sum(axis, keepdim=True).square() / count).sum())
+    return torch.stack([*plain, *centred]).clamp(min=0)
