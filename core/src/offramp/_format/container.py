@@ -17,6 +17,7 @@ from offramp._format import codec, program, schema
 from offramp._format.mapping import MappedFile
 from offramp._format.validate import validate
 from offramp._ir.executable import Executable
+from offramp._ir.flow import with_flow
 from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights, aligned_copy
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
@@ -225,7 +226,7 @@ def _read_program(file: BinaryIO, name: str, metadata: bytes, check_weights: boo
             file.seek(start + extent.offset)
             if _checksum(file, extent.size) != extent.checksum:
                 raise FormatError(f"weight {position} does not match its checksum")
-    return executable
+    return with_flow(executable)
 
 
 def _check_layout(extents: Sequence[schema.Extent], available: int) -> None:
