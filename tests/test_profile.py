@@ -137,6 +137,8 @@ def test_a_simulator_and_a_silent_engine_are_named():
     assert "enn ran on its simulator" in str(profile)
     assert "No operator times from enn" in str(profile)
     assert "enn (simulator)" in profile.to_trace()
+    assert profile.modules == pytest.approx({"0": profile.partitions[0].seconds})
+    assert '"cat": "estimate"' in profile.to_trace()
 
 
 def test_a_plugins_fault_is_its_own(monkeypatch):

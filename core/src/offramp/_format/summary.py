@@ -1,14 +1,18 @@
 """A program's plan to and from its tables."""
 
+import functools
+import re
 from collections.abc import Sequence
 
 from offramp._errors import FormatError
 from offramp._format import schema
 from offramp._format.values import pick
+from offramp._ir.sources import file_and_line
 from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal, Summary
 
 # A report spells a node out wherever the plan refers to it.
 MAX_PLAN_TEXT = 1 << 28
+_NOTE_ON_NODE = re.compile(r"at node (\S+) \(")
 
 
 def pack_summary(summary: Summary) -> schema.Summary:
@@ -45,7 +49,18 @@ def pack_summary(summary: Summary) -> schema.Summary:
 
 
 def unpack_summary(table: schema.Summary) -> Summary:
-    nodes = [PlanNode(*node) for node in table.nodes]
+    # A version 1 file may hold absolute paths and source text, in its nodes and in notes on them.
+    short = functools.cache(file_and_line)
+    nodes = [
+        PlanNode(n.name, n.op, n.module, short(n.source), n.flops, n.package) for n in table.nodes
+    ]
+    sources = {node.name: node.source for node in table.nodes}
+
+    def note(text: str) -> str:
+        about = _NOTE_ON_NODE.match(text)
+        source = sources.get(about[1], "") if about else ""
+        return text.replace(source, short(source), 1)
+
     if any(node.flops < 0 for node in nodes):
         raise FormatError("a node of the plan has a negative cost")
 
@@ -58,7 +73,7 @@ def unpack_summary(table: schema.Summary) -> Summary:
             pick(nodes, p.nodes, "node"),
             crossings(p.inputs),
             crossings(p.outputs),
-            p.notes,
+            tuple(map(note, p.notes)),
         )
         for p in table.partitions
     )

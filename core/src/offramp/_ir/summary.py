@@ -1,5 +1,7 @@
 """What runs where, and why: the data of a plan, which is saved with its program."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 
@@ -11,7 +13,7 @@ class PlanNode:
         name: Its name in the exported graph, which the pieces of a decomposed node share.
         op: Such as "aten.conv2d.default".
         module: The path of the module that calls it, such as "encoder.layer.0".
-        source: A file, a line number and that line.
+        source: The file and line of the call, such as "net.py:12".
         flops: An estimate of its work at the example sizes.
         package: The distribution whose visitor claimed it.
     """
@@ -89,7 +91,27 @@ class QuantizationReport:
 
 
 @dataclass(frozen=True)
+class ControlFlow:
+    """A "cond", "while_loop", "map" or "scan". Its bodies are in the order of `Control.bodies`."""
+
+    kind: str
+    inputs: tuple[Crossing, ...]
+    outputs: tuple[Crossing, ...]
+    bodies: tuple[Body, ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """Steps that run in order. An int is a position in the plan's partitions."""
+
+    steps: tuple[int | ControlFlow, ...]
+    outputs: tuple[Crossing, ...]
+
+
+@dataclass(frozen=True)
 class Summary:
     partitions: tuple[Partition, ...]
     refusals: tuple[Refusal, ...]
     quantization: QuantizationReport | None = None
+    # How the partitions nest, if there is control flow. It is derived from the blocks, not saved.
+    flow: Body | None = field(default=None, repr=False, compare=False)

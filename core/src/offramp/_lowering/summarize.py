@@ -1,14 +1,18 @@
 """Describes a partitioned graph for the plan."""
 
+import dataclasses
+import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from offramp._frontend.readers import view_of
 from offramp._ir.dims import Dim, evaluate, symbols
+from offramp._ir.executable import Block, Control, Step
+from offramp._ir.flow import flow_of, width
 from offramp._ir.graph import Node, Origin
 from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
-from offramp._ir.values import SCALAR_DTYPES, Value, storage_dtype
+from offramp._ir.values import Value
 from offramp._ir.views import layers
 from offramp._ir.views.movement import Reshape
 from offramp._lowering.partitioner import Part, Region
@@ -28,6 +32,30 @@ def _work(claim: Claim) -> Dim:
     if isinstance(view, layers.Attention):
         return 2 * (view.query.numel + view.output.numel) * view.key.shape[-2]
     return 0 if isinstance(view, Reshape) else sum(value.numel for value in claim.results)
+
+
+def _inputs(part: Part) -> tuple[Value, ...]:
+    written = {value for claim in part.claims for value in claim.results}
+    read = (value for claim in part.claims for value in claim.operands)
+    return tuple(dict.fromkeys(value for value in read if value not in written))
+
+
+def _skeleton(region: Region, positions: Iterator[int]) -> Block:
+    """The block that the region will become, without payloads."""
+
+    def step(part: Part) -> Step | Control:
+        if not part.bodies:
+            return Step(part.backend, "", {}, _inputs(part), part.outputs, b"", 0, next(positions))
+        node = part.claims[0].node
+        return Control(
+            node.op.removeprefix("control."),
+            tuple(node.values()),
+            tuple(node.results()),
+            tuple(_skeleton(body, positions) for body in part.bodies),
+            carried=node.args["carried"],
+        )
+
+    return Block(region.inputs, region.outputs, tuple(map(step, region.parts)))
 
 
 def summarize(
@@ -56,8 +84,8 @@ def summarize(
     ids: dict[Value, int] = {}
 
     def crossing(value: Value) -> Crossing:
-        width = 8 if value.dtype in SCALAR_DTYPES else storage_dtype(value.dtype).itemsize
-        return Crossing(ids.setdefault(value, len(ids)), repr(value), example(value.numel) * width)
+        nbytes = example(value.numel) * width(value)
+        return Crossing(ids.setdefault(value, len(ids)), repr(value), nbytes)
 
     def partition(part: Part) -> Partition:
         members: list[PlanNode] = []
@@ -67,15 +95,13 @@ def summarize(
                 members += [nodes[root], *(describe(o.op, o, 0, package) for o in root.absorbed)]
             elif listed[root][0].backend != part.backend:
                 members.append(describe(claim.node.op, root.origin, 0, package))
-        written = {value for claim in part.claims for value in claim.results}
-        read = dict.fromkeys(v for claim in part.claims for v in claim.operands if v not in written)
         return Partition(
             part.backend,
             tuple(
                 members
                 or [describe(c.node.op, c.root.origin, 0, c.recording.package) for c in part.claims]
             ),
-            tuple(map(crossing, read)),
+            tuple(map(crossing, _inputs(part))),
             tuple(map(crossing, part.outputs)),
             tuple(notes.get(part, ())),
         )
@@ -87,4 +113,7 @@ def summarize(
         for node, backend, reason in inner.refusals
         if node.origin.name in named
     )
-    return Summary(tuple(map(partition, parts)), refusals)
+    summary = Summary(tuple(map(partition, parts)), refusals)
+    if not any(part.bodies for part in region.parts):
+        return summary
+    return dataclasses.replace(summary, flow=flow_of(_skeleton(region, itertools.count()), summary))

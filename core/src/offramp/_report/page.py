@@ -1,6 +1,6 @@
 """A plan as one HTML page that needs no network.
 
-The plan goes in as JSON, and the page's script makes text nodes of it. No name or source line is
+The plan goes in as JSON, and the page's script makes text nodes of it. No name from the model is
 ever part of the markup.
 """
 
@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import html
 import json
-from collections import defaultdict
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from offramp._errors import OfframpError
+from offramp._report.placement import BODIES, BUILT_IN
 from offramp._report.profile import Profile
 
 if TYPE_CHECKING:
     from offramp._report.plan import Plan
 
-_SCRIPTS = ("common", "overview", "partitions", "modules", "refusals")
+_SCRIPTS = ("common", "focus", "overview", "flow", "diagram", "partitions", "modules", "refusals")
 
 
 def page(plan: Plan, profile: Profile | None) -> str:
@@ -39,8 +39,8 @@ def framed(text: str) -> str:
 
 
 def _data(plan: Plan, profile: Profile | None) -> dict[str, Any]:
-    data = plan.to_dict()
-    for refusal in data["refusals"]:
+    data = plan.to_dict() | {"bodies": BODIES, "builtIn": BUILT_IN}
+    for refusal in (*data["refusals"], *data["host"]):
         refusal["node"] = refusal["node"]["name"]
     if quantization := data["quantization"]:
         # As text, since JSON has no infinity.
@@ -61,16 +61,11 @@ def _check_belongs(profile: Profile, plan: Plan) -> None:
 
 
 def _add_times(data: dict[str, Any], profile: Profile) -> None:
-    """Each partition's time is shared among its nodes by their operators' times, or by compute."""
-    measured: defaultdict[tuple[int, str], float] = defaultdict(float)
-    for op in profile.operators:
-        measured[op.partition, op.node.name if op.node else ""] += op.seconds
-    data["seconds"] = profile.seconds
+    """The profile's own figures. The page only sums them."""
+    data["seconds"], data["modules"] = profile.seconds, list(profile.modules.items())
+    data["times"] = [
+        (time.partition, time.type, time.node and time.node.name, time.seconds)
+        for time in profile._times
+    ]
     for part, timed in zip(data["partitions"], profile.partitions, strict=True):
-        weights = [measured[timed.partition, node["name"]] for node in part["nodes"]]
-        part |= {"seconds": timed.seconds, "calls": timed.calls, "estimated": not any(weights)}
-        if part["estimated"]:
-            weights = [max(node["flops"], 1) for node in part["nodes"]]
-        total = sum(weights)
-        for node, weight in zip(part["nodes"], weights, strict=True):
-            node["seconds"] = timed.seconds * weight / total
+        part |= {"seconds": timed.seconds, "calls": timed.calls}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from offramp._errors import OfframpError
 from offramp._ir.summary import Partition, QuantizationReport, Refusal, Summary
 from offramp._plugin import discovery
+from offramp._report.placement import host_reasons
 from offramp._report.text import render
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ class Plan:
 
     @property
     def partitions(self) -> list[Partition]:
-        """In the order of execution, each with `.backend`, `.nodes` and `.notes`."""
+        """In the order of execution, each with `.backend`, `.nodes` and `.notes`.
+
+        Both branches of a `cond` are listed, and a loop's body once.
+        """
         return list(self._summary.partitions)
 
     @property
@@ -73,6 +77,11 @@ class Plan:
             },
             "partitions": [_plain(partition) for partition in self._summary.partitions],
             "refusals": [_plain(refusal) for refusal in self._summary.refusals],
+            "host": [
+                {"partition": position, "node": _plain(node), "reason": reason}
+                for position, node, reason in host_reasons(self._summary)
+            ],
+            "flow": _plain(self._summary.flow),
             "quantization": _plain(self._summary.quantization),
         }
 

@@ -51,11 +51,24 @@ class OperatorTime:
         partition: Its partition's position in `plan.partitions`.
         type: The engine's name for it.
         node: The node that it serves, or None if there is no one node.
-        seconds: The total of the calls.
+        seconds: The total of the calls. Operators are timed in calls of their own. If those of a
+            partition add up to more than the partition took, they are scaled down to fit it.
     """
 
     partition: int
     type: str
+    node: PlanNode | None
+    seconds: float
+
+
+class NodeTime(NamedTuple):
+    """An operator's time, or an estimate where the engine reports none and `type` is None.
+
+    Every view of a profile sums these, so all give a module the same time.
+    """
+
+    partition: int
+    type: str | None
     node: PlanNode | None
     seconds: float
 
@@ -100,17 +113,31 @@ class Profile:
         for partition, times in reported:
             for position, op in enumerate(times):
                 totals[partition, position, op.type, op.origin] += float(op.seconds)
+        measured: defaultdict[int, float] = defaultdict(float)
+        for (partition, *_), total in totals.items():
+            measured[partition] += total
+        scales = {i: min(1.0, self.partitions[i].seconds / (t or 1)) for i, t in measured.items()}
         self.operators = [
-            OperatorTime(partition, kind, nodes.get(origin), total)
+            OperatorTime(partition, kind, nodes.get(origin), total * scales[partition])
             for (partition, _, kind, origin), total in sorted(totals.items())
         ]
 
+        self._silent = [p for p in self.partitions if p.calls and p.partition not in measured]
+        self._times = [NodeTime(o.partition, o.type, o.node, o.seconds) for o in self.operators]
+        for part in self._silent:
+            own = summary.partitions[part.partition].nodes
+            rate = part.seconds / (sum(max(node.flops, 1) for node in own) or 1)
+            self._times += [NodeTime(part.partition, None, n, rate * max(n.flops, 1)) for n in own]
+
     @property
     def modules(self) -> dict[str, float]:
-        """The seconds of each module's own operators, slowest first. The model itself is ""."""
+        """The seconds of each module's own operators, slowest first. The model itself is "".
+
+        Where an engine reports no operators, its partition's time is divided by compute.
+        """
         totals: defaultdict[str, float] = defaultdict(float)
-        for op in self.operators:
-            totals[op.node.module if op.node else ""] += op.seconds
+        for time in self._times:
+            totals[time.node.module if time.node else ""] += time.seconds
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def to_dict(self) -> dict[str, Any]:
@@ -136,21 +163,24 @@ class Profile:
             times = {"ts": begin / 1e3, "dur": (end - begin) / 1e3}
             return {"name": name, "cat": kind, "ph": "X", "pid": 1, "tid": 1, **times, "args": args}
 
-        inside: defaultdict[int, list[OperatorTime]] = defaultdict(list)
-        for op in self.operators:
-            inside[op.partition].append(op)
+        inside: defaultdict[int, list[NodeTime]] = defaultdict(list)
+        for time in self._times:
+            inside[time.partition].append(time)
         yield event("call", "call", 0, self.seconds)
         for index, start, seconds in self._spans:
             part = self.partitions[index]
             yield event(f"partition {index}: {_place(part)}", "partition", start, seconds)
-            # Engines give lengths only, from another run: lay them end to end, shrunk to fit.
-            total = max(part.seconds, sum(op.seconds for op in inside[index]))
-            for op in inside[index]:
-                length = op.seconds * seconds / total if total else 0
-                node = op.node
-                about = {"node": node.name, "op": node.op, "source": node.source} if node else {}
-                name = f"{node.module}: {op.type}" if node and node.module else op.type
-                yield event(name, "operator", start, length, **about)
+            # Engines give durations only, from another run, so they are laid end to end.
+            for _, kind, node, total in inside[index]:
+                length = total * seconds / part.seconds if part.seconds else 0
+                name, about = kind or "", {"module": ""}
+                if node:
+                    name = f"{node.module}: " * bool(node.module) + (kind or node.op)
+                    about = {"module": node.module, "node": node.name, "op": node.op}
+                    about["source"] = node.source
+                yield event(
+                    name, "estimate" if kind is None else "operator", start, length, **about
+                )
                 start += length
 
     def __str__(self) -> str:
@@ -173,12 +203,15 @@ class Profile:
         modules = [(name or "(the model itself)", t) for name, t in self.modules.items()]
 
         lines += _table("Partitions", partitions, self.seconds)
-        told = {op.partition for op in self.operators}
-        silent = [p for p in self.partitions if p.calls and p.partition not in told]
-        whole = sum(kinds.values()) + sum(p.seconds for p in silent)
+        whole = sum(time.seconds for time in self._times)
         lines += [*_table("Modules", modules, whole), *_table("Operators", operators, whole)]
-        if silent:
-            lines += ["No operator times from " + ", ".join(sorted({p.backend for p in silent}))]
+        if self._times:
+            lines += [f"Module and operator shares are of the {duration(whole)} spent in operators"]
+        if self._silent:
+            names = ", ".join(sorted({p.backend for p in self._silent}))
+            lines += [
+                f"No operator times from {names}: module times there are estimated by compute"
+            ]
         return "\n".join(map(one_line, lines))
 
     __repr__ = __str__

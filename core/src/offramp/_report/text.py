@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from offramp._ir.summary import PlanNode, Refusal, Summary
+from offramp._plugin.discovery import HOST
+from offramp._report.placement import BUILT_IN, nesting
 
 _WIDTH = 120
 _MOST_PARTITIONS = 8
@@ -37,23 +39,32 @@ def _backends(
         engine = f" ({_ENGINES[engines[name]]})" if engines[name] in _ENGINES else ""
         where = f"{nodes} in {_count(len(parts), 'partition')}{engine}"
         yield f"  {name:<9}{share:7.1%} of the compute, {where}"
+        if name == HOST:
+            yield f"{'':13}({BUILT_IN[HOST]})"
 
 
 def _partitions(summary: Summary) -> Iterator[str]:
-    parts = summary.partitions
+    parts, inside = summary.partitions, nesting(summary.flow)
     for index, part in enumerate(parts[:_MOST_PARTITIONS]):
         nodes = _count(len(part.nodes), "node")
-        yield f"  {index:>2} {part.backend:<9}{nodes:>12}  {_ops(part.nodes)}"
+        where = f"[{' > '.join(inside[index])}] " if inside.get(index) else ""
+        yield f"  {index:>2} {part.backend:<9}{nodes:>12}  {where}{_ops(part.nodes)}"
     if len(parts) > _MOST_PARTITIONS:
         yield f"     ... and {len(parts) - _MOST_PARTITIONS:,} more"
-    notes: dict[str, str] = {}
+    notes: dict[str, list[int]] = {}
     for index, part in enumerate(parts):
         for note in part.notes:
-            notes[note] = f"{part.backend} partitions" if note in notes else f"partition {index}"
+            notes.setdefault(note, []).append(index)
     # That a partition passed is the least of the news.
     ranked = sorted(notes, key=lambda note: note.startswith("verified"))
     for note in ranked[:_MOST_NOTES]:
-        yield from _wrapped(f"{notes[note]}: {note}")
+        some = notes[note]
+        listed = f"partition{'s' * (len(some) > 1)} {', '.join(map(str, some))}"
+        yield from _wrapped(f"{listed if len(some) < 5 else f'{len(some):,} partitions'}: {note}")
+
+
+def _places(example: str, every: set[str], noun: str) -> str:
+    return f"{_count(len(every), noun)}, such as {example}" if len(every) > 1 else example
 
 
 def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
@@ -64,9 +75,11 @@ def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
     for (backend, reason), nodes in ranked[:_MOST_REASONS]:
         costliest = max(nodes, key=lambda node: node.flops)
         yield f"  {backend}: {reason}"
-        yield f"    {_ops(nodes)}" + (f" in {costliest.module}" if costliest.module else "")
+        modules = {node.module for node in nodes}
+        where = _places(costliest.module or "the model itself", modules, "module")
+        yield f"    {_ops(nodes)}" + (f" in {where}" if any(modules) else "")
         if costliest.source:
-            yield f"    {costliest.source}"
+            yield "    " + _places(costliest.source, {node.source for node in nodes}, "line")
     if len(ranked) > _MOST_REASONS:
         yield f"  ... and {_count(len(ranked) - _MOST_REASONS, 'more reason')}: see plan.refusals"
 

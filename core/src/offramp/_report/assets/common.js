@@ -15,6 +15,26 @@ const nodes = partitions.flatMap((partition) => partition.nodes);
 // A node that is split between backends is listed in each. Its work is where it counts most.
 const nodeNamed = new Map([...nodes].sort((a, b) => a.flops - b.flops).map((n) => [n.name, n]));
 
+// An engine's operations that serve no one node, such as layout changes. They have only a time.
+const extras = [];
+for (const node of nodes) node.seconds = 0;
+for (const [index, type, name, seconds] of plan.times ?? []) {
+  const partition = partitions[index];
+  partition.estimated = type === null;
+  if (name === null) {
+    extras.push({ op: type, module: "", extra: true, seconds, partition });
+  } else {
+    const pieces = piecesOf(partition, name);
+    for (const piece of pieces) piece.seconds += seconds / pieces.length;
+  }
+}
+
+// The pieces of a decomposed node share its name.
+function piecesOf(partition, name) {
+  partition.named ??= groups(partition.nodes, (node) => node.name);
+  return partition.named.get(name) ?? [nodeNamed.get(name)];
+}
+
 const sum = (items, size) => items.reduce((total, item) => total + size(item), 0);
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const shortOp = (op) => op.replace(/^aten\./, "").replace(/\.[^.]*$/, "");
@@ -35,7 +55,11 @@ function scaled(value, units) {
   return `${Number(value.toPrecision(3))} ${units[step]}`;
 }
 const bytes = (n) => scaled(n, ["B", "kB", "MB", "GB", "TB"]);
-const duration = (seconds) => scaled(seconds * 1e6, ["µs", "ms", "s"]);
+// With the digits that `print(profile)` gives.
+function duration(seconds) {
+  if (seconds >= 1) return `${seconds.toFixed(2)} s`;
+  return seconds >= 1e-3 ? `${(seconds / 1e-3).toFixed(2)} ms` : `${(seconds * 1e6).toFixed(1)} µs`;
+}
 
 function percent(part, whole) {
   const share = (100 * part) / (whole || 1);
@@ -47,15 +71,20 @@ const measures = [
   timed && { name: "time", of: (node) => node.seconds, show: duration },
   {
     name: "compute",
-    of: (node) => Math.max(node.flops, 1),
+    of: (node) => (node.extra ? 0 : Math.max(node.flops, 1)),
     show: (n) => scaled(n, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"]),
   },
-  { name: "nodes", of: () => 1, show: (n) => count(n, "node") },
+  { name: "nodes", of: (node) => (node.extra ? 0 : 1), show: (n) => count(n, "node") },
 ].filter(Boolean);
-for (const each of measures) each.total = sum(nodes, each.of);
+for (const each of measures) each.total = sum([...nodes, ...extras], each.of);
 let measure = measures[0];
+const byTime = () => measure.name === "time";
 const weight = (some) => sum(some, measure.of);
 const shareOf = (some) => percent(weight(some), measure.total);
+// A partition's time is measured whole, and is a share of the call.
+const partitionWeight = (partition) => (byTime() ? partition.seconds : weight(partition.nodes));
+const partitionTotal = () => (byTime() ? plan.seconds : measure.total);
+const partitionShare = (some) => percent(sum(some, partitionWeight), partitionTotal());
 
 // Strings among the children become text nodes, so nothing from the model is parsed as markup.
 function element(tag, properties, ...children) {
@@ -63,14 +92,21 @@ function element(tag, properties, ...children) {
   made.append(...children.filter(Boolean));
   return made;
 }
-const link = (text, onclick) => element("button", { className: "link", onclick }, text);
+const link = (text, onclick, key) => element("button", { className: "link", onclick, key }, text);
+// A path that wraps after its dots and slashes.
+function wrapping(path) {
+  const made = element("span", {});
+  for (const part of path.split(/(?<=[./])/)) made.append(part, element("wbr", {}));
+  return made;
+}
+const quiet = (...children) => element("span", { className: "quiet" }, ...children);
 
 function fill(parent, children) {
   parent.replaceChildren();
   for (const child of children) if (child) parent.append(child);
 }
 
-const builtIn = ["host", "torch"];
+const builtIn = Object.keys(plan.builtIn);
 const named = new Set([...plan.refusals, ...partitions].map((item) => item.backend));
 const vendors = [...named].filter((name) => !builtIn.includes(name));
 const backends = [...vendors, ...builtIn].filter((name) => Object.hasOwn(plan.backends, name));

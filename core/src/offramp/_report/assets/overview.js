@@ -11,30 +11,39 @@ redraws.push(() => {
     [
       count(nodes.length, "node"),
       count(partitions.length, "partition"),
-      `${bytes(sum(edges.filter((edge) => edge.from && edge.to), (edge) => edge.nbytes))} crossing`,
+      `${bytes(crossingTotal)} crossing`,
       timed && `${duration(plan.seconds)} a call`,
     ].filter(Boolean).join(" · "),
   ]);
   for (const each of measures) each.button.ariaPressed = each === measure;
 
-  const owned = groups(nodes, (node) => node.partition.backend);
+  const owned = groups(partitions, (partition) => partition.backend);
   const rows = backends.map((name) => [name, owned.get(name) ?? []]);
-  fill($("shares"), rows.map(([name, own]) =>
-    coloured(element("div", { title: name }), name, { flexGrow: (1000 * weight(own)) / measure.total })));
-  fill($("legend"), rows.map(([name, own]) => {
-    const parts = partitions.filter((partition) => partition.backend === name);
-    const facts = `${count(own.length, "node")} in ${count(parts.length, "partition")}`;
-    const engine = ENGINES[plan.backends[name].engine];
-    return element("div", {}, backendName(name), element("b", {}, shareOf(own)),
-      element("span", { className: "quiet" }, ` of the ${measure.name}`),
-      element("small", {}, engine ? `${facts}; ${engine}` : facts));
-  }));
+  const between = byTime() && Math.max(0, plan.seconds - sum(partitions, partitionWeight));
+  const flexGrow = (amount) => 1 + (1e4 * amount) / (partitionTotal() || 1);
+  fill($("shares"), [
+    ...rows.map(([name, own]) =>
+      coloured(element("div", { title: name }), name, { flexGrow: flexGrow(sum(own, partitionWeight)) })),
+    between && element("div", { title: "between partitions", style: `background: var(--line); flex-grow: ${flexGrow(between)}` }),
+  ]);
+  fill($("legend"), [
+    ...rows.map(([name, own]) => {
+      const facts = `${count(sum(own, (p) => p.nodes.length), "node")} in ${count(own.length, "partition")}`;
+      const engine = ENGINES[plan.backends[name].engine];
+      return element("div", {}, backendName(name), element("b", {}, partitionShare(own)),
+        quiet(` of the ${measure.name}`),
+        element("small", {}, engine ? `${facts}; ${engine}` : facts),
+        builtIn.includes(name) && element("small", {}, plan.builtIn[name]));
+    }),
+    between && element("div", {}, "between partitions",
+      element("b", {}, percent(between, plan.seconds)), element("small", {}, duration(between))),
+  ]);
 });
 
 for (const each of measures) {
   const onclick = () => {
     measure = each;
-    for (const draw of redraws) draw();
+    redraw();
   };
   $("measures").append((each.button = element("button", { onclick }, each.name)));
 }

@@ -1,81 +1,26 @@
-// The partitions in lanes, one for each backend, and the tensors that cross between them.
+// The partitions section: the diagram, the strip above it, and the selected partition's details.
 
-// As in the style sheet: a lane's height, the room above its blocks, and a block's height.
-const [LANE, GUTTER, BLOCK] = [68, 22, 44];
-const [GAP, NARROWEST, WIDEST] = [64, 128, 300];
 const MOST_TO_SHOW_WHOLE = 24;
+const MOST_LISTED = 8;
+// As in the style sheet.
+const narrow = matchMedia("(max-width: 700px)");
 
-// An edge has the tensors that go from one partition to another. Null stands for the caller.
-const edges = [];
-{
-  const writer = new Map(partitions.flatMap((p) => p.outputs.map((tensor) => [tensor.id, p])));
-  const read = new Set(partitions.flatMap((p) => p.inputs.map((tensor) => tensor.id)));
-  for (const partition of partitions) Object.assign(partition, { arriving: [], leaving: [] });
-  const connect = (from, to, tensors) => {
-    const edge = { from, to, tensors, nbytes: sum(tensors, (tensor) => tensor.nbytes) };
-    edges.push(edge);
-    from?.leaving.push(edge);
-    to?.arriving.push(edge);
-  };
-  for (const partition of partitions) {
-    for (const [from, tensors] of groups(partition.inputs, (t) => writer.get(t.id) ?? null)) {
-      connect(from, partition, tensors);
-    }
-    const results = partition.outputs.filter((tensor) => !read.has(tensor.id));
-    if (results.length) connect(partition, null, results);
-  }
-}
-let selected = null;
+// What a compiler or `verify` had to say, other than that all is well, is shown unasked.
+let selected = partitions.find((p) => p.notes.some((note) => !note.startsWith("verified"))) ?? null;
 
-function svg(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
-}
+// Control flow has the last lane, since what is inside it may be any backend's.
+const lanes = backends.filter((name) => main.steps.some((step) => step.backend === name));
+fill($("lanes"), [...lanes.map(backendName), plan.flow && quiet("control flow")].map((name) => name && element("div", {}, name)));
+const laneOf = (step) => (step.kind ? lanes.length : lanes.indexOf(step.backend));
 
 function drawFlow() {
-  const room = ($("flow").clientWidth - GAP) / partitions.length - GAP;
+  const flow = $("flow");
+  const { scrollLeft, scrollTop } = flow;
+  const room = (flow.clientWidth - GAP) / partitions.length - GAP;
   const width = Math.floor(Math.min(WIDEST, Math.max(NARROWEST, room)));
-  const left = (partition) => GAP + partition.index * (width + GAP);
-  const top = (partition) => backends.indexOf(partition.backend) * LANE + GUTTER;
-  const end = GAP + partitions.length * (width + GAP);
-  const largest = edges.reduce((most, edge) => Math.max(most, edge.nbytes), 1);
-  const [paths, labels] = [[], []];
-  const label = (x, y, text) => labels.push(svg("text", { x, y }, text));
-  const bend = (x, y, toY) => `C${x + GAP / 2},${y} ${x + GAP / 2},${toY} ${x + GAP},${toY}`;
-
-  for (const edge of edges) {
-    const { from, to } = edge;
-    const [x1, x2] = [from ? left(from) + width : 0, to ? left(to) : end];
-    const [y1, y2] = [top(from ?? to) + BLOCK / 2, top(to ?? from) + BLOCK / 2];
-    // An edge that skips partitions runs above the blocks of the lane that it ends in.
-    const above = y2 - BLOCK / 2 - 5;
-    edge.far = x2 - x1 > GAP;
-    const route = edge.far
-      ? `M${x1},${from ? y1 : above} ${bend(x1, from ? y1 : above, above)} H${x2 - GAP} ${bend(x2 - GAP, above, to ? y2 : above)}`
-      : `M${x1},${y1} ${bend(x1, y1, y2)}`;
-    const thickness = 1 + (edge.far ? 2 : 6) * Math.sqrt(edge.nbytes / largest);
-    const about = edge.tensors.map((tensor) => `${tensor.type}: ${bytes(tensor.nbytes)}`);
-    edge.path = svg("path", { d: route, "stroke-width": thickness, class: edge.far ? "far" : "" },
-      svg("title", {}, about.join("\n")));
-    paths.push(edge.path);
-    if (!edge.far) label(x1 + GAP / 2, (y1 + y2) / 2 + (y1 === y2 ? -8 : 4), bytes(edge.nbytes));
-  }
-
-  const blocks = partitions.map((partition) => {
-    const earlier = sum(partition.arriving.filter((edge) => edge.far), (edge) => edge.nbytes);
-    if (earlier) label(left(partition) + width / 2, top(partition) - 10, `+ ${bytes(earlier)} from earlier`);
-    const onclick = () => select(selected === partition ? null : partition);
-    partition.block = element("button", { className: "block", onclick },
-      element("span", {}, element("b", {}, shareOf(partition.nodes)), ` · ${count(partition.nodes.length, "node")}`),
-      element("small", {}, `#${partition.index} `, commonestOps(partition.nodes).map((op) => op.text).join(", ")));
-    const place = { left: `${left(partition)}px`, top: `${top(partition)}px`, width: `${width}px` };
-    return coloured(partition.block, partition.backend, place);
-  });
-  const picture = svg("svg", { width: end, height: backends.length * LANE + 6 });
-  fill(picture, [...paths, ...labels]);
-  fill($("flow"), [picture, ...blocks]);
+  const view = element("div", { className: "main" });
+  fill(flow, [narrow.matches ? listBody(main, view) : drawBody(main, view, width, laneOf).view]);
+  flow.scrollTo(scrollLeft, scrollTop);
 
   // The strip shows them all, and marks those that are scrolled into view.
   const crowded = partitions.length > MOST_TO_SHOW_WHOLE;
@@ -83,62 +28,89 @@ function drawFlow() {
     element("div", { title: `#${partition.index} ${partition.backend}`, onclick: () => reveal(partition) }),
     partition.backend,
     {
-      flexGrow: 1 + (2 * partitions.length * weight(partition.nodes)) / (measure.total || 1),
+      flexGrow: 1 + (2 * partitions.length * partitionWeight(partition)) / (partitionTotal() || 1),
       marginRight: crowded ? 0 : "2px",
     }));
   fill($("strip"), marks);
-  $("strip").hidden = end <= $("flow").clientWidth;
-  $("flow").onscroll = () => {
-    const { scrollLeft, clientWidth } = $("flow");
-    marks.forEach((mark, index) => {
-      const x = left(partitions[index]) - scrollLeft;
-      mark.classList.toggle("seen", x + width > 0 && x < clientWidth);
-    });
+  $("strip").hidden = flow.scrollWidth <= flow.clientWidth && flow.scrollHeight <= flow.clientHeight;
+  flow.onscroll = () => {
+    const port = flow.getBoundingClientRect();
+    const seen = partitions.map(({ block }) => block.getBoundingClientRect()).map((box) =>
+      box.right > port.left && box.left < port.right && box.bottom > port.top && box.top < port.bottom);
+    marks.forEach((mark, index) => mark.classList.toggle("seen", seen[index]));
   };
-  $("flow").onscroll();
+  flow.onscroll();
+  fill($("partitions-hint"), [
+    "in the order they run, with the bytes that cross between them",
+    plan.flow && !byTime() && ". Shares count every branch, and a loop's body once",
+  ]);
   select(selected);
 }
 
 function reveal(partition) {
-  select(partition);
-  $("flow").scrollLeft = partition.block.offsetLeft - ($("flow").clientWidth - partition.block.offsetWidth) / 2;
-  $("partitions").scrollIntoView({ block: "nearest" });
+  jump(() => {
+    select(partition);
+    const [box, port] = [partition.block, $("flow")].map((each) => each.getBoundingClientRect());
+    $("flow").scrollBy((box.left + box.right - port.left - port.right) / 2, (box.top + box.bottom - port.top - port.bottom) / 2);
+    $("partitions").scrollIntoView({ block: "nearest" });
+  }, () => partition.block);
 }
-const partitionLink = (partition) => link(`#${partition.index} ${partition.backend}`, () => reveal(partition));
+function partitionLink(partition, key, text = `#${partition.index} ${partition.backend}`) {
+  return link(text, () => reveal(partition), `${key} #${partition.index}`);
+}
+
+// The first few items, and a link that shows the rest and takes the focus to them.
+function abridged(parent, items, most, draw) {
+  const shown = items.length > most + 1 ? most : items.length;
+  for (const item of items.slice(0, shown)) parent.append(draw(item));
+  if (shown === items.length) return parent;
+  const tag = parent.firstChild.tagName;
+  const more = element(tag, {}, link(`${items.length - shown} more`, () => {
+    const [first, ...rest] = items.slice(shown).map(draw);
+    keepingFocus(() => {
+      more.replaceWith(first);
+      for (const item of rest) parent.append(item);
+    });
+    focusOn(first.querySelector("button") ?? Object.assign(first, { tabIndex: -1 }));
+  }));
+  parent.append(more);
+  return parent;
+}
 
 function select(partition) {
   selected = partition;
   for (const each of partitions) each.block.ariaPressed = each === partition;
   for (const edge of edges) {
-    edge.path.classList.toggle("lit", Boolean(partition) && [edge.from, edge.to].includes(partition));
+    edge.path?.classList.toggle("lit", Boolean(partition) && [edge.from, edge.to].includes(partition));
   }
   $("detail").hidden = !partition;
-  if (!partition) return;
+  if (!partition) return fill($("detail"), []);
 
-  function list(title, items) {
-    const made = element("ul", {});
-    fill(made, items.map((parts) => element("li", {}, ...parts)));
-    return element("div", {}, element("h3", {}, title), made);
-  }
+  const list = (title, items) => items.length && element("div", {}, element("h3", {}, title),
+    abridged(element("ul", {}), items, MOST_LISTED, (parts) => element("li", {}, ...parts)));
+  const place = (step, side) => {
+    if (step && !step.kind) return partitionLink(step, side);
+    return `the ${(step ?? partition.body.parent)?.kind ?? "caller"}`;
+  };
   const tensors = (some, side) => some.flatMap((edge) => edge.tensors.map((tensor) => [
-    element("code", {}, tensor.type), ` ${bytes(tensor.nbytes)} `,
-    edge[side] && `${side} `, edge[side] && partitionLink(edge[side]),
+    element("code", {}, tensor.type), ` ${bytes(tensor.nbytes)} ${side} `, place(edge[side], side),
   ]));
-  const time = timed && `, ${duration(partition.seconds)} in ${count(partition.calls, "call")}`;
+  const reasons = groups(explained.filter(({ node }) => node.partition === partition),
+    ({ backend, reason }) => `${backend}: ${reason}`);
+  const inside = nesting(partition).join(" › ");
   fill($("detail"), [
     element("p", {}, backendName(partition.backend),
-      ` partition ${partition.index}: ${count(partition.nodes.length, "node")}`, time),
+      ` partition ${partition.index}: ${count(partition.nodes.length, "node")}`,
+      timed && `, ${duration(partition.seconds)} in ${count(partition.calls, "call")}`,
+      inside && `, inside ${inside}`),
     ...partition.notes.map((note) => element("p", { className: "quiet" }, note)),
     list("Operators", commonestOps(partition.nodes).map((op) =>
       [op.text, element("small", {}, ` ${measure.show(weight(op.nodes))}`)])),
+    list("Why here", [...reasons].map(([text, same]) => [text, element("small", {}, ` ${count(same.length, "node")}`)])),
     list("Inputs", tensors(partition.arriving, "from")),
     list("Outputs", tensors(partition.leaving, "to")),
   ]);
 }
 
-fill($("lanes"), backends.map((name) => element("div", {}, backendName(name))));
-$("partitions").hidden = !partitions.length;
-// What a compiler or `verify` had to say, other than that all is well, is shown unasked.
-selected = partitions.find((p) => p.notes.some((note) => !note.startsWith("verified"))) ?? null;
+$("partitions").hidden = !main.steps.length;
 redraws.push(drawFlow);
-addEventListener("resize", drawFlow);
