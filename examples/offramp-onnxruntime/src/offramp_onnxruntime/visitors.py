@@ -154,6 +154,15 @@ def where(node: ops.Where, graph: Builder) -> None:
     compute(graph, "Where", [node.condition, node.if_true, node.if_false], node.output)
 
 
+@register_node_visitor(target="prims.offramp_causal_mask.default")
+def causal_mask(node: ops.Call, graph: Builder) -> None:
+    """A selection keeps a NaN in a later key from earlier queries, which an addition does not."""
+    mask = node["mask"]
+    hidden = graph.value(mask.shape, "bool")
+    compute(graph, "Less", [mask, graph.constant(0)], hidden)
+    compute(graph, "Where", [hidden, mask, node["scores"]], node.output)
+
+
 @register_node_visitor
 def cast(node: ops.Cast, graph: Builder) -> None:
     graph.add("Cast", [node.input], [node.output])  # The serializer adds `to`.

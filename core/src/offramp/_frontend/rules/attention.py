@@ -10,8 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offramp._frontend.rules.table import expands, wide
+from offramp._frontend.rules.table import expands, rewrites, wide
+from offramp._ir.graph import Node
 from offramp._ir.views.layers import Attention
+
+# `mask` holds only 0 and -inf. PyTorch's fused kernel overwrites the masked scores, which keeps a
+# NaN in a later key from earlier queries. Few engines have a fast `where`, so this op lets each
+# do it in its own way. Only a softmax reads the result, so a NaN may come out as +inf.
+_CAUSAL_MASK = "prims::offramp_causal_mask"
+torch.library.define(_CAUSAL_MASK, "(Tensor scores, Tensor mask) -> Tensor")
+torch.library.impl(_CAUSAL_MASK, "CPU", lambda scores, mask: torch.where(mask < 0, mask, scores))
+torch.library.impl(_CAUSAL_MASK, "Meta", lambda scores, mask: torch.empty_like(scores))
+
+
+@rewrites("prims.offramp_causal_mask")
+def causal_mask(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    """Without a visitor for it, the mask is added, as in PyTorch's math kernel."""
+    return args["scores"] + args["mask"]
 
 
 def _from_allowed(allowed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -50,20 +65,18 @@ def attention(node: Any) -> Any:
         result = left.reshape(*left.shape[:-3], -1, group * rows, left.shape[-1]) @ right
         return result.reshape(*result.shape[:-3], -1, rows, result.shape[-1])
 
+    scores = product(query * node.scale, key.transpose(-1, -2))
     mask, alive = node.mask, None
     if node.causal:
         earlier = torch.arange(rows).unsqueeze(1) >= torch.arange(columns)
         never = torch.full((), -math.inf, dtype=query.dtype)
-        if mask is None:
-            mask = torch.where(earlier, 0.0, never)
-        else:
+        scores = torch.ops.prims.offramp_causal_mask(scores, torch.where(earlier, 0.0, never))
+        if mask is not None:
             mask = mask & earlier if mask.dtype == torch.bool else torch.where(earlier, mask, never)
     # The causal mask alone leaves every row its first column.
-    if node.mask is not None and mask.dtype == torch.bool:
+    if mask is not None and mask.dtype == torch.bool:
         mask, alive = _from_allowed(mask, query.dtype)
-    elif node.mask is not None:
+    elif mask is not None:
         mask, alive = _from_additive(wide(mask))
-
-    scores = product(query * node.scale, key.transpose(-1, -2))
     result = product((scores if mask is None else scores + mask).softmax(-1), value)
     return (result if alive is None else result * alive).to(node.query.dtype)

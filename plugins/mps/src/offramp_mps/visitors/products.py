@@ -50,18 +50,9 @@ def _repeat_heads(x: Tensor, group: int) -> Tensor:
     return repeated.reshape((*batch, heads * group, length, features))
 
 
-def _additive_mask(node: ops.Attention, graph: Builder) -> Tensor | None:
-    mask = None if node.mask is None else Tensor.wide(graph, node.mask)
-    nothing = Tensor.scalar(graph, 0, "float32")
-    if mask is not None and mask.dtype == "bool":
-        mask = nothing.like(-math.inf).unless(mask, nothing)
-    if node.causal:
-        queries, keys = node.query.shape[-2], node.key.shape[-2]
-        ahead = Tensor.positions(graph, queries).reshape((queries, 1)) < Tensor.positions(
-            graph, keys
-        )
-        mask = (nothing if mask is None else mask).unless(ahead, -math.inf)
-    return mask
+def _additive(graph: Builder, value: Value) -> Tensor:
+    mask, zero = Tensor.wide(graph, value), Tensor.scalar(graph, 0, "float32")
+    return zero.like(-math.inf).unless(mask, zero) if mask.dtype == "bool" else mask
 
 
 @register_node_visitor
@@ -71,11 +62,17 @@ def attention(node: ops.Attention, graph: Builder) -> None:
         _repeat_heads(Tensor.real(graph, x), node.group_size) for x in (node.key, node.value)
     )
     scores = _product(Tensor.real(graph, node.query) * node.scale, key, transposed=True)
-    mask = _additive_mask(node, graph)
+    mask = None if node.mask is None else _additive(graph, node.mask)
     if mask is not None:
         scores = scores + mask
+    if node.causal:
+        # A selection, since adding -inf would let a NaN in a later key through.
+        queries, keys = (Tensor.positions(graph, size) for size in scores.shape[-2:])
+        ahead = queries.reshape((*queries.shape, 1)) < keys
+        scores = scores.unless(ahead, -math.inf)
+        mask = mask and mask.unless(ahead, -math.inf)
     result = _product(scan(scores, "softMax", scores.rank - 1), value)
-    if mask is not None and node.mask is not None:
+    if mask is not None:
         mask = mask.with_rank(result.rank)
         result = result.unless(mask.extreme("max", (mask.rank - 1,)).equals(-math.inf), 0)
     result.store(node.output)
