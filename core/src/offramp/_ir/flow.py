@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from offramp._ir.executable import Block, Control, Executable, Step
 from offramp._ir.summary import Body, ControlFlow, Crossing, Summary
@@ -27,11 +27,12 @@ def flow_of(main: Block, summary: Summary) -> Body | None:
     """None if there is no control flow, or if the steps are not the summary's partitions."""
     if not any(isinstance(step, Control) for step in main.steps):
         return None
+    if list(_partitions_in(main)) != list(range(len(summary.partitions))):
+        return None
     crossings = [c for part in summary.partitions for c in (*part.inputs, *part.outputs)]
     written = {c.id for part in summary.partitions for c in part.outputs}
     example_bytes = {c.type: c.nbytes for c in crossings}
     new_ids = itertools.count(max((c.id for c in crossings), default=0) + 1)
-    order: list[int] = []
 
     def body(block: Block) -> Body:
         known = _crossings_of(block, summary, written)
@@ -48,7 +49,6 @@ def flow_of(main: Block, summary: Summary) -> Body | None:
 
         def entry(step: Step | Control) -> int | ControlFlow:
             if isinstance(step, Step):
-                order.append(step.partition)
                 return step.partition
             kind = "scan" if step.kind == "map" and step.carried else step.kind
             bodies = tuple(map(body, step.bodies))
@@ -56,8 +56,16 @@ def flow_of(main: Block, summary: Summary) -> Body | None:
 
         return Body(tuple(map(entry, block.steps)), listed(block.outputs))
 
-    flow = body(main)
-    return flow if order == list(range(len(summary.partitions))) else None
+    return body(main)
+
+
+def _partitions_in(block: Block) -> Iterator[int]:
+    for step in block.steps:
+        if isinstance(step, Step):
+            yield step.partition
+        else:
+            for body in step.bodies:
+                yield from _partitions_in(body)
 
 
 def _crossings_of(block: Block, summary: Summary, written: set[int]) -> dict[Value, Crossing]:

@@ -14,7 +14,7 @@ BODIES = {
 }
 BUILT_IN = {
     HOST: "Offramp's NumPy kernels for look-ups, masks, casts and integer arithmetic",
-    TORCH: "the fallback, which needs PyTorch at run time",
+    TORCH: "the fallback, which runs in PyTorch",
 }
 _MASK = "masks, indices and sizes are computed outside the engine, where they split no partition"
 _PIECE = "it prepares a mask or an index for a node that runs on {}"
