@@ -20,6 +20,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 RULES = {
     f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}": rule
     for rule in (*VIEW_RULES.values(), *OP_RULES.values())
+    if ".rules." in rule.__module__
 }
 UNARY = (
     *(torch.abs, torch.neg, torch.ceil, torch.square, torch.reciprocal, torch.rsqrt, torch.exp2),

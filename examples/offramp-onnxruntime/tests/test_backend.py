@@ -13,6 +13,15 @@ from offramp.testing import assert_conforms, conform, operators
 X = torch.linspace(-3, 3, 96).reshape(1, 2, 6, 8)
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def lower(model, *inputs, **options):
     return offramp.lower(model.eval(), inputs, backends=["onnxruntime"], fallback=False, **options)
 
@@ -30,6 +39,33 @@ def lower(model, *inputs, **options):
 )
 def test_is_delegated(function):
     assert assert_conforms("onnxruntime", function, X).outcome == "delegated"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.max_pool2d(x, 2, 1, 1),
+        lambda x: (x.amax(-1), x.amin(-1), x.amax(), x.clamp(-1, 1), x.relu()),
+        lambda x: functional.layer_norm(x, (8,)),
+        lambda x: 1 / torch.where(x < 1, x, -x),
+        lambda x: functional.scaled_dot_product_attention(X, x, X, is_causal=True)[0, 1],
+    ],
+)
+def test_special_values(function):
+    x = X.clone()
+    x[0, 0, :2], x[0, 0, 2, 3], x[0, 0, 3] = -torch.inf, torch.nan, x[0, 0, 3] * 1e25
+    x[0, 1, 0, 0], x[0, 1, 5, 1] = -0.0, torch.nan
+    program = lower(Function(function), X)
+    assert [partition.backend for partition in program.plan.partitions] == ["onnxruntime"]
+    torch.testing.assert_close(program(x), function(x), equal_nan=True)
+
+
+def test_a_mean_of_millions_or_of_nothing():
+    rows = {"x": {0: torch.export.Dim("rows")}}
+    program = lower(Function(lambda x: x.mean(0)), torch.ones(3, 2), dynamic_shapes=rows)
+    assert [partition.backend for partition in program.plan.partitions] == ["onnxruntime"]
+    torch.testing.assert_close(program(torch.full((3_000_000, 2), 0.1)), torch.full((2,), 0.1))
+    assert program(torch.ones(0, 2)).isnan().all()
 
 
 @pytest.mark.slow

@@ -35,8 +35,9 @@ def fold_batch_norms(graph: Graph, excluded: Callable[[Node], bool]) -> None:
             and conv.weight.dtype in ("float32", "float64")
             and all(v.is_constant for v in (*conv._operands()[1:], *norm._operands()[1:]))
             and not (excluded(node) or excluded(producer))
+            and (parameters := _folded(conv, norm))
         ):
-            producer.args["weight"], producer.args["bias"] = _folded(conv, norm)
+            producer.args["weight"], producer.args["bias"] = parameters
             producer.defaults -= {"bias"}
             producer.outputs = (norm.output,)
             producer.absorbed += (node.origin,)
@@ -44,7 +45,8 @@ def fold_batch_norms(graph: Graph, excluded: Callable[[Node], bool]) -> None:
     graph.nodes = [node for node in graph.nodes if node not in folded]
 
 
-def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value]:
+def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value] | None:
+    """The new weight and bias, unless they would hold an infinity or a NaN of their own."""
     dtype = conv.weight.dtype
 
     def wide(value: Value | None, missing: float) -> Array:
@@ -53,6 +55,12 @@ def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value]:
     with np.errstate(all="ignore"):
         scale = wide(norm.weight, 1) / np.sqrt(wide(norm.variance, 1) + norm.eps)
         bias = (wide(conv.bias, 0) - wide(norm.mean, 0)) * scale + wide(norm.bias, 0)
+        peak = np.abs(scale).max(initial=0)
+        if peak > 1:
+            data = conv.weight.data
+            peak *= max(data.max(initial=1), -data.min(initial=0))
+        if not np.isfinite(np.append(bias, peak).astype(dtype)).all():
+            return None
 
     def weight() -> Array:
         data = conv.weight.data

@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from offramp._frontend.assembler import Assembler
 from offramp._frontend.readers import view_of
 from offramp._frontend.rules import OP_RULES, VIEW_RULES
-from offramp._frontend.tracer import Tracer, Untraceable, pytorch_rules
+from offramp._frontend.tracer import Tracer, Untraceable, for_real, pytorch_rules
 from offramp._ir.dims import Sym
 from offramp._ir.graph import Graph, Node, call_key, leaves, replace_values
 from offramp._ir.values import NUMPY_DTYPES, Value
@@ -18,6 +20,7 @@ from offramp._ir.views.elementwise import Binary
 from offramp._ir.views.movement import Permute, Reshape, Slice
 from offramp._runtime.interpreter import flatten, materialize, sizes_in
 from offramp._runtime.operators import find_op
+from offramp._runtime.tensors import to_tensor
 
 # Rules may look at constant indices of up to this many elements.
 _MOST_KNOWN = 4096
@@ -37,11 +40,18 @@ def _known(value: Value) -> tuple[int, ...] | None:
     return tuple(value.data.ravel().tolist()) if small and value.dtype in _INDEX_DTYPES else None
 
 
+def _has_finite_slope(node: Node) -> bool:
+    """Whether the node is a PReLU whose slopes are finite constants."""
+    if node.op != "aten._prelu_kernel.default" or not (slope := node.args["weight"]).is_constant:
+        return False
+    return bool(to_tensor(slope.data, slope.dtype).isfinite().all())
+
+
 def type_key(node: Node) -> Hashable:
     """Equal for two nodes that decompose alike."""
     order = {value: i for i, value in enumerate(dict.fromkeys(node.values()))}
     key = call_key(node, lambda v: (order[v], v.dtype, v.shape, v.is_constant, _known(v)))
-    return key, tuple(value is None for value in node.outputs)
+    return key, tuple(value is None for value in node.outputs), _has_finite_slope(node)
 
 
 class Decomposer:
@@ -65,13 +75,15 @@ class Decomposer:
             return None
 
         known = dict(zip(template.inputs, operands, strict=True))
+        scores = {step.args.get("self") for step in template.nodes if "softmax" in step.op}
         nodes = []
         for step in template.nodes:
             outputs = tuple(value and Value(value.dtype, value.shape) for value in step.outputs)
             leaf = Node(
                 step.op, replace_values(step.args, known), outputs, node.origin, step.defaults
             )
-            added = _unchanged(leaf) or self._assembler.add(leaf)
+            same = _unchanged(leaf, signed_zeros=step.outputs[0] not in scores)
+            added = same or self._assembler.add(leaf)
             if isinstance(added, Node):
                 nodes.append(added)
                 added = added.outputs
@@ -129,10 +141,14 @@ def _call_by_schema(rule: Callable[..., Any], op: Any, args: dict[str, Any], out
 def _run(
     rule: Callable[..., Any], tracer: Tracer, node: Node, view: View | None, operands: list[Value]
 ) -> list[Any]:
+    with for_real():
+        finite_slope = _has_finite_slope(node)
     tensors = {value: tracer.input(value) for value in operands}
     for value, tensor in tensors.items():
         if known := _known(value):
             tensor.known_integers = known  # type: ignore[attr-defined]
+    if finite_slope:
+        tensors[operands[1]].is_known_finite = True  # type: ignore[attr-defined]
     tensors |= {
         value: tracer.like(value) for value in (view._results() if view else node.results())
     }
@@ -153,8 +169,11 @@ def _run(
     return results if view else [r for r, used in zip(results, node.outputs, strict=True) if used]
 
 
-def _unchanged(leaf: Node) -> tuple[Value] | None:
-    """The operand that a step of a rule gives back as it is, such as a mask of zeros leaves it."""
+def _unchanged(leaf: Node, *, signed_zeros: bool) -> tuple[Value] | None:
+    """The operand that a step of a rule gives back as it is, such as a mask of zeros leaves it.
+
+    Adding 0.0 turns -0.0 into 0.0, so that step stays wherever the sign of a zero can be seen.
+    """
     if not leaf.op.startswith(("aten.add.", "aten.mul.", "aten.div.")):
         return same_operand(leaf)
     view = view_of(leaf)
@@ -162,10 +181,15 @@ def _unchanged(leaf: Node) -> tuple[Value] | None:
         return None
     if view.left.is_constant or not view.right.is_constant or view.left.shape != view.output.shape:
         return None
-    neutral = 0 if view.function == "add" else 1
     # NumPy sees the bits of a bfloat16, not its value.
-    readable = view.right.dtype in NUMPY_DTYPES
-    return (view.left,) if readable and (view.right.data == neutral).all() else None
+    if view.right.dtype not in NUMPY_DTYPES:
+        return None
+    data = view.right.data
+    if view.function != "add":
+        return (view.left,) if (data == 1).all() else None
+    if data.any() or (signed_zeros and data.dtype.kind == "f" and not np.signbit(data).all()):
+        return None
+    return (view.left,)
 
 
 def same_operand(node: Node) -> tuple[Value] | None:

@@ -3,12 +3,14 @@
     x / s ** 0.5        becomes        x / (full((), s, float64) ** 0.5).to(x.dtype)
 
 The same goes for `.item()` and for assertions. A number stays one for whatever else needs it.
+Where Python would raise, or would need more than 64 bits, an assertion fails.
 """
 
 from typing import Any
 
 from offramp._frontend.calls import aten
 from offramp._frontend.emitter import Emitter
+from offramp._frontend.number_checks import assert_as_python
 from offramp._frontend.readers.table import axis_of, name_of, promoted
 from offramp._frontend.symbols import depends_on_data
 from offramp._ir.graph import Graph, Named, Node, Origin, drop_dead_nodes, leaves
@@ -54,6 +56,15 @@ def compute_numbers_as_tensors(graph: Graph) -> None:
         rewriter.add(node)
     graph.nodes = rewriter.emitter.graph.nodes
     drop_dead_nodes(graph)
+    # Assertions are never dead, so only the results that are still read get one.
+    emitter = Emitter()
+    for node in graph.nodes:
+        emitter.graph.nodes.append(node)
+        for result in node.results():
+            if result in rewriter.computed:
+                source, operands = rewriter.computed[result]
+                assert_as_python(emitter, source, _ARITHMETIC[name_of(source)], operands, result)
+    graph.nodes = emitter.graph.nodes
 
 
 def _is_number(item: Any) -> bool:
@@ -64,6 +75,8 @@ class _Rewriter:
     def __init__(self) -> None:
         self.emitter = Emitter()
         self._tensors: dict[Value, Value] = {}
+        # For each result of arithmetic: the Python node, and its operands as tensors.
+        self.computed: dict[Value, tuple[Node, list[Value]]] = {}
 
     def add(self, node: Node) -> None:
         numbers = list(filter(_is_number, node.values()))
@@ -105,7 +118,9 @@ class _Rewriter:
         dtype = "float64" if "py_float" in kinds else "bool" if kinds == {"py_bool"} else "int64"
         result = Value("bool" if name in (*_COMPARISONS, "sym_not") else dtype, ())
         tensors = [self._tensor(item, dtype, node.origin) for item in operands]
-        return self.emitter.tensor(_ARITHMETIC[name], result, node.origin, *tensors)
+        result = self.emitter.tensor(_ARITHMETIC[name], result, node.origin, *tensors)
+        self.computed.setdefault(result, (node, tensors))
+        return result
 
     def _on_tensors(self, node: Node) -> Node | None:
         """The same call with tensors in place of its numbers."""

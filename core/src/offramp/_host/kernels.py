@@ -108,6 +108,14 @@ def _slice_scatter(
     return result
 
 
+def _size(out: Result, *, value: int) -> Array:
+    if out.dtype.kind == "f":
+        return arithmetic.cast(np.array(value, np.float64), out.dtype)
+    if not -(2**63) <= value < 2**63:
+        raise InputError("an int that is computed from the sizes does not fit 64 bits")
+    return arithmetic.cast(np.array(value, np.int64), out.dtype)
+
+
 def _arange(out: Result, *, start: float, step: float) -> Array:
     (count,) = out.shape
     wide: Any = np.float64 if out.dtype.kind == "f" else np.int64
@@ -116,7 +124,9 @@ def _arange(out: Result, *, start: float, step: float) -> Array:
 
 def _cumsum(out: Result, x: Array, *, axis: int) -> Array:
     wide = np.float64 if x.dtype.kind == "f" else x.dtype
-    return np.cumsum(x, axis, wide).astype(x.dtype, copy=False)
+    sums = np.cumsum(x, axis, wide)
+    sums += 0  # PyTorch starts from 0.0, so no sum is -0.0.
+    return sums.astype(x.dtype, copy=False)
 
 
 def _top_values(out: Result, x: Array, *, axis: int, largest: bool) -> Array:
@@ -147,7 +157,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "index": lambda out, x, *indices, axes: x[_subscript(x, axes, indices)],
     "index_put": _index_put,
     "slice_scatter": _slice_scatter,
-    "size": lambda out, *, value: arithmetic.cast(np.array(value, np.int64), out.dtype),
+    "size": _size,
     "arange": _arange,
     "cast": lambda out, x: arithmetic.cast(x, out.dtype),
     "where": lambda out, condition, a, b: np.where(condition, a, b),

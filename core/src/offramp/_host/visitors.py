@@ -166,7 +166,8 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
             bound = _scalar(limit, dtype, graph)
             if _kind(result) != "f" and bound.is_constant:
                 graph.require(bound.data.item() == limit, f"{dtype} cannot hold the limit {limit}")
-            result = graph.emit("binary", [result, bound], result.shape, function=function)
+            # Of two equal operands NumPy gives the second, which keeps a -0.0.
+            result = graph.emit("binary", [bound, result], result.shape, function=function)
     graph.add("reshape", [result], [node.output])
 
 

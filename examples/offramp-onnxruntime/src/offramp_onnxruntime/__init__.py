@@ -23,7 +23,6 @@ def offramp_backend() -> Backend:
         description="ONNX Runtime, on CPUs",
         dtypes=("float32", "int32", "int64", "bool"),
         dynamic_shapes=True,
-        propagates_nan=False,  # Its pooling, clamps and reductions drop NaN.
     )
 
 

@@ -1,11 +1,12 @@
 """Op views as ONNX operators. Offramp decomposes the others, such as attention, into these."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Builder, Dim, Sym, Value, ops, register_node_visitor
+from offramp.sdk import Builder, Dim, Sym, Value, broadcast_shapes, ops, register_node_visitor
 
 UNARY = {
     "abs": "Abs",
@@ -29,7 +30,7 @@ COMPARE = {
     "gt": "Greater",
     "ge": "GreaterOrEqual",
 }
-REDUCE = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
+REDUCE = {"sum": "ReduceSum", "mean": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 
 
 def compute(
@@ -60,6 +61,32 @@ def integers(graph: Builder, dims: Sequence[Dim]) -> Value:
     return graph.emit("Concat", items, [len(dims)], axis=0)
 
 
+def apply(graph: Builder, type: str, *inputs: Value | float, dtype: str = "float32") -> Value:
+    """The result of an elementwise operator."""
+    operands = [x if isinstance(x, Value) else graph.constant(x) for x in inputs]
+    result = graph.value(broadcast_shapes(*(x.shape for x in operands)), dtype)
+    graph.add(type, operands, [result])
+    return result
+
+
+def extreme(graph: Builder, type: str, inputs: Sequence[Value], output: Value, **how: Any) -> None:
+    """A max pool, or a reduction to the largest or smallest.
+
+    These operators drop NaN, and a pool turns -inf into the lowest float. So they run again, on
+    flags: 2 for NaN, 1 for any other but -inf, and 0 for -inf.
+    """
+    x, *rest = inputs
+    graph.require(x.dtype == "float32", f"dtype={x.dtype}: {type} takes only float32")
+    flags = apply(graph, "Cast", apply(graph, "Greater", x, -np.inf, dtype="bool"))
+    flags = apply(graph, "Where", apply(graph, "IsNaN", x, dtype="bool"), 2, flags)
+    plain, flag = graph.value(output.shape), graph.value(output.shape)
+    compute(graph, type, inputs, plain, **how)
+    compute(graph, type.replace("Min", "Max"), [flags, *rest], flag, **how)
+    plain = apply(graph, "Where", apply(graph, "Less", flag, 1, dtype="bool"), -np.inf, plain)
+    has_nan = apply(graph, "Greater", flag, 1, dtype="bool")
+    compute(graph, "Where", [has_nan, graph.constant(np.nan), plain], output)
+
+
 @register_node_visitor
 def conv(node: ops.Conv, graph: Builder) -> None:
     before, after = zip(*node.padding, strict=True)
@@ -74,7 +101,7 @@ def max_pool(node: ops.MaxPool, graph: Builder) -> None:
     graph.require(fits, f"padding={node.padding}: must be less than the kernel, {node.kernel}")
     window = {"strides": node.stride, "pads": node.padding * 2, "dilations": node.dilation}
     window["kernel_shape"] = node.kernel
-    compute(graph, "MaxPool", [node.input], node.output, ceil_mode=node.ceil_mode, **window)
+    extreme(graph, "MaxPool", [node.input], node.output, ceil_mode=node.ceil_mode, **window)
 
 
 @register_node_visitor
@@ -101,8 +128,13 @@ def matmul(node: ops.MatMul, graph: Builder) -> None:
 def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
     axis = node.axes[0]
     weight = node.weight or graph.constant(np.ones([int(n) for n in node.input.shape[axis:]]))
-    inputs = node.input, weight, node.bias
-    compute(graph, "LayerNormalization", inputs, node.output, axis=axis, epsilon=node.eps)
+    graph.require(node.input.dtype == "float32", f"dtype={node.input.dtype}: takes only float32")
+    inputs = [value for value in (node.input, weight, node.bias) if value is not None]
+    per_row = [1 if i in node.axes else size for i, size in enumerate(node.input.shape)]
+    normed, _, rstd = results = [graph.value(s) for s in (node.output.shape, per_row, per_row)]
+    graph.add("LayerNormalization", inputs, results, axis=axis, epsilon=node.eps)
+    # A variance that overflows gives NaN in PyTorch. Here it gives zeros, and an `rstd` of 0.
+    compute(graph, "Add", [normed, apply(graph, "Div", 0, rstd)], node.output)
 
 
 @register_node_visitor
@@ -114,14 +146,23 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
 @register_node_visitor
 def reduce(node: ops.Reduce, graph: Builder) -> None:
     type, axes = operator(graph, REDUCE, node.function), integers(graph, node.axes)
-    compute(graph, type, [node.input, axes], node.output, keepdims=node.keepdim)
+    if type != "ReduceSum":
+        extreme(graph, type, [node.input, axes], node.output, keepdims=node.keepdim)
+        return
+    # ONNX Runtime may add one element at a time, which in float32 stalls at 2 ** 24 ones.
+    graph.require(node.input.dtype == "float32", f"dtype={node.input.dtype}: sums are of float32")
+    wide = apply(graph, "Cast", node.input, dtype="float64")
+    total = graph.emit(type, [wide, axes], node.output.shape, keepdims=node.keepdim)
+    if node.function == "mean":  # ReduceMean of nothing gives 0, not NaN.
+        count = integers(graph, [math.prod(node.input.shape[axis] for axis in node.axes)])
+        count = apply(graph, "Cast", graph.reshape(count, ()), dtype="float64")
+        total = apply(graph, "Div", total, count, dtype="float64")
+    graph.add("Cast", [total], [node.output])
 
 
 def sigmoid(node: ops.Unary, graph: Builder) -> None:
     """ONNX Runtime's Sigmoid loses results below 1e-7, which a logarithm would then show."""
-    shape = node.output.shape
-    exponential = graph.emit("Exp", [graph.emit("Neg", [node.input], shape)], shape)
-    denominator = graph.emit("Add", [exponential, graph.constant(1)], shape)
+    denominator = apply(graph, "Add", apply(graph, "Exp", apply(graph, "Neg", node.input)), 1)
     compute(graph, "Reciprocal", [denominator], node.output)
 
 
@@ -151,16 +192,18 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
 
 @register_node_visitor
 def where(node: ops.Where, graph: Builder) -> None:
-    compute(graph, "Where", [node.condition, node.if_true, node.if_false], node.output)
+    """ONNX Runtime's Where turns -0.0 into 0.0 in its first choice, so each is the second once."""
+    graph.require(node.output.dtype == "float32", f"dtype={node.output.dtype}: takes only float32")
+    otherwise = apply(graph, "Xor", node.condition, graph.constant(True, "bool"), dtype="bool")
+    sides = (otherwise, node.if_true), (node.condition, node.if_false)
+    compute(graph, "Mul", [apply(graph, "Where", skip, 1, x) for skip, x in sides], node.output)
 
 
 @register_node_visitor(target="prims.offramp_causal_mask.default")
 def causal_mask(node: ops.Call, graph: Builder) -> None:
     """A selection keeps a NaN in a later key from earlier queries, which an addition does not."""
-    mask = node["mask"]
-    hidden = graph.value(mask.shape, "bool")
-    compute(graph, "Less", [mask, graph.constant(0)], hidden)
-    compute(graph, "Where", [hidden, mask, node["scores"]], node.output)
+    hidden = apply(graph, "Less", node["mask"], 0, dtype="bool")
+    compute(graph, "Where", [hidden, node["mask"], node["scores"]], node.output)
 
 
 @register_node_visitor

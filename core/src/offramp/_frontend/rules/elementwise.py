@@ -10,7 +10,7 @@ from torch import Tensor
 
 from offramp._frontend.readers.elementwise import BINARY, COMPARISONS, PRODUCT_POWERS, UNARY
 from offramp._frontend.readers.table import name_of, promoted
-from offramp._frontend.rules.table import expands, rewrites, scalar
+from offramp._frontend.rules.table import expands, rewrites, scalar, wide
 from offramp._frontend.tracer import for_real
 from offramp._ir.graph import Node
 from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary
@@ -19,7 +19,7 @@ from offramp._runtime.operators import find_op
 aten = torch.ops.aten
 _GELU = math.sqrt(2 / math.pi)
 _FLOAT_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "abs": lambda x: torch.maximum(x, -x),
+    "abs": lambda x: torch.maximum(x, -x) + 0,  # The sum is never -0.0.
     "neg": lambda x: x * -1,
     "ceil": lambda x: -torch.floor(-x),
     "square": lambda x: x * x,
@@ -72,9 +72,13 @@ def elu(node: Any) -> Any:
 
 @expands(Binary)
 def binary(node: Any) -> Any:
-    if node.function == "prelu":
-        return node.left.relu() + node.left.clamp(max=0) * node.right
-    return None
+    if node.function != "prelu":
+        return None
+    x, slope = node.left, node.right
+    # More engines have clamps than `where`, but zero times an infinite slope is NaN.
+    if getattr(slope, "is_known_finite", False):
+        return x.relu() + x.clamp(max=0) * slope
+    return torch.where(x > 0, x, x * slope)
 
 
 @rewrites(*UNARY, "clamp.default", "clamp_min.default", "clamp_max.default")
@@ -137,17 +141,26 @@ def promote_where(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     return torch.where(condition.bool(), _tensor(if_true, out.dtype), _tensor(if_false, out.dtype))
 
 
+def _stretched_elu(x: Tensor, alpha: float, inner: float) -> Tensor:
+    """Only the negative side is multiplied by `inner`, so the positive one cannot overflow."""
+    return x.relu() + F.elu(x.clamp(max=0) * inner, alpha)
+
+
 @rewrites("elu")
 def scaled_elu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    inner = args["input_scale"]
+    x, inner = args["self"], args["input_scale"]
     if inner <= 0:
         return None
-    return F.elu(args["self"] * inner, args["alpha"] * inner) * (args["scale"] / inner)
+    unscaled = F.elu(x, args["alpha"]) if inner == 1 else _stretched_elu(x, args["alpha"], inner)
+    return unscaled * args["scale"]
 
 
 @rewrites("celu")
 def celu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    return F.elu(args["self"] / args["alpha"]) * args["alpha"] if args["alpha"] > 0 else None
+    x, alpha = args["self"], args["alpha"]
+    if alpha <= 0:
+        return None
+    return F.elu(x) if alpha == 1 else _stretched_elu(x, alpha, 1 / alpha)
 
 
 @rewrites("softplus")
@@ -155,8 +168,11 @@ def softplus(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     # Above so high a threshold, the function and the identity agree in float32.
     if args["threshold"] < 17 or not args["beta"] or out.dtype != torch.float32:
         return None
-    x = args["self"] * args["beta"]
-    return (x.relu() + (-x.abs()).exp().log1p()) / args["beta"]
+    beta = args["beta"]
+    sign = math.copysign(1, beta)
+    x = args["self"] * sign
+    # `x * beta` may overflow, so it is only an exponent.
+    return (x.relu() + (x.abs() * -abs(beta)).exp().log1p() / abs(beta)) * sign
 
 
 @rewrites("softshrink")
@@ -166,4 +182,12 @@ def softshrink(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 
 @rewrites("lerp")
 def lerp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    return args["self"] * (1 - args["weight"]) + args["end"] * args["weight"]
+    """From the nearer end, as in PyTorch: that decides the rounding, and NaN or infinity."""
+    start, end, weight = wide(args["self"]), wide(args["end"]), args["weight"]
+    if isinstance(weight, Tensor):
+        near_end = weight >= 0.5
+        base = torch.where(near_end, end, start)
+        step = torch.where(near_end, wide(weight) - 1, weight)
+    else:
+        base, step = (end, weight - 1) if weight >= 0.5 else (start, weight)
+    return (base + (end - start) * step).to(out.dtype)

@@ -1,5 +1,6 @@
 """Rules for matrix products and norms."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offramp._frontend.readers.table import name_of
-from offramp._frontend.rules.table import expands, rewrites, wide
+from offramp._frontend.rules.table import centred, expands, is_fixed, rewrites, wide
 from offramp._ir.graph import Node
 from offramp._ir.views import layers as views
+
+# With fewer multiplications for each matrix, PyTorch's `baddbmm` does not call BLAS.
+_SMALL_PRODUCT = 400
 
 
 @expands(views.Linear)
@@ -46,9 +50,18 @@ def loose_linear(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     return product if args["bias"] is None else product + args["bias"]
 
 
+def _calls_blas(node: Node, left: Tensor, right: Tensor) -> bool:
+    work = math.prod(left.shape[-2:]) * right.shape[-1]
+    small = name_of(node) == "baddbmm" and is_fixed(work) and work < _SMALL_PRODUCT
+    return left.dtype in (torch.float32, torch.float64) and not small
+
+
 @rewrites("addmm.default", "baddbmm.default", "addmv.default", "addbmm.default")
 def scaled_product(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     added, left, right, beta, alpha = args.values()
+    if alpha == 0 and _calls_blas(node, left, right):
+        # BLAS then does not read the factors, so their NaN stays out.
+        return (added * beta).expand(out.shape) if beta else torch.zeros(out.shape, dtype=out.dtype)
     product = left @ right
     if name_of(node) == "addbmm":
         product = product.sum(0)
@@ -66,11 +79,14 @@ def _per_channel(x: Tensor) -> tuple[int, ...]:
     return (-1,) + (1,) * (x.dim() - 2)
 
 
-def _normalized(x: Tensor, axes: Any, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    mean = x.mean(axes, keepdim=True)
-    centred = x - mean
-    rstd = (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
-    return centred * rstd, mean, rstd
+def _normalized(
+    x: Tensor, axes: Any, eps: float, *, instance: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    offsets, mean = centred(x, axes)
+    variance = offsets.square().mean(axes, keepdim=True)
+    # A variance that overflows gives NaN, as in PyTorch at most widths. Its instance norm gives 0.
+    rstd = (variance + (eps if instance else variance * 0 + eps)).rsqrt()
+    return offsets * rstd, mean, rstd
 
 
 @expands(views.BatchNorm)
@@ -105,5 +121,5 @@ def group_norm(node: Any) -> Tensor:
     batch, channels = x.shape[:2]
     # Channels and positions stay on axes of their own, so that a channels-last region goes on.
     grouped = x.reshape(batch, node.groups, channels // node.groups, -1)
-    normed, _, _ = _normalized(grouped, (2, 3), node.eps)
+    normed, _, _ = _normalized(grouped, (2, 3), node.eps, instance=node.groups == channels)
     return _affine(normed.reshape(x.shape), node, _per_channel(x))

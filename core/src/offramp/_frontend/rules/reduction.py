@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offramp._frontend.readers.table import name_of
-from offramp._frontend.rules.table import expands, is_fixed, rewrites, wide
+from offramp._frontend.rules.table import centred, expands, is_fixed, rewrites, wide
 from offramp._ir.graph import Node
 from offramp._ir.views.reduction import Reduce, Softmax
 
@@ -21,7 +21,9 @@ def reduce(node: Any) -> Any:
     x, axes = node.input, node.axes
     count = math.prod(x.shape[axis] for axis in axes)
     if is_fixed(count) and count == 1:
-        return x.reshape(node.output.shape)
+        # A sum starts from +0.0, so it is never -0.0.
+        adds = node.function in ("sum", "mean") and x.is_floating_point()
+        return (x + 0 if adds else x).reshape(node.output.shape)
     if not x.is_floating_point():
         return None
     if node.function == "mean":
@@ -56,10 +58,17 @@ def variance(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     correction = 1 if args["correction"] is None else args["correction"]
     if x.is_complex() or (is_fixed(count) and count <= correction):
         return None
-    mean = x.mean(axes, keepdim=True)
-    squares = (x - mean).square()
-    spread = squares.sum(axes) / (count - correction) if correction else squares.mean(axes)
-    results = [spread.sqrt() if "std" in node.op else spread, mean]
+    offsets, mean = centred(x, axes)
+    # PyTorch squares in float64. In units of the largest, no square overflows or underflows.
+    unit = offsets.abs().amax(axes, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    squares = (offsets / unit).square()
+    if correction:
+        # A dynamic count may fall below the correction, which gives infinity or NaN.
+        freedom = (torch.full((), count, dtype=x.dtype) - correction).clamp(min=0)
+        spread = squares.sum(axes, keepdim=True) / freedom
+    else:
+        spread = squares.mean(axes, keepdim=True)
+    results = [spread.sqrt() * unit if "std" in node.op else spread * unit * unit, mean]
     return [result.reshape(out.shape).to(out.dtype) for result in results[: len(node.outputs)]]
 
 

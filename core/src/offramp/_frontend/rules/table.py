@@ -52,6 +52,17 @@ def wide(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def centred(x: Tensor, axes: Any) -> tuple[Tensor, Tensor]:
+    """`x` less its mean over `axes`, and that mean.
+
+    The second pass removes the rounding error of the first, which a norm would divide by
+    `sqrt(eps)` if the elements are all equal.
+    """
+    mean = x.mean(axes, keepdim=True)
+    offsets = x - mean
+    return offsets - offsets.mean(axes, keepdim=True), mean
+
+
 def is_fixed(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes)
 

@@ -17,14 +17,14 @@ def wide(x: Array) -> Array:
 def softmax(x: Array, axis: int) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     powers: Array = np.exp(wide(x) - x.max(axis, keepdims=True))
-    powers /= powers.sum(axis, keepdims=True)
+    powers /= powers.sum(axis, np.float64, keepdims=True).astype(powers.dtype)
     return powers.astype(x.dtype, copy=False)
 
 
 def log_softmax(x: Array, axis: int) -> Array:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     shifted: Array = wide(x) - x.max(axis, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis, keepdims=True))
+    shifted -= np.log(np.exp(shifted).sum(axis, np.float64, keepdims=True)).astype(shifted.dtype)
     return shifted.astype(x.dtype, copy=False)
 
 
@@ -74,7 +74,9 @@ def normalize(x: Array, axes: Sequence[int], eps: float, *, center: bool = True)
 
     Without `center`, the mean is taken as 0, which gives RMS normalization.
     """
-    offsets = wide(x) - wide(x).mean(tuple(axes), keepdims=True) if center else wide(x)
+    offsets = x.astype(np.float64)
+    if center:
+        offsets -= offsets.mean(tuple(axes), keepdims=True)
     variance = np.square(offsets).mean(tuple(axes), keepdims=True)
     return np.asarray(offsets / np.sqrt(variance + eps), x.dtype)
 

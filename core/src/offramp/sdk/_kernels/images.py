@@ -118,7 +118,7 @@ def avg_pool(
 ) -> Array:
     """Each window's mean. Padded cells are zeros if `count_padding`, and otherwise left out."""
     windows = _Windows(kernel, stride, padding, dilation)
-    total: Array = functools.reduce(np.add, windows.taps(windows.pad(wide(x))))
+    total: Array = functools.reduce(np.add, windows.taps(windows.pad(x.astype(np.float64))))
     counted = windows.pad(np.ones((1, 1, *x.shape[2:]), total.dtype), count_padding)
     mean: Array = total / functools.reduce(np.add, windows.taps(counted))
     return mean.astype(x.dtype, copy=False)
@@ -189,7 +189,8 @@ def resize_linear(
     result = wide(x)
     for axis, count in zip(range(2, x.ndim), size, strict=True):
         sources = _sources(x.shape[axis], count, align_corners, half_pixel)
-        sources = sources.clip(0, x.shape[axis] - 1)
+        # Past the last cell both neighbours are that cell. A share of 0 would spoil an infinity.
+        sources = sources.clip(0)
         low = sources.astype(np.intp)
         share = _along((sources - low).astype(result.dtype), axis, x.ndim)
         below, above = result.take(low, axis), result.take(low + 1, axis, mode="clip")

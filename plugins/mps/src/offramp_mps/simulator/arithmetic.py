@@ -32,6 +32,15 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else a // b
 
 
+def _widely(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A sum in float64. NumPy adds rows one by one, whose error a GPU's tree of sums lacks."""
+
+    def compute(x: Array, axis: Any, **options: Any) -> Any:
+        return function(x, axis, np.float64 if x.dtype.kind == "f" else None, **options)
+
+    return compute
+
+
 _UNARY: _Table = {
     FLOATS: {
         **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -86,7 +95,7 @@ _BINARY: _Table = {
 }
 _REDUCTIONS: _Table = {
     (*FLOATS, *INDICES): {
-        "reductionSumWithTensor": np.sum,
+        "reductionSumWithTensor": _widely(np.sum),
         "reductionProductWithTensor": np.prod,
         "reductionMaximumWithTensor": np.fmax.reduce,
         "reductionMinimumWithTensor": np.fmin.reduce,
@@ -94,11 +103,11 @@ _REDUCTIONS: _Table = {
     FLOATS: {
         "reductionMaximumPropagateNaNWithTensor": np.max,
         "reductionMinimumPropagateNaNWithTensor": np.min,
-        "meanOfTensor": np.mean,
+        "meanOfTensor": _widely(np.mean),
     },
 }
 _SCANS: _Table = {
-    (*FLOATS, *INDICES): {"cumulativeSum": np.cumsum, "cumulativeProduct": np.cumprod},
+    (*FLOATS, *INDICES): {"cumulativeSum": _widely(np.cumsum), "cumulativeProduct": np.cumprod},
     FLOATS: {"softMax": kernels.softmax},
 }
 
@@ -198,7 +207,7 @@ def _variance(graph: Object, x: Object, mean: Object, axes: list[int]) -> Object
     require(shape(mean) == _reduced(x, axes), "the mean has another shape")
 
     def compute(a: Array, centre: Array) -> Any:
-        return np.square(a - centre).mean(tuple(axes), keepdims=True)
+        return np.square(a - centre).mean(tuple(axes), np.float64, keepdims=True)
 
     return node(graph, kind(FLOATS, x, mean), shape(mean), compute, x, mean)
 

@@ -40,7 +40,7 @@ def _fmod(a: Tensor, b: Tensor) -> Tensor:
     # Apple does not say which operand's sign `modulo` takes. This is right for either.
     if a.is_float:
         rest = a.op("absolute").binary("modulo", b.op("absolute"))
-        return rest.unless(a < 0, rest.op("negative"))
+        return rest.unless(a.op("signbit"), rest.op("negative"))
     rest = a.binary("modulo", b)
     return rest.unless(_opposed(rest, a), rest - b)
 
@@ -60,7 +60,11 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     rest = _fmod(a, b)
     whole = (a - rest) / b
     whole = whole.unless(_opposed(rest, b), whole - 1)
-    return whole.op("rint").unless(b.equals(0), a / b) if a.is_float else whole
+    if not a.is_float:
+        return whole
+    quotient = a / b
+    whole = whole.op("rint").unless(whole.equals(0), _copysign(whole, quotient))
+    return whole.unless(b.equals(0), quotient)
 
 
 def _copysign(a: Tensor, b: Tensor) -> Tensor:

@@ -13,9 +13,19 @@ def _rows(graph: Builder, value: Value, first_axis: int) -> Tensor:
     return Tensor.real(graph, value).reshape(shape)
 
 
-def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _normalized(
+    rows: Tensor, eps: float, *, instance: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The normalized rows, their means and their variances."""
     mean = rows.reduce("mean", (1,))
-    return mean, rows.op("variance", mean, shape=mean.shape, axes=(1,))
+    # The mean of the offsets is the first mean's rounding error, which `eps` would magnify.
+    offsets = rows - mean
+    error = offsets.reduce("mean", (1,))
+    variance = offsets.op("variance", error, shape=mean.shape, axes=(1,))
+    # A variance that overflows gives NaN, as in PyTorch at most widths. Its instance norm gives 0.
+    if not instance:
+        variance = variance.unless(variance.op("isInfinite"), math.nan)
+    return offsets.op("normalization", error, variance, epsilon=float(eps)), mean, variance
 
 
 def _affine(x: Tensor, weight: Value | None, bias: Value | None, shape: Sequence[Dim]) -> Tensor:
@@ -39,8 +49,7 @@ def batch_norm(node: ops.BatchNorm, graph: Builder) -> None:
 @register_node_visitor
 def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
     rows = _rows(graph, node.input, node.axes[0])
-    mean, variance = _moments(rows)
-    x = rows.op("normalization", mean, variance, epsilon=float(node.eps))
+    x, mean, variance = _normalized(rows, node.eps)
     _affine(x, node.weight, node.bias, rows.shape[1:]).store(node.output)
     if node.mean_output is not None:
         mean.store(node.mean_output)
@@ -54,7 +63,7 @@ def group_norm(node: ops.GroupNorm, graph: Builder) -> None:
     cells = math.prod(spatial)
     rows = Tensor.real(graph, node.input)
     rows = rows.reshape((batch * node.groups, channels // node.groups * cells))
-    x = rows.op("normalization", *_moments(rows), epsilon=float(node.eps))
+    x, _, _ = _normalized(rows, node.eps, instance=node.groups == channels)
     x = x.reshape((batch, channels, cells))
     _affine(x, node.weight, node.bias, (channels, 1)).store(node.output)
 

@@ -80,7 +80,10 @@ def top_k(node: ops.TopK, graph: Builder) -> None:
     # PyTorch ranks NaN above infinity. Apple does not say where MPSGraph does, so it sees none.
     keys = x
     if x.is_float:
-        keys = x.minimum(float(np.finfo(np.float32).max)).unless(x.op("isNaN"), math.inf)
+        # Infinity moves down to the largest float. A row that holds that one is halved first.
+        largest = float(np.finfo(np.float32).max)
+        crowded = x.equals(largest).extreme("max", (axis,)).to("bool")
+        keys = x.unless(crowded, x * 0.5).minimum(largest).unless(x.op("isNaN"), math.inf)
     shape = x.resized(axis, node.k)
     _, places = keys.with_indices("topK" if node.largest else "bottomK", shape, axis=axis)
     x.op("gatherAlongAxis", places, shape=shape, axis=axis).store(node.output)

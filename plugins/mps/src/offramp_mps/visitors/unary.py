@@ -88,13 +88,13 @@ def unary(node: ops.Unary, graph: Builder) -> None:
 
 @register_node_visitor
 def clamp(node: ops.Clamp, graph: Builder) -> None:
-    # MPSGraph's `reLU` and `clamp` would turn NaN into a number.
+    # MPSGraph's `reLU` and `clamp` would turn NaN into a number, and a maximum may lose -0.0.
     x = Tensor.wide(graph, node.input)
     x = x.reducible() if x.dtype == "bool" else x
     if node.minimum is not None:
-        x = x.maximum(node.minimum)
+        x = x.unless(x < node.minimum, node.minimum)
     if node.maximum is not None:
-        x = x.minimum(node.maximum)
+        x = x.unless(x > node.maximum, node.maximum)
     x.store(node.output)
 
 
