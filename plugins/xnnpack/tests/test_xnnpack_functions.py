@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import offramp
 from cases import net
+from offramp_xnnpack.runtime.hazards import Hazards
 
 INF, NAN = math.inf, math.nan
 
@@ -66,7 +67,9 @@ WITH_SSE2 = """
 import ctypes, pickle, sys
 import offramp
 from offramp_xnnpack.binding import locate
+from offramp_xnnpack.runtime.hazards import Hazards
 
+Hazards.in_inputs = Hazards.with_alarm = lambda *_: None
 cpuinfo = ctypes.CDLL(locate().with_name("libexecutorch_threadpool.so"))
 cpuinfo.cpuinfo_initialize()
 ctypes.memset(ctypes.addressof(ctypes.c_bool.in_dll(cpuinfo, "cpuinfo_isa")), 0, 64)
@@ -81,11 +84,21 @@ def lowered(table, *args):
     return program
 
 
-@pytest.fixture(scope="module", params=["native", "sse2"])
+@pytest.fixture(scope="module", params=["native", "sse2", "numpy"])
 def on_xnnpack(request, tmp_path_factory):
-    """Each instruction set has its own kernels, which differ at the ends of their ranges."""
-    if request.param == "native":
-        return lambda table, *args: lowered(table, *args)(*args)
+    """Each instruction set has its own kernels, which differ at the ends of their ranges.
+
+    The adapter's checks would move these calls to NumPy, so each route is forced in turn.
+    """
+
+    def here(table, *args):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Hazards, "in_inputs", lambda *_: request.param == "numpy")
+            patch.setattr(Hazards, "with_alarm", lambda *_: None)
+            return lowered(table, *args)(*args)
+
+    if request.param != "sse2":
+        return here
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("needs Linux on x86-64")
     path = tmp_path_factory.mktemp("sse2") / "functions.offramp"
@@ -101,6 +114,7 @@ def on_xnnpack(request, tmp_path_factory):
 
 def assert_each_close(actual, expected, inputs, absolute=2e-38):
     close = torch.isclose(actual.double(), expected.double(), 1e-5, absolute, equal_nan=True)
+    close &= (actual != 0) | (expected != 0) | (actual.double().signbit() == expected.signbit())
     assert close.all(), [tensor[~close][:8] for tensor in (*inputs, actual, expected)]
 
 
@@ -122,20 +136,22 @@ def unary(on_xnnpack):
 
 
 @pytest.mark.parametrize("name", UNARY)
-def test_unary(unary, name):
+def test_unary(unary, name, request):
     x, results = unary
     expected = UNARY[name](x.double()).to(results[name].dtype)
     kept = torch.ones_like(x, dtype=torch.bool)
-    # The README lists these differences.
+    # `test_large_angles` has the others.
     if name in ("sin", "cos", "tan"):
         kept = ((x.abs() < 1e6) & (expected.abs() < 1e7)) | ~x.isfinite()
+    if name in ("elu", "leaky_relu") and "sse2" in request.node.name:
+        kept = x != 0  # These kernels give +0.0 for -0.0.
     absolute = ABSOLUTE_ERROR.get(name, 2e-38)
     assert_each_close(results[name][kept], expected[kept], [x[kept]], absolute)
 
 
 def test_large_angles(unary):
     x, results = unary
-    large = (x.abs() >= 1e6) & (x.abs() < 1e12)
+    large = (x.abs() >= 1e6) & (x.abs() < 1e12)  # The adapter runs larger ones in NumPy.
     for name in ("sin", "cos"):
         assert (results[name] - UNARY[name](x))[large].abs().max() < 1e-5
         assert results[name][x.isfinite()].abs().max() <= 1 + 1e-6

@@ -16,6 +16,7 @@ import offramp
 from cases import net
 from offramp.sdk import Delegate, FormatError, Quantization, RunSettings, Serializer, Value, Weights
 from offramp_xnnpack import serializer
+from offramp_xnnpack.rewrites.winograd import expand_winograd
 from offramp_xnnpack.runtime.adapter import XnnpackAdapter
 from offramp_xnnpack.runtime.nodes import NODES
 
@@ -91,7 +92,7 @@ def test_rewrites(graph):
 
 def test_wide_3x3_convolution_becomes_16_products():
     graph = partition_of(nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 12, 12))
-    assert [op.type for op in graph.ops].count("fully_connected") == 16
+    assert [op.type for op in expand_winograd(graph).ops].count("fully_connected") == 16
 
 
 def test_profile_names_each_operation(graph, quantized_graphs):

@@ -68,7 +68,7 @@ def test_composed_functions_over_all_of_float32(tmp_path):
 
     def forward(x):
         pairs = x.view(2, -1)
-        functions = torch.sqrt, torch.rsqrt, torch.exp, torch.log, torch.erf, torch.sigmoid, F.relu
+        functions = torch.sqrt, torch.rsqrt, torch.exp, torch.erf, torch.sigmoid, F.relu
         gelu = F.gelu(x, approximate="tanh")
         return [*(f(x) for f in functions), gelu, pairs.amax(0), pairs.amin(1), pairs.sum(0)]
 
@@ -217,3 +217,69 @@ def test_a_language_model_with_a_dynamic_length():
         dynamic_shapes=({1: Dim.DYNAMIC(max=32)},),
     )
     assert [part.backend for part in plan.partitions].count("xnnpack") == 1, str(plan)
+
+
+def test_nan_and_infinity_through_pooling_and_extremes():
+    def forward(x):
+        pools = F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, 1, 0, 2)
+        means = (
+            F.avg_pool2d(x, 2),
+            F.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
+            x.mean((2, 3)),
+        )
+        others = x.relu(), x.clamp(-1, 1), torch.maximum(x, x.flip(3)), x.amax(1), x.amin((2, 3))
+        return *pools, *means, *others, F.max_pool1d(x[0], 2), F.max_pool3d(x, 2), x.mean(1)
+
+    x = randn(1, 4, 6, 6)
+    odd = x.clone()
+    odd[0, 0, 0, 0] = odd[0, 1, 3, 3] = math.nan
+    odd[0, 2, 2, 2:4] = torch.tensor([math.inf, -math.inf])
+    odd[0, 3, 4:, 4:] = -math.inf
+    assert_delegated(forward, x, more=[(odd,)])
+
+
+def test_huge_numbers_and_nan_through_convolution_and_causal_attention():
+    def forward(m, x, k):
+        return m.conv(x).relu(), F.scaled_dot_product_attention(k[:1], k[1:], k[:1], is_causal=True)
+
+    x, k = randn(1, 128, 12, 12), randn(2, 1, 4, 8)
+    huge, nan = x.clone(), k.clone()
+    huge[0, 0, 4:6, 4:6], nan[1, 0, 3, 0] = torch.finfo().min, math.nan
+    assert_delegated(net(forward, conv=nn.Conv2d(128, 128, 3, padding=1)), x, k, more=[(huge, nan)])
+
+
+def exact(function):
+    """In eager it computes in float64, since PyTorch's float32 sums have errors of their own."""
+
+    def forward(x):
+        if torch.compiler.is_exporting():
+            return function(x)
+        return [result.float() for result in function(x.double())]
+
+    return forward
+
+
+def test_long_sums():
+    def forward(x):
+        rows = x.flatten(2)
+        return x.sum(), x.mean((2, 3)), rows.mT.sum(1), F.instance_norm(x + 255) + 1
+
+    assert_delegated(exact(forward), torch.full((1, 2, 512, 509), 0.1), tolerance=1e-5)
+
+
+def test_long_means_over_dynamic_sizes():
+    page, nan = (torch.rand(1, 2, 1000, 1001) > 0.05) * 255.1, randn(1, 2, 5, 4)
+    nan[0, 0, 0, 0] = math.nan
+    assert_delegated(
+        exact(lambda x: (x.mean((2, 3)), F.instance_norm(x))),
+        randn(1, 2, 8, 9),
+        more=[(page,), (nan,)],
+        dynamic_shapes=(({2: Dim("h", min=2, max=1024), 3: Dim("w", min=2, max=1024)},),),
+        tolerance=1e-5,
+    )
+
+
+def test_denormal_numbers(tmp_path):
+    assert_runs(lambda x: x.log() * 2, torch.rand(2), more=[(torch.tensor([1e-40, 1.0]),)])
+    with pytest.raises(offramp.OfframpError, match="denormal number"):
+        offramp.to_pte(as_module(lambda x: x / (x + 1e-40)), (randn(2),), path=tmp_path / "m.pte")

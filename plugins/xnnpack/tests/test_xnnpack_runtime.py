@@ -162,10 +162,11 @@ def test_results_are_the_callers_own(saved):
 
 
 @linux
-def test_mapped_weights_are_released_once_packed(saved):
-    path, x, expected = saved
+def test_mapped_weights_are_released_once_packed(tmp_path):
+    module, x, path = nn.Linear(1024, 1100), torch.randn(2, 1024), tmp_path / "large.offramp"
+    lower(module, x).save(path)
     program = offramp.load(path)
-    np.testing.assert_allclose(program(x), expected, atol=1e-4)
+    assert_close(program(x), module(x))
     with open("/proc/self/smaps") as smaps:
         mappings = smaps.read().split(str(path))[1:]
     assert mappings
@@ -235,3 +236,66 @@ def test_self_test_notices_a_moved_enum(monkeypatch):
     monkeypatch.setitem(binding.UNARY, "tanh", binding.UNARY["square"])
     with pytest.raises(offramp.OfframpError, match=r"not a compatible build.*its tanh gives"):
         selftest.tested_library.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("weight", "batch"),
+    [((4, 6, 5), (4,)), ((4, 6, 5), ()), ((2, 1, 6, 5), (1, 3)), ((1, 6, 5), (3,))],
+)
+def test_a_batched_weight_is_packed_once(weight, batch):
+    module = net(lambda m, x: x @ m.weight, weight=torch.randn(weight))
+    program = lower(module, torch.randn(*batch, 7, 6), dynamic_shapes=({len(batch): Dim("n")},))
+    for length in (7, 1, 40):
+        x = torch.randn(*batch, length, 6)
+        assert_close(program(x), module(x))
+    assert "batch_matrix_multiply" not in {op.type for op in program.profile(x).operators}
+
+
+@linux
+def test_a_batched_weight_takes_no_more_memory_over_many_sizes():
+    module = net(lambda m, x: x @ m.weight, weight=torch.randn(4, 256, 256))
+    program = lower(module, torch.randn(4, 5, 256), dynamic_shapes=({1: Dim("n")},))
+    program(torch.randn(4, 70, 256))
+    before = resident_bytes()
+    for length in range(2, 66):
+        program(torch.randn(4, length, 256))
+    assert resident_bytes() - before < 16 << 20
+
+
+INTERRUPTED = """
+import itertools, sys, numpy, offramp
+from linecache import getline as lines
+x = numpy.ones((9, 16), "float32")
+expected = offramp.load(sys.argv[1])(x)
+
+def interrupt(frame, event, _):
+    global remaining
+    if not frame.f_code.co_filename.endswith(("adapter.py", "engine.py", "network.py")):
+        return None
+    if event == "line" and "lock:" in lines(frame.f_code.co_filename, frame.f_lineno):
+        return interrupt  # Python delivers no signal between a block and its __exit__.
+    remaining -= 1
+    if not remaining:
+        raise KeyboardInterrupt
+    return interrupt
+
+for moment in itertools.count(1):
+    program, remaining = offramp.load(sys.argv[1], threads=2), moment
+    sys.settrace(interrupt)
+    try:
+        program(x[:3]), program(x)
+    except KeyboardInterrupt:
+        pass
+    sys.settrace(None)
+    assert (program(x) == expected).all() and numpy.allclose(program(x[:3]), expected[:3])
+    if remaining > 0:
+        break
+print(moment)
+"""
+
+
+def test_an_interrupt_at_any_line_leaves_the_program_right(tmp_path):
+    module = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16))
+    path = tmp_path / "model.offramp"
+    lower(module, torch.randn(4, 16), dynamic_shapes=({0: Dim("n")},)).save(path)
+    assert int(python(INTERRUPTED, path)) > 100

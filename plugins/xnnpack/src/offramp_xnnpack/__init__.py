@@ -41,6 +41,7 @@ def offramp_backend() -> Backend:
         dtypes=("float32", "bool"),
         max_rank=MAX_RANK,
         dynamic_shapes=True,
+        payload_version=2,
         schemes={
             "int8": Scheme(activations="int8"),
             "int8-dynamic": Scheme(activations="dynamic"),

@@ -6,6 +6,7 @@ from offramp.sdk import Serializer, Subgraph, Weights
 from offramp_xnnpack.rewrites.attention import split_attention
 from offramp_xnnpack.rewrites.depthwise import split_depthwise
 from offramp_xnnpack.rewrites.fusion import simplify
+from offramp_xnnpack.rewrites.grouped import as_grouped_convolution
 from offramp_xnnpack.rewrites.winograd import winograd
 
 
@@ -18,5 +19,14 @@ def optimize(graph: Subgraph, for_pte: bool = False) -> Subgraph:
     graph = simplify(graph)
     if for_pte and any(value.is_dynamic for value in graph.inputs):
         return graph  # ExecuTorch cannot slice as the rewrites do.
-    pieces = (piece for op in graph.ops for piece in split_depthwise(op) or winograd(op) or [op])
+    rewrites = [split_depthwise]
+    if not for_pte:  # ExecuTorch could not run a call again when Winograd's method overflows.
+        rewrites.append(winograd)
+        if any(op.is_dynamic for op in graph.ops):
+            rewrites.append(as_grouped_convolution)
+    pieces = (
+        piece
+        for op in graph.ops
+        for piece in next(filter(None, (rewrite(op) for rewrite in rewrites)), [op])
+    )
     return split_attention(replace(graph, ops=tuple(pieces)))

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from offramp.sdk import Delegate, Op, PteDelegate, PteWriter, Refused
+from offramp.sdk import Delegate, OfframpError, Op, PteDelegate, PteWriter, Refused
 from offramp_xnnpack.pte.compose import composed
+from offramp_xnnpack.runtime.hazards import has_denormal_number
 
 
 class XnnpackPteWriter(PteWriter):
@@ -22,6 +23,12 @@ class XnnpackPteWriter(PteWriter):
         graph = delegate.graph()
         payload = Payload(graph.inputs, graph.outputs, sizes)
         for op in graph.ops:
+            if has_denormal_number(op):
+                raise OfframpError(
+                    f"node {op.origin!r} uses a denormal number (below 1.2e-38), which ExecuTorch's "
+                    "XNNPACK delegate takes for zero. Use a larger one, or keep that node and those "
+                    "that read its result off xnnpack with `exclude_modules` or `exclude_ops`"
+                )
             for piece in composed(op):
                 payload.add(piece)
         return payload.finish()

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from offramp.sdk import Dim, Op, Refused, Sym, Value, broadcast_shapes
+from offramp_xnnpack.rewrites.sums import in_stages
 
 # The nodes that take one or two operands and nothing else, by their names in ExecuTorch's schema.
 PLAIN = {
@@ -43,6 +44,11 @@ _WITH_ATTRIBUTES = {
 }
 # XNNPACK cuts a slice short at the end of its axis, so this size follows a dynamic one.
 _TO_THE_END = 2**30
+# A sum here is a matmul or a pooling, which adds in sequence. With more terms it must go in stages.
+_MOST_TERMS = 1024
+_MOST_UNSTAGED_TERMS = 8192
+# A mean over dynamic sizes first adds up blocks of so many cells, so many times over.
+_BLOCK, _BLOCK_STAGES = 9, 5
 
 
 def _refuse(what: str) -> NoReturn:
@@ -53,6 +59,12 @@ def composed(op: Op) -> list[Op]:
     """Operations that do what `op` does. Raises `Refused` if there are none."""
     if any(value.dtype == "bool" for value in (*op.inputs, *op.outputs)):
         _refuse("has no bools")
+    if stages := in_stages(op, [value.shape for value in op.inputs], _MOST_TERMS):
+        try:
+            return [piece for stage in stages for piece in composed(stage)]
+        except Refused:
+            if _terms(op) > _MOST_UNSTAGED_TERMS:
+                raise
     if op.type in PLAIN or op.type in _WITH_ATTRIBUTES:
         items = (x if isinstance(x, tuple) else (x,) for x in op.attributes.values())
         if any(isinstance(number, Sym) for item in items for number in item):
@@ -61,6 +73,8 @@ def composed(op: Op) -> list[Op]:
     pieces, x = _Pieces(op), op.inputs[0]
     if op.type == "static_reshape":
         pieces.reshape(x, op.outputs[0].shape)
+    elif op.type == "wrap_angle":
+        pass
     elif op.type == "static_slice":
         pieces.slice(x, op.attributes["offsets"], op.attributes["sizes"])
     elif op.type.startswith("reduce_"):
@@ -77,6 +91,10 @@ def composed(op: Op) -> list[Op]:
         _refuse(f"has no {op.type} node")
     *first, last = pieces.ops or [Op("copy", (x,), (), {}, op.origin)]
     return [*first, replace(last, outputs=op.outputs)]
+
+
+def _terms(op: Op) -> int:
+    return int(math.prod(op.inputs[0].shape[axis] for axis in op.attributes.get("axes", [-1])))
 
 
 def _number(value: Value) -> float | None:
@@ -179,4 +197,34 @@ class _Pieces:
         return self.emit("max_pooling_2d", [x], (before, 1, 1, after), **window)
 
     def _average(self, x: Value) -> Value:
+        """Over the two axes before the last."""
+        if x.quantization or not any(isinstance(size, Sym) for size in x.shape[-3:-1]):
+            return self._pooled(x)
+        # No reshape can make blocks of a dynamic size. A convolution can, by padding the last one,
+        # and the same sum of ones gives the count to divide by.
+        if isinstance(x.shape[-1], Sym):
+            _refuse("has no mean over dynamic sizes beside a dynamic last axis")
+        x = self.reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
+        first = self.slice(x, (0, 0, 0, 0), (*x.shape[:3], 1))
+        ones = self.clamp(first, 1, 1)
+        # A NaN in the first channel must not reach the others. XNNPACK's exp of NaN is 0.
+        ones = self.clamp(self.apply("exp", ones), 1, 1)
+        total, count = (self._pooled(self._block_sums(cells)) for cells in (x, ones))
+        return self.apply("divide", total, count)
+
+    def _block_sums(self, x: Value) -> Value:
+        channels = int(x.shape[3])
+        long = [isinstance(size, Sym) or size > 1 for size in x.shape[1:3]]
+        kernel = (3, 3) if all(long) else tuple(_BLOCK if flag else 1 for flag in long)
+        weight = Value.of(np.ones((channels, *kernel, 1), np.float32))
+        window = {"padding": (0, kernel[1] - 1, kernel[0] - 1, 0), "stride": kernel}
+        for _ in range(_BLOCK_STAGES):
+            size = [(n + k - 1) // k for n, k in zip(x.shape[1:3], kernel, strict=True)]
+            shape = x.shape[0], *size, channels
+            x = self.emit(
+                "convolution_2d", [x, weight], shape, **window, dilation=(1, 1), groups=channels
+            )
+        return x
+
+    def _pooled(self, x: Value) -> Value:
         return self.emit("global_average_pooling_2d", [x], (*x.shape[:-3], 1, 1, x.shape[-1]))

@@ -12,7 +12,7 @@ from offramp_xnnpack.rewrites.writer import Writer
 
 _PRODUCT = "batch_matrix_multiply"
 # What may scale and mask the scores.
-_ARITHMETIC = {"add", "subtract", "multiply", "divide"}
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "causal_mask", "minimum"}
 # In scores. Each block of queries packs its keys and values again, so smaller ones cost time.
 _LARGEST_WHOLE = 1 << 20
 _BLOCK = 1 << 19

@@ -4,14 +4,12 @@ With AVX2 but not AVX-512, XNNPACK's kernel for every other convolution has 40% 
 one's speed. The adapter does this, and not the serializer, since it depends on the CPU.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from offramp.sdk import Op, Subgraph, Value, evaluate
+from offramp_xnnpack.rewrites import cpu
 from offramp_xnnpack.rewrites.writer import Writer
 
 # Fewer output channels do not repay the copies. A wider window or stride needs too many of them.
@@ -21,12 +19,8 @@ _BLOCK, _MOST_BLOCKS = 1 << 19, 32
 _POINTWISE = {"padding": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
 
 
-@functools.cache
 def suits_this_cpu() -> bool:
-    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
-    found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
-    # NumPy 2.4 names them by level.
-    return bool(found & {"AVX2", "X86_V3"}) and not found & {"AVX512F", "X86_V4"}
+    return cpu.has("AVX2", "X86_V3") and not cpu.has("AVX512F", "X86_V4")
 
 
 def copy_patches(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None:

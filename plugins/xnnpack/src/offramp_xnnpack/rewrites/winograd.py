@@ -1,11 +1,16 @@
-"""A 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for each 4 pixels, and not 36."""
+"""A 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for each 4 pixels, and not 36.
 
-from functools import cache
+A payload holds it as one operation with transformed filters, (4, 4, out, in). The adapter expands
+that, and can also run it as a plain convolution: the transforms turn an infinity into NaN.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
-from offramp.sdk import Array, Op, Value
+from offramp.sdk import Array, FormatError, Op, Subgraph, Value
 from offramp_xnnpack.rewrites.writer import Writer
+from offramp_xnnpack.runtime.nodes import WINOGRAD
 
 # Narrower layers lose the gain to the transforms. In wider ones the weights, which grow by 16/9,
 # cost more to read and to hold than the products save.
@@ -13,6 +18,7 @@ _CHANNELS = range(128, 257)
 _FEWEST_PIXELS = 128
 
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+_INVERSE = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]], np.float32)
 # Along one axis, each transformed input is a sum of two cells: their signs, how far apart they are,
 # and the padding that puts them in place.
 _INPUT = [((1, -1), 2, (1, 1)), ((1, 1), 1, (0, 1)), ((-1, 1), 1, (0, 1)), ((1, -1), 2, (0, 2))]
@@ -31,16 +37,45 @@ def winograd(op: Op) -> list[Op] | None:
         or kernel != [3, 3]
         or not (inputs in _CHANNELS and outputs in _CHANNELS)
         or (isinstance(pixels, int) and pixels < _FEWEST_PIXELS)
+        or not np.isfinite(weight.data).all()
     ):
         return None
 
-    writer = Writer(op)
-    tiles = batch, (height + 1) // 2, (width + 1) // 2
-
-    @cache
     def transformed() -> Array:
         taps = np.ascontiguousarray(weight.data.transpose(1, 2, 0, 3)).reshape(9, -1)
         return np.asarray(np.kron(_FILTER, _FILTER) @ taps).reshape(4, 4, outputs, inputs)
+
+    filters = Value("float32", (4, 4, outputs, inputs), transformed)
+    limits = {name: x for name, x in op.attributes.items() if name.startswith("output_")}
+    return [replace(op, type=WINOGRAD, inputs=(x, filters, *bias), attributes=limits)]
+
+
+def plain_filters(transformed: Array) -> Array:
+    """The (out, 3, 3, in) filters again. A tap that only rounding has made nonzero was zero."""
+    taps = np.tensordot(np.kron(_INVERSE, _INVERSE).reshape(3, 3, 4, 4), transformed)
+    taps[1, 1][np.abs(taps[1, 1]) < 2.0**-21 * np.abs(taps).max((0, 1))] = 0
+    return taps.transpose(2, 0, 1, 3)
+
+
+def expand_winograd(graph: Subgraph) -> Subgraph:
+    ops = (new for op in graph.ops for new in (_expanded(op) if op.type == WINOGRAD else [op]))
+    return replace(graph, ops=tuple(ops))
+
+
+def _expanded(op: Op) -> list[Op]:
+    if not (
+        len(op.inputs) > 1
+        and [value.rank for value in (*op.inputs[:2], *op.outputs)] == [4, 4, 4]
+        and all(value.dtype == "float32" for value in (*op.inputs, *op.outputs))
+        and op.inputs[1].is_constant
+        and op.inputs[1].shape[:2] == (4, 4)
+        and op.inputs[0].shape[:3] == op.outputs[0].shape[:3]
+    ):
+        raise FormatError(f"a {WINOGRAD} does not take {list(op.inputs)}; lower the model again")
+    writer, (x, filters, *bias) = Writer(op), op.inputs
+    *_, outputs, inputs = filters.fixed_shape
+    batch, height, width, _ = x.shape
+    tiles = batch, (height + 1) // 2, (width + 1) // 2
 
     def product(i: int, j: int) -> Value:
         (rows, down, (top, bottom)), (columns, across, (left, right)) = _INPUT[i], _INPUT[j]
@@ -54,7 +89,7 @@ def winograd(op: Op) -> list[Op] | None:
             dilation=(down, across),
             groups=inputs,
         )
-        matrix = Value("float32", (outputs, inputs), lambda: transformed()[i, j])
+        matrix = Value.of(filters.data[i, j])
         # This product alone is added to all four pixels of a tile.
         operands = [cells, matrix, *bias * (i == j == 1)]
         return writer.emit("fully_connected", operands, (*tiles, outputs))

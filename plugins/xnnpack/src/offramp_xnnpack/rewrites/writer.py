@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from offramp.sdk import Dim, Op, Value
-from offramp_xnnpack.binding import MAX_CONCATENATED
+from offramp_xnnpack.binding import EXTRA_BYTES, MAX_CONCATENATED
 
 
 class Writer:
@@ -23,8 +25,14 @@ class Writer:
         self.ops.append(Op(name, tuple(inputs), (result,), attributes, self.op.origin))
         return result
 
+    def number(self, number: float) -> Value:
+        """A constant of one element, with room behind it for kernels that read too far."""
+        return Value.of(np.full(1 + EXTRA_BYTES, number, np.float32)[:1])
+
     def reshape(self, x: Value, shape: tuple[Dim, ...]) -> Value:
-        return self.emit("static_reshape", [x], shape, shape=shape)
+        result = Value("float32", shape)
+        self.ops.append(Op("static_reshape", (x,), (result,), {"shape": shape}, self.op.origin))
+        return result
 
     def slice(self, x: Value, offsets: Sequence[int], shape: Sequence[Dim]) -> Value:
         if tuple(shape) == x.shape:

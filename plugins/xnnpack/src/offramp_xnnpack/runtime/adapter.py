@@ -1,15 +1,20 @@
 """The runtime adapter. It builds a network for each set of sizes, and keeps the recent ones."""
 
+import functools
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
 
-from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter
+from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter, Subgraph
 from offramp_xnnpack.rewrites.patches import copy_patches
 from offramp_xnnpack.rewrites.streaming import stream_weights
+from offramp_xnnpack.rewrites.sums import stage_sums
+from offramp_xnnpack.rewrites.winograd import expand_winograd
 from offramp_xnnpack.runtime.engine import Engine
+from offramp_xnnpack.runtime.hazards import Hazards
 from offramp_xnnpack.runtime.network import Network
-from offramp_xnnpack.runtime.sizing import SizedGraph, check_types, with_sizes
+from offramp_xnnpack.runtime.sizing import check_types, with_sizes
 from offramp_xnnpack.selftest import tested_library
 
 KEPT_NETWORKS = 64
@@ -19,31 +24,37 @@ KEPT_BYTES = 128 << 20
 class XnnpackAdapter(RuntimeAdapter):
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
-        self._graph = delegate.graph()
+        self._payload = delegate.graph()
+        self._graph = expand_winograd(self._payload)
         check_types(self._graph)
         self._dynamic = any(op.is_dynamic for op in self._graph.ops)
         self._networks: OrderedDict[Hashable, Network] = OrderedDict()
         if "engine" not in settings.shared:
             settings.shared["engine"] = Engine(tested_library(), settings.threads)
         self._engine: Engine = settings.shared["engine"]
-        self._engine.users += 1
-        if not self._dynamic:
-            try:
+        try:
+            self._engine.users.add(self)
+            if not self._dynamic:
                 self._only = self._build((), {})
-            except BaseException:
-                self.close()
-                raise
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
-        if not self._dynamic:
-            return self._only.run(inputs)
-        key = tuple(sizes.items())
-        network = self._networks.get(key) or self._build(key, sizes)
-        self._networks.move_to_end(key)
-        return network.run(inputs)
+        if self._dynamic:
+            key = tuple(sizes.items())
+            network = self._networks.get(key) or self._build(key, sizes)
+            self._networks.move_to_end(key)
+        else:
+            network = self._only
+        if not self._hazards.in_inputs(inputs):
+            results = network.run(inputs)
+            if len(results) == len(self._graph.outputs) or math.isfinite(results.pop().item()):
+                return results
+        return self._run_reference(inputs, sizes)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
-        network = Network(self._engine, self._graph, self._sized(sizes), timed=True)
+        network = self._network(sizes, timed=True)
         with closing(network):
             network.run(inputs)  # The first run of a network fills its indirection buffers.
             network.run(inputs)
@@ -52,20 +63,38 @@ class XnnpackAdapter(RuntimeAdapter):
     def close(self) -> None:
         while self._networks:
             self._networks.popitem()[1].close()
-        self._engine.users -= 1
+        self._engine.users.discard(self)
         if not self._engine.users:
-            self.settings.shared.pop("engine").close()
+            self.settings.shared.pop("engine", None)
+            self._engine.close()
 
-    def _sized(self, sizes: Mapping[str, int]) -> SizedGraph:
+    def _run_reference(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+        from offramp_xnnpack.runtime.reference import run_reference
+
+        def native(graph: Subgraph, arrays: list[Array]) -> list[Array]:
+            with closing(Network(self._engine, graph, with_sizes(graph, sizes))) as network:
+                return network.run(arrays)
+
+        return run_reference(self._payload, inputs, sizes, native)
+
+    def _network(self, sizes: Mapping[str, int], *, timed: bool = False) -> Network:
         checked = with_sizes(self._graph, sizes)
-        graph = self._graph
+        graph = stage_sums(self._graph, sizes) or self._graph
+        if not timed:
+            graph = self._hazards.with_alarm(graph, sizes) or graph
         for rewrite in (stream_weights, copy_patches):
             graph = rewrite(graph, sizes) or graph
-        return checked if graph is self._graph else with_sizes(graph, sizes)
+        sized = checked if graph is self._graph else with_sizes(graph, sizes)
+        return Network(self._engine, graph, sized, timed=timed)
+
+    @functools.cached_property
+    def _hazards(self) -> Hazards:
+        """Found only once `with_sizes` has checked the operations."""
+        return Hazards(self._payload)
 
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:
         networks = self._networks
-        networks[key] = Network(self._engine, self._graph, self._sized(sizes))
+        networks[key] = self._network(sizes)
         while len(networks) > KEPT_NETWORKS or (
             len(networks) > 2 and sum(kept.overhead for kept in networks.values()) > KEPT_BYTES
         ):

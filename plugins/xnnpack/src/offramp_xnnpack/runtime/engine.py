@@ -3,7 +3,9 @@
 import _thread
 import ctypes
 import threading
+from collections.abc import Callable
 from ctypes import c_size_t, c_void_p
+from typing import TypeVar
 
 from offramp_xnnpack import binding
 from offramp_xnnpack.runtime.packing import WeightsCache
@@ -14,13 +16,21 @@ _FLAGS = binding.NO_OPERATOR_FUSION
 # `executorch::extension::threadpool::get_pthreadpool()`
 _PROCESS_POOL = "_ZN10executorch9extension10threadpool15get_pthreadpoolEv"
 
+_T = TypeVar("_T")
+
 
 class Engine:
-    """A thread pool, a workspace for intermediate tensors, and the packed weights."""
+    """A thread pool, a workspace for intermediate tensors, and the packed weights.
+
+    Hold `lock` to run or delete a runtime: a build that was interrupted may still be going on.
+    """
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self.library = library
-        self.users = 0
+        self.users: set[object] = set()
+        self.lock = threading.RLock()
+        self._closed = False
+        self._runtimes: dict[int | None, c_void_p] = {}
         self.weights = WeightsCache(library)
         self._workspace = binding.create(library.xnn_create_workspace)
         self._pool: c_void_p | None = None
@@ -34,45 +44,59 @@ class Engine:
             get_pool.restype = c_void_p
             self._pool = c_void_p(get_pool())
 
-    def create_runtime(self, subgraph: c_void_p, *, parallel: bool, timed: bool) -> c_void_p:
-        """A new `xnn_runtime_t`.
+    def uninterrupted(self, build: Callable[[], _T]) -> _T:
+        """Call `build` on another thread, since Python handles signals only on the main one.
 
-        It is made on another thread because the weights cache calls back into Python. On the main
-        thread a Ctrl-C could abort a callback, and XNNPACK would go on with a wild pointer.
+        A Ctrl-C there could abort a callback of the weights cache, or free what XNNPACK is reading.
+        Here it only ends the wait: the thread owns all that it uses, and finishes under `lock`.
         """
+        results: list[_T] = []
+        errors: list[BaseException] = []
+        done = threading.Lock()
+        done.acquire()
+
+        def work() -> None:
+            try:
+                with self.lock:
+                    if not self._closed:
+                        results.append(build())
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                done.release()
+
+        _thread.start_new_thread(work, ())
+        done.acquire()
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    def create_runtime(self, subgraph: c_void_p, *, parallel: bool, timed: bool) -> c_void_p:
+        """A new `xnn_runtime_t`. Call this within `uninterrupted`."""
         pool = self._pool if parallel else None
         flags = _FLAGS | (binding.DONT_SPIN_WORKERS if pool else 0)
         flags |= binding.BASIC_PROFILING if timed else 0
         arguments = subgraph, self.weights.handle, self._workspace, pool, flags
-        outcome: list[c_void_p | Exception] = []
-        done = threading.Event()
-
-        def work() -> None:
-            try:
-                outcome.append(binding.create(self.library.xnn_create_runtime_v4, *arguments))
-            except Exception as error:
-                outcome.append(error)
-            done.set()
-
-        _thread.start_new_thread(work, ())
-        interruption = None
-        while not done.is_set():
-            try:
-                done.wait()
-            except BaseException as error:  # The caller must not free what the thread still reads.
-                interruption = error
-        (result,) = outcome
+        runtime = binding.create(self.library.xnn_create_runtime_v4, *arguments)
+        self._runtimes[runtime.value] = runtime
         self.weights.settle()
-        if isinstance(result, Exception):
-            raise interruption or result
-        if interruption:
-            self.library.xnn_delete_runtime(result)
-            raise interruption
-        return result
+        return runtime
+
+    def delete_runtime(self, runtime: c_void_p) -> None:
+        with self.lock:
+            if self._runtimes.get(runtime.value) is runtime:
+                del self._runtimes[runtime.value]
+                self.library.xnn_delete_runtime(runtime)
 
     def close(self) -> None:
-        """Call this after every runtime has been deleted."""
-        self.library.xnn_release_workspace(self._workspace)
-        self.weights.close()
-        if self._owns_pool:
-            self.library.pthreadpool_destroy(self._pool)
+        """Also deletes the runtimes that an interrupt left without an owner."""
+        with self.lock:
+            if self._closed:
+                return
+            self._closed = True
+            for runtime in list(self._runtimes.values()):
+                self.delete_runtime(runtime)
+            self.library.xnn_release_workspace(self._workspace)
+            self.weights.close()
+            if self._owns_pool:
+                self.library.pthreadpool_destroy(self._pool)

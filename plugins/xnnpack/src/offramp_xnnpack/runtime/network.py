@@ -29,6 +29,7 @@ class Network:
     def __init__(
         self, engine: Engine, graph: Subgraph, sized: SizedGraph, *, timed: bool = False
     ) -> None:
+        self._engine = engine
         self._library = library = engine.library
         self._invoke = library.xnn_invoke_runtime
         # XNNPACK keeps pointers to the constants.
@@ -50,19 +51,23 @@ class Network:
         self._positions = [i for i, value in enumerate(boundary) if value in used]
         self._bound: list[int] | None = None
         externals = [boundary[position] for position in self._positions]
+        inputs = set(graph.inputs)
 
-        subgraph = binding.create(library.xnn_create_subgraph, len(externals), 0)
+        def create() -> c_void_p:
+            subgraph = binding.create(library.xnn_create_subgraph, len(externals), 0)
+            try:
+                _scales = _define(engine, subgraph, sized, externals, inputs)
+                parallel = sized.largest > _SERIAL_ELEMENTS
+                return engine.create_runtime(subgraph, parallel=parallel, timed=timed)
+            finally:
+                library.xnn_delete_subgraph(subgraph)
+
+        self._runtime = engine.uninterrupted(create)
         try:
-            scales = _define(engine, subgraph, sized, externals, set(graph.inputs))
-            parallel = sized.largest > _SERIAL_ELEMENTS
-            self._runtime = engine.create_runtime(subgraph, parallel=parallel, timed=timed)
-            del scales
-        finally:
-            library.xnn_delete_subgraph(subgraph)
-        try:
-            library.xnn_reshape_runtime(self._runtime)
-            if self._all_staged:
-                self._bind(self._staged)
+            with engine.lock:
+                library.xnn_reshape_runtime(self._runtime)
+                if self._all_staged:
+                    self._bind(self._staged)
         except BaseException:
             self.close()
             raise
@@ -73,7 +78,8 @@ class Network:
         staged = self._staged
         for position, array in enumerate(inputs):
             staged[position][...] = array
-        self._invoke(self._runtime)
+        with self._engine.lock:
+            self._invoke(self._runtime)
         return [buffer.copy() for buffer in self._staged_outputs]
 
     def times(self) -> list[OpTime]:
@@ -81,7 +87,7 @@ class Network:
         return read_times(self._library, self._runtime, self._sized)
 
     def close(self) -> None:
-        self._library.xnn_delete_runtime(self._runtime)
+        self._engine.delete_runtime(self._runtime)
 
     def _run_in_place(self, inputs: Sequence[Array]) -> list[Array]:
         """Have XNNPACK read the large inputs, and write the large outputs, where they are."""
@@ -100,8 +106,9 @@ class Network:
                 self._outputs, self._types[len(inputs) :], strict=True
             )
         ]
-        self._bind(arrays + outputs)
-        self._invoke(self._runtime)
+        with self._engine.lock:
+            self._bind(arrays + outputs)
+            self._invoke(self._runtime)
         pairs = zip(outputs, self._outputs, strict=True)
         return [array if buffer is None else array.copy() for array, buffer in pairs]
 

@@ -22,6 +22,8 @@ from offramp_xnnpack.binding import size_array
 Shape = tuple[int, ...]
 INF = math.inf
 _LARGEST = 2**31 - 1
+# In payloads, but no node: `rewrites/winograd.py` expands it into nodes when it is loaded.
+WINOGRAD = "winograd_convolution"
 
 
 class Node(NamedTuple):
@@ -267,6 +269,11 @@ NODES: dict[str, Callable[..., Node]] = {
     **{name: partial(_binary, name) for name in binding.BINARY},
     **{f"reduce_{name}": partial(_reduce, name) for name in binding.REDUCE},
     "clamp": _clamp,
+    # These two differ from an addition and a copy only in `reference.py`, on extreme values.
+    "causal_mask": partial(_binary, "add"),
+    "wrap_angle": lambda x: _clamp(x, output_min=-INF, output_max=INF),
+    # A power by 0 or 1, which `where` is made of. Unlike others, it does not magnify a denormal.
+    "select_power": partial(_binary, "pow"),
     "elu": _elu,
     "leaky_relu": _leaky_relu,
     "softmax": _softmax,

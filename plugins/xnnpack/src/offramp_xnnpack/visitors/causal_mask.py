@@ -1,4 +1,4 @@
-"""The causal mask of attention."""
+"""The causal mask of attention, which must hide a NaN in a later key."""
 
 from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_xnnpack.visitors.tensor import INF, Tensor
@@ -6,14 +6,14 @@ from offramp_xnnpack.visitors.tensor import INF, Tensor
 
 @register_node_visitor(target="prims.offramp_causal_mask.default")
 def causal_mask(node: ops.Call, graph: Builder) -> None:
-    """A minimum with +inf or -inf, which costs what adding the mask would.
+    """The adapter adds the mask, and runs the call again if that lets a NaN through.
 
-    On x86, XNNPACK's minimum gives its second operand if the first is NaN. So a masked NaN becomes
-    -inf, and any other becomes +inf, which the softmax turns back into NaN.
+    ExecuTorch cannot, so it takes a minimum with +inf or -inf. On x86, XNNPACK's gives its second
+    operand if the first is NaN. A masked NaN becomes -inf, and any other becomes +inf, which the
+    softmax turns back into NaN.
     """
-    mask = Tensor.of(graph, node["mask"])
-    if mask.is_constant or graph.for_pte:  # ExecuTorch has no copysign.
-        ceiling = (mask + 1) * INF
+    scores, mask = Tensor.of(graph, node["scores"]), Tensor.of(graph, node["mask"])
+    if graph.for_pte:
+        scores.binary("minimum", (mask + 1) * INF).store(node.output)
     else:
-        ceiling = mask.like(INF).binary("copysign", mask)
-    Tensor.of(graph, node["scores"]).binary("minimum", ceiling).store(node.output)
+        scores.binary("causal_mask", mask).store(node.output)

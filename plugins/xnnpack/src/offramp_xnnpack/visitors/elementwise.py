@@ -10,6 +10,10 @@ from offramp_xnnpack.visitors.tensor import INF, Tensor
 @register_node_visitor
 def unary(node: ops.Unary, graph: Builder) -> None:
     graph.require(node.function in functions.UNARY, f"XNNPACK has no {node.function}")
+    graph.require(
+        not (graph.for_pte and node.function in ("log", "log2", "log10")),
+        "ExecuTorch's XNNPACK delegate gives -inf for the logarithm of a denormal number",
+    )
     functions.UNARY[node.function](Tensor.of(graph, node.input)).store(node.output)
 
 
@@ -36,7 +40,9 @@ def elu(node: ops.Elu, graph: Builder) -> None:
     if 1e-30 < node.alpha < 1e30:
         x.apply("elu", alpha=node.alpha).store(node.output)
     else:  # XNNPACK's takes only a positive alpha.
-        (x.clamp(low=0) + x.clamp(high=0).apply("elu", alpha=1.0) * node.alpha).store(node.output)
+        # Subtracting +0.0 keeps the sign of a zero.
+        tail = x.clamp(high=0).apply("elu", alpha=1.0) * -node.alpha + 0
+        (x.clamp(low=0) - tail).store(node.output)
 
 
 @register_node_visitor

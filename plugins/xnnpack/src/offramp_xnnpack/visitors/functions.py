@@ -27,6 +27,16 @@ def exp(x: Tensor) -> Tensor:
     return (x * 0.5).apply("exp").apply("square") + x.nan_or_zero()
 
 
+def _signed_as(x: Tensor, result: Tensor) -> Tensor:
+    """For a result with the sign of `x`, but for -0.0. ExecuTorch has no copysign."""
+    return result if x.graph.for_pte else result.binary("copysign", x)
+
+
+def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Keeps the sign of -0.0."""
+    return lambda x: function(abs(x)) * x.like(1).binary("copysign", x)
+
+
 def _expm1(x: Tensor) -> Tensor:
     return (x * 0.5).apply("tanh") * (exp(x) + 1)
 
@@ -58,17 +68,16 @@ def _log1p(x: Tensor) -> Tensor:
 def _sqrt(x: Tensor) -> Tensor:
     # XNNPACK's is not exact at squares, is wrong above 8e37, and gives NaN for infinity.
     # The clamp is for -inf, whose powers are not NaN.
-    return x.clamp(-1) ** 0.5
+    return _signed_as(x, x.clamp(-1) ** 0.5)
 
 
 def _rsqrt(x: Tensor) -> Tensor:
-    # The sign is for -0.0. ExecuTorch has no copysign, but its power is a quotient, which keeps it.
-    power = x.clamp(-1) ** -0.5
-    return power if x.graph.for_pte else power.binary("copysign", x)
+    return _signed_as(x, x.clamp(-1) ** -0.5)
 
 
 def _reduce_turns(x: Tensor) -> tuple[Tensor, Tensor]:
     """A moderate angle and a small one, whose sum is `x` less whole turns."""
+    x = x.apply("wrap_angle")
     angle = x.binary("modulus", _TURNS)
     return angle, ((x - angle) * _TURNS_EXCESS).clamp(-1000, 1000)
 
@@ -150,7 +159,7 @@ def _native(name: str) -> Callable[[Tensor], Tensor]:
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": abs,
-    "neg": _native("negate"),
+    "neg": lambda x: x * -1,  # XNNPACK's own gives +0.0 for +0.0.
     "sign": _native("sign"),
     "square": _native("square"),
     "floor": _native("floor"),
@@ -166,10 +175,10 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "log": log,
     "log2": lambda x: log(x) / _LN2,
     "log10": lambda x: log(x) / math.log(10),
-    "log1p": _log1p,
-    "sin": lambda x: _sine(*_reduce_turns(x), cosine=False),
+    "log1p": lambda x: _signed_as(x, _log1p(x)),
+    "sin": _odd(lambda x: _sine(*_reduce_turns(x), cosine=False)),
     "cos": lambda x: _sine(*_reduce_turns(x), cosine=True),
-    "tan": _tan,
+    "tan": _odd(_tan),
     "asin": lambda x: x.binary("atan2", _other_leg(x)),
     "acos": lambda x: _other_leg(x).binary("atan2", x),
     "atan": lambda x: x.binary("atan2", 1),
@@ -202,8 +211,8 @@ def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
 
     def or_one(x: Tensor, chosen: Tensor) -> Tensor:
         if x.is_constant and np.isfinite(x.value.data).all():
-            return x * chosen + (1 - chosen)
-        return x**chosen
+            return x * chosen - (chosen - 1)  # Subtracting 0 keeps a negative zero.
+        return x.binary("select_power", chosen)
 
     return or_one(if_true, condition) * or_one(if_false, 1 - condition)
 
@@ -213,7 +222,7 @@ def _extreme(name: str, a: Tensor, b: Tensor) -> Tensor:
     for x, limit in ((a, b), (b, a)):
         if (number := scalar(limit)) is not None and not math.isnan(number):
             return x.clamp(low=number) if name == "maximum" else x.clamp(high=number)
-    return a.binary(name, b) + a.nan_or_zero() + b.nan_or_zero()
+    return a.binary(name, b) * a.clamp(1, 1) * b.clamp(1, 1)
 
 
 def _pow(base: Tensor, exponent: Tensor) -> Tensor:
@@ -235,7 +244,7 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
 
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
     # XNNPACK's gives 0 for a divisor of 0.
-    return a.binary("modulus", b) + 0 / b
+    return a.binary("modulus", b) - abs(0 / b)
 
 
 def _wraps(rest: Tensor, divisor: Tensor) -> Tensor:
@@ -245,14 +254,15 @@ def _wraps(rest: Tensor, divisor: Tensor) -> Tensor:
 
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
     rest = _fmod(a, b)
-    return rest + select(_wraps(rest, b), b, b.like(0))
+    return rest - select(_wraps(rest, b), b * -1, b.like(0))
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     # `floor(a / b)` is one too high where the quotient rounds up to a whole number.
     rest = a.binary("modulus", b)
     quotient = ((a - rest) / b - _wraps(rest, b)).apply("bankers_rounding")
-    return select(truth(b), quotient, a / b)
+    ratio = a / b
+    return select(truth(b), quotient.binary("copysign", ratio), ratio)
 
 
 BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -1,15 +1,15 @@
 """Batch, layer, RMS and group normalization."""
 
 import math
-from collections.abc import Sequence
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_xnnpack.visitors.reduction import total
+from offramp_xnnpack.visitors.reduction import reduced
 from offramp_xnnpack.visitors.tensor import Tensor
 
 
-def _inverse_rms(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
-    return (total(x, "mean_squared", axes) + eps) ** -0.5
+def _inverse_std(variance: Tensor, eps: float) -> Tensor:
+    """As in PyTorch, a variance that has overflowed gives NaN, and not a plausible zero."""
+    return (variance + (variance * 0 + eps)) ** -0.5
 
 
 def _affine(x: Tensor, weight: Value | None, bias: Value | None = None) -> Tensor:
@@ -28,9 +28,11 @@ def batch_norm(node: ops.BatchNorm, graph: Builder) -> None:
 @register_node_visitor
 def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
-    mean = total(x, "mean", node.axes)
+    mean = reduced(x, "mean", node.axes)
     centred = x - mean
-    scale = _inverse_rms(centred, node.axes, node.eps)
+    # The rounding error of the mean would be divided by sqrt(eps) in a row of equal numbers.
+    centred = centred - reduced(centred, "mean", node.axes)
+    scale = _inverse_std(reduced(centred, "mean_squared", node.axes), node.eps)
     _affine(centred * scale, node.weight, node.bias).store(node.output)
     for statistic, output in ((mean, node.mean_output), (scale, node.rstd_output)):
         if output is not None:
@@ -40,7 +42,8 @@ def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
 @register_node_visitor
 def rms_norm(node: ops.RmsNorm, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
-    _affine(x * _inverse_rms(x, node.axes, node.eps), node.weight).store(node.output)
+    scale = (reduced(x, "mean_squared", node.axes) + node.eps) ** -0.5
+    _affine(x * scale, node.weight).store(node.output)
 
 
 @register_node_visitor(channels_last=True)
@@ -53,8 +56,11 @@ def group_norm(node: ops.GroupNorm, graph: Builder) -> None:
     def per_group(per_channel: Tensor) -> Tensor:
         """Each group's mean, for each of its channels: whole rows broadcast fastest."""
         groups = per_channel.reshape((batch, node.groups, width))
-        return total(groups, "mean", [2]).expand(groups.shape).reshape(per_channel.shape)
+        return reduced(groups, "mean", [2]).expand(groups.shape).reshape(per_channel.shape)
 
-    centred = x - per_group(total(x, "mean", [1]))
-    scale = (per_group(total(centred, "mean_squared", [1])) + node.eps) ** -0.5
+    centred = x - per_group(reduced(x, "mean", [1]))
+    centred = centred - per_group(reduced(centred, "mean", [1]))  # As in `layer_norm`.
+    variance = per_group(reduced(centred, "mean_squared", [1]))
+    # PyTorch's instance norm has its own kernel, which does give zeros on overflow.
+    scale = (variance + node.eps) ** -0.5 if width == 1 else _inverse_std(variance, node.eps)
     _affine(centred * _affine(scale, node.weight), None, node.bias).store(node.output)

@@ -8,8 +8,11 @@ import numpy as np
 
 from offramp.sdk import Builder, Dim, ops, register_node_visitor
 from offramp_xnnpack.visitors.convolution import sides
-from offramp_xnnpack.visitors.reduction import total
+from offramp_xnnpack.visitors.reduction import reduced
 from offramp_xnnpack.visitors.tensor import INF, Tensor
+
+# Pooling adds in sequence. Larger windows that tile the image become a reduction, which does not.
+_LARGEST_WINDOW = 256
 
 
 class Axis(NamedTuple):
@@ -62,18 +65,30 @@ def pool(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
     return x.op(name, [], (x.shape[0], *size, x.shape[3]), **attributes)
 
 
-def _pool_keeping_nan(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
-    """XNNPACK's pooling turns NaN into a number, so find the windows that hold one."""
-    if x.graph.for_pte:  # ExecuTorch has no node that tells NaN from a number.
-        return pool(x, name, axes)
-    marks = x.clamp(-1, -1).apply("sign")
-    return pool(x, name, axes) + 0 / pool(marks, "max_pooling_2d", axes)
-
-
 @register_node_visitor(channels_last=True)
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
-    axes = axes_of(node, graph, node.dilation)
-    _pool_keeping_nan(Tensor.of(graph, node.input), "max_pooling_2d", axes).store(node.output)
+    """XNNPACK's forgets NaN, so a second one finds the windows that hold one."""
+    x, axes = Tensor.of(graph, node.input), axes_of(node, graph, node.dilation)
+    # -1 for a number, and 0 for NaN. ExecuTorch has no sign, but XNNPACK's exp of NaN is 0 too.
+    marks = x.nan_or_zero().apply("exp") * -1 if graph.for_pte else x.clamp(-1, -1).apply("sign")
+    (pool(x, "max_pooling_2d", axes) + 0 / pool(marks, "max_pooling_2d", axes)).store(node.output)
+
+
+def _average(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    tiles = [size for axis in axes for size in (axis.size, axis.kernel)]
+    if all(
+        axis.padding == (0, 0)
+        and axis.size * axis.kernel == size
+        and (axis.size == 1 or axis.stride == axis.kernel)
+        for axis, size in zip(axes, x.shape[1:-1], strict=True)
+    ):
+        if all(axis.size == 1 for axis in axes):
+            return reduced(x, "mean", range(1, x.rank - 1))
+        if len(axes) < 3 and math.prod(axis.kernel for axis in axes) > _LARGEST_WINDOW:
+            x = x.reshape((x.shape[0], *tiles, x.shape[-1]))
+            return reduced(x, "mean", range(2, x.rank - 1, 2))
+    # XNNPACK's gives -inf in place of NaN, and only then do these two have the same infinity.
+    return (pool(x, "average_pooling_2d", axes) - pool(x * -1, "average_pooling_2d", axes)) * 0.5
 
 
 @register_node_visitor(channels_last=True)
@@ -87,10 +102,7 @@ def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
             counted = before if node.divisor is None else after
             axes[position] = axis._replace(padding=(0, after - counted))
             x = x.pad({position + 1: (before, counted)})
-    if x.shape[1:-1] == node.kernel and all(axis.padding == (0, 0) for axis in axes):
-        x = total(x, "mean", range(1, x.rank - 1))
-    else:
-        x = _pool_keeping_nan(x, "average_pooling_2d", axes)
+    x = _average(x, axes)
     if node.divisor not in (None, math.prod(node.kernel)):
         x = x * (math.prod(node.kernel) / node.divisor)
     x.store(node.output)

@@ -1,44 +1,21 @@
 """Reductions, running sums and softmax."""
 
-import math
 from collections.abc import Sequence
 
 from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_xnnpack.visitors import functions
 from offramp_xnnpack.visitors.tensor import Tensor
 
-# XNNPACK adds in sequence, so its error grows with the count. Longer sums go in stages.
-_LONGEST_SUM = 4096
 
-
-def _native(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
+def reduced(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
+    """One of XNNPACK's reductions over `axes`, which stay with size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return x.op(f"reduce_{name}", [], shape, axes=tuple(axes), keep_dims=True)
 
 
-def total(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
-    """The sum, mean, sum_squared or mean_squared over `axes`, which stay with size 1."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    if isinstance(count, int) and count <= _LONGEST_SUM:
-        return _native(x, name, axes)
-    if x.graph.for_pte and not isinstance(count, int):  # Stages would need dynamic reshapes.
-        return _native(x, name, axes)
-    axis, *others = axes
-    size, plain = x.shape[axis], name.removesuffix("_squared")
-    if isinstance(size, int) and size > _LONGEST_SUM:
-        rows = -(-size // _LONGEST_SUM)
-        columns = -(-size // rows)
-        blocks = x.pad({axis: (0, rows * columns - size)}).around(axis, rows, columns)
-        sums = total(_native(blocks, name.replace("mean", "sum"), [2]), "sum", [1])
-        x = (sums / size if plain == "mean" else sums).reshape(x.resized(axis, 1))
-    else:
-        x = _native(x, name, [axis])
-    return total(x, plain, others) if others else x
-
-
 def _extreme(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
     # XNNPACK's forgets NaN.
-    return _native(x, name, axes) + _native(x.nan_or_zero(), "sum", axes)
+    return reduced(x, name, axes) - reduced(x.nan_or_zero(), "sum", axes)
 
 
 def _product(x: Tensor, axis: int) -> Tensor:
@@ -55,11 +32,11 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
     match node.function:
         case "sum" | "mean":
-            x = total(x, node.function, node.axes)
+            x = reduced(x, node.function, node.axes)
         case "max" | "min":
             x = _extreme(x, node.function, node.axes)
         case "any" | "all":
-            x = _native(x, "max" if node.function == "any" else "min", node.axes)
+            x = reduced(x, "max" if node.function == "any" else "min", node.axes)
         case "prod":
             for axis in node.axes:
                 x = _product(x, axis)
@@ -80,8 +57,8 @@ def cumsum(node: ops.Cumsum, graph: Builder) -> None:
 def softmax(node: ops.Softmax, graph: Builder) -> None:
     x, axis = Tensor.of(graph, node.input), node.axis
     if node.log:
-        x = x - _native(x, "max", [axis])
-        x = x - functions.log(total(x.apply("exp") + x.nan_or_zero(), "sum", [axis]))
+        x = x - reduced(x, "max", [axis])
+        x = x - functions.log(reduced(x.apply("exp") + x.nan_or_zero(), "sum", [axis]))
     elif axis == x.rank - 1:
         x = x.apply("softmax")
     else:

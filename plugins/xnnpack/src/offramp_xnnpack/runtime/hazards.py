@@ -1,0 +1,231 @@
+"""Finds where XNNPACK could give a wrong result on extreme values, and checks for those in a call.
+
+XNNPACK flushes denormal numbers to zero, and a few kernels and rewrites mishandle NaN and infinity.
+The values at such places are summed into one more output, the alarm, which is finite if all is well.
+If it is not, the adapter runs the call again on `reference.py`. Most graphs need few checks or none.
+"""
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from offramp.sdk import Array, Op, Subgraph, Value, evaluate
+from offramp_xnnpack.rewrites import cpu
+from offramp_xnnpack.rewrites.writer import Writer
+from offramp_xnnpack.runtime.nodes import PACKING, WINOGRAD
+
+_SMALLEST_NORMAL = 2.0**-126
+# Beside a number of this size, a lost denormal is a rounding error.
+_SAFE = 1e-30
+# A product of two numbers above this size is not denormal, and no factor below its inverse matters.
+_TINY = 1e-18
+_LARGEST_SCANNED_CONSTANT = 1 << 20
+# A depthwise kernel of any other size is padded with zero weights, which turn infinity into NaN.
+_DEPTHWISE_TAPS = (1, 3, 4, 9, 25)
+
+# The operands at which an op tells a denormal from zero. The first kind does so by a jump.
+_STEPS = {"sign": (0,), "floor": (0,), "ceiling": (0,), "modulus": (0, 1), "atan2": (0, 1)}
+_POLES = {"log": (0,), "divide": (1,), "pow": (0,)}
+_WHOLE_NUMBERS = {"sign", "floor", "ceiling", "bankers_rounding", "convert"}
+_DECAYING = {"exp", "softmax", "sigmoid"}
+_SHRINKING = {"multiply", "divide", "square", "pow", "reduce_sum_squared", "reduce_mean_squared"}
+
+
+class Check(enum.Enum):
+    FINITE = enum.auto()
+    AWAY_FROM_ZERO = enum.auto()
+    MODERATE_ANGLE = enum.auto()
+
+
+class _Underflow(enum.IntEnum):
+    """Whether a zero in a value may stand for a denormal."""
+
+    NEVER = 0
+    OF_PRODUCTS = 1
+    LIKELY = 2
+
+
+class Hazards:
+    """What must be checked in one graph."""
+
+    def __init__(self, graph: Subgraph) -> None:
+        self._writers = {op.outputs[0]: op for op in graph.ops}
+        self._checks: dict[tuple[Value, Check], Op] = {}
+        for op in graph.ops:
+            for value in _must_be_finite(op):
+                self._checks[value, Check.FINITE] = op
+            if op.type == "wrap_angle":
+                self._checks[op.inputs[0], Check.MODERATE_ANGLE] = op
+        for op in causal_products(graph):
+            self._checks[op.outputs[0], Check.FINITE] = op
+
+        sensitive = [found for op in graph.ops for found in _sensitive_operands(op)]
+        sources = self._sources([value for _, value, _ in sensitive])
+        levels: dict[Value, _Underflow] = {}
+        for value in (*(v for v in sources if v not in self._writers), *self._writers):
+            if value in sources:
+                levels[value] = self._underflow(value, levels)
+        for op, value, least in sensitive:
+            if levels[value] >= least:
+                self._checks[value, Check.AWAY_FROM_ZERO] = op
+        floats = [i for i, value in enumerate(graph.inputs) if value.dtype == "float32"]
+        self._scanned = [i for i in floats if graph.inputs[i] in sources]
+        self._sampled = [i for i in floats if i not in self._scanned]
+
+    def in_inputs(self, inputs: Sequence[Array]) -> bool:
+        """Whether an input has tiny numbers that matter, or seems to have no others."""
+        for position in self._sampled:
+            x = inputs[position]
+            if x.size and 0 < abs(x.item(0) or x.item(-1)) < _SAFE:
+                if np.abs(x).max() < _SAFE:
+                    return True
+        for position in self._scanned:  # noqa: SIM110 (a generator would slow small calls)
+            if _has_tiny(inputs[position], _TINY):
+                return True
+        return False
+
+    def with_alarm(self, graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None:
+        """`graph` with the alarm as its last output, unless there is nothing to check."""
+        after: dict[Value | None, list[Op]] = {}
+        written, sums = {op.outputs[0] for op in graph.ops}, []
+        for (value, check), op in self._checks.items():
+            if 0 not in evaluate(value.shape, sizes):
+                writer = Writer(op)
+                sums.append(_summed(writer, value, check))
+                after.setdefault(value if value in written else None, []).extend(writer.ops)
+        if not sums:
+            return None
+        writer = Writer(graph.ops[-1])
+        alarm = _summed(writer, writer.concatenate(sums, 0), Check.FINITE)
+        ops = (new for op in graph.ops for new in (op, *after.get(op.outputs[0], ())))
+        return Subgraph(
+            graph.inputs, (*graph.outputs, alarm), (*after.get(None, ()), *ops, *writer.ops)
+        )
+
+    def _sources(self, values: list[Value]) -> set[Value]:
+        """These values, and those from which a denormal could reach them."""
+        found = set()
+        while values:
+            if (value := values.pop()) not in found:
+                found.add(value)
+                if (op := self._writers.get(value)) and not _absorbs_denormals(op):
+                    values += op.inputs
+        return found
+
+    def _underflow(self, value: Value, levels: Mapping[Value, _Underflow]) -> _Underflow:
+        op = self._writers.get(value)
+        if op is None:
+            return _Underflow.LIKELY if _is_denormal_constant(value) else _Underflow.NEVER
+        if _absorbs_denormals(op):
+            return _Underflow.OF_PRODUCTS if op.type in PACKING else _Underflow.NEVER
+        if op.type in _DECAYING or has_denormal_number(op):
+            return _Underflow.LIKELY
+        own = _Underflow.OF_PRODUCTS if op.type in _SHRINKING else _Underflow.NEVER
+        return max(own, *(levels[operand] for operand in op.inputs))
+
+
+def causal_products(graph: Subgraph) -> set[Op]:
+    """The matmuls of causal attention's weights with its values."""
+    masked: set[Value] = set()
+    products = set()
+    for op in graph.ops:
+        if op.type in PACKING and op.inputs[0] in masked:
+            products.add(op)
+        elif op.type == "causal_mask" or op.inputs[0] in masked:
+            masked.add(op.outputs[0])
+    return products
+
+
+def rounds_floats(op: Op) -> bool:
+    """Whether it quantizes its float input, so that NaN and infinity would become numbers."""
+    quantizes = op.type == "convert" and op.outputs[0].quantization
+    return op.inputs[0].dtype == "float32" and bool(quantizes or op.attributes.get("dynamic"))
+
+
+def has_denormal_number(op: Op) -> bool:
+    """As a scalar operand or an attribute."""
+    numbers = (*op.attributes.values(), *map(_number, op.inputs))
+    return any(type(x) is float and 0 < abs(x) < _SMALLEST_NORMAL for x in numbers)
+
+
+def _must_be_finite(op: Op) -> tuple[Value, ...]:
+    x, (result,) = op.inputs[0], op.outputs
+    if x.dtype != "float32":
+        return ()
+    if rounds_floats(op) or op.type in ("deconvolution_2d", "static_resize_bilinear_2d"):
+        return (x,)
+    if op.type == WINOGRAD:
+        return (result,)
+    if op.type in PACKING and _products_lose_nan():
+        return x, result
+    if op.type == "convolution_2d" and op.inputs[1].shape[3:] == (1,):
+        return () if math.prod(op.inputs[1].shape[1:]) in _DEPTHWISE_TAPS else (x,)
+    return ()
+
+
+def _products_lose_nan() -> bool:
+    """XNNPACK's SSE kernels clamp it to a limit."""
+    return cpu.has("SSE2", "X86_V2") and not cpu.has("AVX", "X86_V3")
+
+
+def _sensitive_operands(op: Op) -> list[tuple[Op, Value, _Underflow]]:
+    """Each with the least risk of underflow at which it is checked. True zeros set the alarm off
+    too, and they are common where a model compares or masks.
+    """
+    if op.type in _POLES or op.type in _STEPS:
+        pole = op.type in _POLES and (op.type != "pow" or (_number(op.inputs[-1]) or 0) < 0)
+        least = _Underflow.OF_PRODUCTS if pole else _Underflow.LIKELY
+        positions = (_STEPS | _POLES)[op.type]
+        operands = [value for i, value in enumerate(op.inputs) if i in positions]
+        return [(op, value, least) for value in operands]
+    if op.type == "multiply":
+        for factor, other in zip(op.inputs, reversed(op.inputs), strict=True):
+            size = abs(_number(factor) or 1)
+            if size > 1 / _TINY or size < _SMALLEST_NORMAL:
+                return [(op, other if size > 1 else factor, _Underflow.LIKELY)]
+    return []
+
+
+def _absorbs_denormals(op: Op) -> bool:
+    """Whether its result is as good with zeros for the denormals among its operands."""
+    if op.type in _WHOLE_NUMBERS or op.type in PACKING or op.inputs[0].dtype != "float32":
+        return True
+    if op.type == "clamp":
+        low, high = op.attributes["output_min"], op.attributes["output_max"]
+        return bool(low >= _SMALLEST_NORMAL or high <= -_SMALLEST_NORMAL or low == high == 0)
+    return op.type in ("add", "subtract") and any(
+        abs(_number(value) or 0) >= _SAFE for value in op.inputs
+    )
+
+
+def _number(value: Value) -> float | None:
+    return float(value.data.item()) if value.is_constant and value.numel == 1 else None
+
+
+def _is_denormal_constant(value: Value) -> bool:
+    small = value.is_constant and int(value.numel) <= _LARGEST_SCANNED_CONSTANT
+    return small and value.dtype == "float32" and _has_tiny(value.data, _SMALLEST_NORMAL)
+
+
+def _has_tiny(x: Array, limit: float) -> bool:
+    """Whether an element is nonzero and below `limit` in magnitude."""
+    sizes = np.abs(x)
+    return bool(np.count_nonzero(small := sizes < limit) and (small & (sizes > 0)).any())
+
+
+def _summed(writer: Writer, x: Value, check: Check) -> Value:
+    """One number, which is finite if every element passes the check."""
+    name = "reduce_sum"
+    if check is Check.AWAY_FROM_ZERO:  # Overflows below 3e-31.
+        x = writer.emit("divide", [writer.number(1e8), x], x.shape or (1,))
+    elif check is Check.MODERATE_ANGLE:  # Overflows above 2e11.
+        x, name = (
+            writer.emit("multiply", [x, writer.number(1e8)], x.shape or (1,)),
+            "reduce_sum_squared",
+        )
+    elif not x.rank:
+        return writer.reshape(x, (1,))
+    total = writer.emit(name, [x], (1,) * x.rank, axes=tuple(range(x.rank)), keep_dims=True)
+    return total if x.rank == 1 else writer.reshape(total, (1,))
