@@ -553,8 +553,12 @@ def test_an_old_file_gives_away_no_path_or_source_text(source, tmp_path):
         name = summary.nodes[0].name
         nodes = [node._replace(source=source) for node in summary.nodes]
         note = f"at node {name} ({source}), a value exceeds 65504"
-        parts = [part._replace(notes=(note,)) for part in summary.partitions]
-        return table._replace(summary=summary._replace(nodes=tuple(nodes), partitions=tuple(parts)))
+        parts = [
+            part._replace(notes=(note, "built in /home/secret/tmp")) for part in summary.partitions
+        ]
+        refusals = [r._replace(reason="no /opt/secret/lib.so") for r in summary.refusals]
+        changes = {"nodes": tuple(nodes), "partitions": tuple(parts), "refusals": tuple(refusals)}
+        return table._replace(summary=summary._replace(**changes))
 
     old, new = tmp_path / "old.offramp", tmp_path / "new.offramp"
     shutil.copy(Path(__file__).with_name("golden") / "v1-xnnpack.offramp", old)
@@ -565,6 +569,7 @@ def test_an_old_file_gives_away_no_path_or_source_text(source, tmp_path):
     plan = offramp.Plan(container.read(old).summary)
     assert {node.source for part in plan.partitions for node in part.nodes} == {"net.py:3"}
     assert plan.partitions[0].notes[0].endswith("(net.py:3), a value exceeds 65504")
+    assert plan.refusals[0].reason == "no lib.so"
     assert "secret" not in f"{program.plan} {program.plan.to_html()}"
     assert b"secret" not in new.read_bytes()
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from offramp._errors import FormatError
 from offramp._format import schema
 from offramp._format.values import pick
-from offramp._ir.sources import file_and_line
+from offramp._ir.sources import file_and_line, without_folders
 from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal, Summary
 
 # A report spells a node out wherever the plan refers to it.
@@ -49,7 +49,7 @@ def pack_summary(summary: Summary) -> schema.Summary:
 
 
 def unpack_summary(table: schema.Summary) -> Summary:
-    # A version 1 file may hold absolute paths and source text, in its nodes and in notes on them.
+    # A version 1 file may hold absolute paths and source text, in nodes, notes and reasons.
     short = functools.cache(file_and_line)
     nodes = [
         PlanNode(n.name, n.op, n.module, short(n.source), n.flops, n.package) for n in table.nodes
@@ -59,7 +59,7 @@ def unpack_summary(table: schema.Summary) -> Summary:
     def note(text: str) -> str:
         about = _NOTE_ON_NODE.match(text)
         source = sources.get(about[1], "") if about else ""
-        return text.replace(source, short(source), 1)
+        return without_folders(text.replace(source, short(source), 1))
 
     if any(node.flops < 0 for node in nodes):
         raise FormatError("a node of the plan has a negative cost")
@@ -79,7 +79,8 @@ def unpack_summary(table: schema.Summary) -> Summary:
     )
     refused = pick(nodes, [refusal.node for refusal in table.refusals], "node")
     refusals = tuple(
-        Refusal(node, r.backend, r.reason) for node, r in zip(refused, table.refusals, strict=True)
+        Refusal(node, r.backend, without_folders(r.reason))
+        for node, r in zip(refused, table.refusals, strict=True)
     )
     mentioned = [*refused, *(node for partition in partitions for node in partition.nodes)]
     text = sum(len(s) for n in mentioned for s in (n.name, n.op, n.module, n.source, n.package))

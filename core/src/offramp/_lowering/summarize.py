@@ -11,6 +11,7 @@ from offramp._ir.dims import Dim, evaluate, symbols
 from offramp._ir.executable import Block, Control, Step
 from offramp._ir.flow import flow_of, width
 from offramp._ir.graph import Node, Origin
+from offramp._ir.sources import without_folders
 from offramp._ir.summary import Crossing, Partition, PlanNode, Refusal, Summary
 from offramp._ir.values import Value
 from offramp._ir.views import layers
@@ -103,12 +104,12 @@ def summarize(
             ),
             tuple(map(crossing, _inputs(part))),
             tuple(map(crossing, part.outputs)),
-            tuple(notes.get(part, ())),
+            tuple(map(without_folders, notes.get(part, ()))),
         )
 
     named = {node.name: node for node in nodes.values()}
     refusals = tuple(
-        Refusal(named[node.origin.name], backend, reason)
+        Refusal(named[node.origin.name], backend, without_folders(reason))
         for inner in region.walk()
         for node, backend, reason in inner.refusals
         if node.origin.name in named

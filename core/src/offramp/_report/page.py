@@ -39,7 +39,8 @@ def framed(text: str) -> str:
 
 
 def _data(plan: Plan, profile: Profile | None) -> dict[str, Any]:
-    data = plan.to_dict() | {"bodies": BODIES, "builtIn": BUILT_IN}
+    data = plan.to_dict()
+    data.update(bodies=BODIES, builtIn=BUILT_IN)
     for refusal in (*data["refusals"], *data["host"]):
         refusal["node"] = refusal["node"]["name"]
     if quantization := data["quantization"]:
