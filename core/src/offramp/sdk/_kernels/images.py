@@ -67,7 +67,8 @@ def conv(
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ValueError(f"weight {weight.shape} in {groups} groups does not fit input {x.shape}")
     windows = _Windows(weight.shape[2:], stride, padding, dilation)
-    padded = windows.pad(wide(x))
+    # BLAS rounds the edges of a matrix in another way, so in float32 a flat image gets ripples.
+    padded = windows.pad(x.astype(np.float64))
     counts = windows.counts(padded)
     columns = np.stack(list(windows.taps(padded)), axis=2)
     filters = wide(weight).reshape(groups, weight.shape[0] // groups, -1)
@@ -186,8 +187,10 @@ def resize_linear(
     Output `i` of `m` reads position `i * n / m` of `n`, kept within the edges. With `align_corners`
     it is `i * (n - 1) / (m - 1)`; otherwise, with `half_pixel`, `(i + 0.5) * n / m - 0.5`.
     """
-    result = wide(x)
+    result = wide(x).copy()
     for axis, count in zip(range(2, x.ndim), size, strict=True):
+        if count == x.shape[axis]:
+            continue
         sources = _sources(x.shape[axis], count, align_corners, half_pixel)
         # Past the last cell both neighbours are that cell. A share of 0 would spoil an infinity.
         sources = sources.clip(0)
