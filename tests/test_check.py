@@ -50,7 +50,7 @@ def test_a_wrong_op_is_named_with_its_reproducer_and_exclusion(exported, tmp_pat
     )
     assert (report.ok, report.cause, report.backend) == (False, "wrong op", "toy")
     assert (report.node.op, report.node.module) == ("aten.cos.default", "2")
-    assert "exclude_modules=['2']" in str(report) and "return x.cos()" in str(report)
+    assert "exclude_modules=['2']" in str(report) and "test_check.py:" in str(report)
     assert json.loads(json.dumps(report.to_dict()))["node"]["name"] == "cos"
 
     faulty = [offramp.backend("toy", wrong="cos")]

@@ -182,6 +182,69 @@ def test_nested_and_keyword_inputs_and_outputs(inputs):
     assert results == {"file": [18, 36], "parts.0": [18.5, 36.25]}
 
 
+class Decoder(nn.Module):
+    def forward(self, input_ids, decoder_input_ids, attention_mask):
+        return input_ids * 100 + decoder_input_ids * 10 + attention_mask
+
+
+def test_files_go_to_the_inputs_that_they_are_named_after():
+    save(Decoder(), "decoder", *(torch.ones(1) for _ in range(3)))
+
+    def run(files, code=0):
+        for name, number in files.items():
+            np.save(name, np.float32([number]))
+        done = cli("run", "decoder.offramp", *(f"{f}.npy" for f in files), "-o", "y.npy", code=code)
+        return done.stderr if code else np.load("y.npy").item()
+
+    for files in (
+        {"attention_mask": 3, "decoder_input_ids": 2, "input_ids": 1},
+        {"Attention Másk": 3, "INPUT-IDS": 1, "decoderInputIds": 2},
+        {"val_decoder_input_ids_0": 2, "val_input_ids_0": 1, "mask": 3},
+        {"ids": 1, "more": 2, "mask": 3},
+        {"input_ids_1": 1, "input_ids_2": 2, "3": 3},
+    ):
+        assert run(files) == 123, files
+    assert "'attention_mask'" in run({"mask": 3, "a": 1, "b": 2}, code=1)
+    assert "missing input_ids, decoder_input_ids" in run({"attention_mask": 3}, code=1)
+    files = "attention_mask.npy", "decoder_input_ids.npy", "input_ids.npy"
+    cli("run", "decoder.offramp", f"input_ids={files[0]}", *files[1:], code=1)
+
+
+def test_models_with_one_stem_get_a_program_each():
+    for name, source in {"m.v1": "model", "m.v2": "nested", "é m.v3.PT2": "model"}.items():
+        Path(name).write_bytes(Path(f"{source}.pt2").read_bytes())
+        cli("lower", name)
+    assert "(x)" in repr(offramp.load("m.v1.offramp"))
+    assert "pair" in repr(offramp.load("m.v2.offramp"))
+    assert Path("é m.v3.offramp").exists()
+    Path("m.v2").rename("model")
+    assert "-o" in error_of("lower", "model")
+
+
+def test_each_output_replaces_its_own_kind_whatever_its_name():
+    for _ in range(2):
+        cli("lower", "model.pt2", "-o", "program")
+        cli("run", "program", "input.npy", "-o", "y.NPZ")
+        cli("bench", "program", "--calls", 1, "--trace", "trace", "--html", "page")
+        cli("check", "model.pt2", "-b", "toy:wrong=linear", "--reproducer", "node", code=1)
+    assert "traceEvents" in json.loads(Path("trace").read_text())
+
+
+NOISY = """
+import atexit, ctypes, os
+ctypes.CDLL(None).puts(b"buffered by C")
+os.system("echo from a child")
+atexit.register(os.write, 1, b"at exit")
+"""
+
+
+def test_native_output_stays_out_of_the_json():
+    Path("noisy.py").write_text(NOISY)
+    done = in_new_process("run model.offramp input.npy --import noisy --json")
+    assert json.loads(done.stdout)["engines"] == {"xnnpack": "native"}
+    assert all(words in done.stderr for words in ("buffered by C", "from a child", "at exit"))
+
+
 def test_explain_writes_the_report():
     assert "Wrote é t.html" in cli("explain", "model.offramp", "--html", "é t.html").stdout
     assert Path("é t.html").read_text("utf-8") == offramp.load("model.offramp").plan.to_html()
@@ -366,9 +429,7 @@ def test_a_custom_op_comes_from_a_module_in_the_current_folder():
     assert_holds("y.npy", np.load("input.npy") * 3)
 
 
-@pytest.mark.parametrize(
-    "command", ["lower model.pt2 -o y.npy", "run model.offramp input.npy -o y.npy"]
-)
+@pytest.mark.parametrize("command", ["lower model.pt2", "run model.offramp input.npy -o y.npy"])
 def test_an_interrupted_write_keeps_the_old_file(command, monkeypatch):
     def interrupt(descriptor):
         raise KeyboardInterrupt
@@ -376,7 +437,7 @@ def test_an_interrupted_write_keeps_the_old_file(command, monkeypatch):
     Path("y.npy").write_text("old")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     monkeypatch.setattr(os, "fsync", interrupt)
-    assert CliRunner().invoke(main, command.split()).exit_code != 0
+    assert CliRunner().invoke(main, command.split()).exit_code == 130
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
@@ -438,6 +499,19 @@ def test_bfloat16_is_not_passed_off_as_integers():
         ("run model.offramp x=input.npy -o link.npy", ["would replace input.npy"]),
         ("run model.offramp input.npy -o model.offramp", ["would replace model.offramp"]),
         ("run model.offramp input.npy -o model.pt2", [".npy or .npz"]),
+        ("run model.offramp input.npy -o program.npy", ["is an Offramp program"]),
+        ("lower model.pt2 -o nested.pt2", [".pt2", ".offramp"]),
+        ("lower model.pt2 -o NEW.PT2", [".pt2", ".offramp"]),
+        ("lower model.pt2 -o export.offramp", ["is an exported model"]),
+        ("lower model.pt2 -o export.pte", ["is an exported model"]),
+        ("lower model.pt2 -o text.csv", ["text.csv", "exists"]),
+        ("explain model.pt2 --html nested.offramp", [".html"]),
+        ("explain model.pt2 --html text.csv", ["text.csv", "exists"]),
+        ("bench model.offramp --html weights.pt", [".html"]),
+        ("bench model.offramp --trace config.json", ["is a JSON file"]),
+        ("check model.pt2 --reproducer nested.pt2", ["is an exported model"]),
+        ("conform xnnpack --table README.md", ["is a document"]),
+        ("conform xnnpack --results new.npz", [".jsonl"]),
         ("run model.offramp input.npy -o absent/y.npy", ["no folder absent"]),
         ("run nested.offramp two.npy two.npy two.npy -o y.npy", ["2 results", ".npz"]),
         ("lower model.pt2 -o model.pt2", ["would replace model.pt2"]),
@@ -488,6 +562,11 @@ def test_bad_input_is_a_short_error_that_changes_no_file(command, words):
     Path("flipped.pt2").write_bytes(Path("model.pt2").read_bytes().replace(weight, weight[::-1]))
     Path("text.csv").write_text("1,2,3,4\n")
     Path("link.npy").symlink_to("input.npy")
+    Path("program.npy").symlink_to("nested.offramp")
+    for name in "export.offramp", "export.pte":
+        Path(name).write_bytes(Path("nested.pt2").read_bytes())
+    Path("config.json").write_text('{"layers": 2}')
+    Path("README.md").write_text("# My model\n")
     before = {path: path.read_bytes() for path in Path().iterdir()}
 
     message = error_of(*command.split())

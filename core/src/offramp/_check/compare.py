@@ -21,6 +21,8 @@ from offramp._check.outcome import (
 from offramp._check.report import CheckReport
 from offramp._compare import QUANTIZED_TOLERANCE
 from offramp._errors import OfframpError
+from offramp._format.kinds import REPRODUCER, check_output
+from offramp._ir.sources import without_folders
 from offramp._runtime.program import Program
 
 _EXACT = 1e-4
@@ -51,6 +53,7 @@ def check(
         tolerance: By default, the largest that the program's backends declare. With `quantize=`,
             1.5 times `max_error` or the calibration error, and at least 0.05 without a budget.
         reproducer: The `.pt2` file for a wrong node. By default it goes in a temporary folder.
+            It may replace an earlier reproducer, but no other file.
     """
     if not isinstance(program, Program) or not isinstance(model, torch.nn.Module | ExportedProgram):
         raise OfframpError("check takes the model, then its Program: check(model, program, (x,))")
@@ -62,10 +65,13 @@ def check(
         raise OfframpError(f"tolerance must be a number from 0 up, such as 1e-3, not {tolerance!r}")
     if not isinstance(reproducer, str | os.PathLike | None):
         raise OfframpError(f"reproducer must be the path of a .pt2 file, not {reproducer!r}")
+    if reproducer is not None:
+        check_output(reproducer, REPRODUCER)
     call = tuple(args), dict(kwargs or {})
     allowed = _tolerance(program) if tolerance is None else float(tolerance)
     engines = set(program.plan._engines().values()) - {"native"}
     finding = _compare(model, program, call, allowed, reproducer)
+    finding["detail"] = without_folders(finding.get("detail", ""))
     return CheckReport(tolerance=allowed, engine=min(engines, default="native"), **finding)
 
 

@@ -9,7 +9,8 @@ from offramp._ir.summary import QuantizationReport
 from offramp._ir.values import Value
 from offramp._lowering.recording import Target
 from offramp._lowering.reference import evaluate
-from offramp._quantize.calibration import Batch, relative_l2
+from offramp._quantize.calibration import Batch
+from offramp._quantize.error import relative_l2
 from offramp._quantize.groups import fold_clamps
 from offramp._quantize.quantizer import value_names
 from offramp._quantize.ranges import per_tensor

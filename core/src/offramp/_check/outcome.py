@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from offramp._compare import relative_error
 from offramp._errors import OfframpError
 from offramp._frontend.export import own_tensor
-from offramp._quantize.calibration import relative_l2
+from offramp._quantize.error import relative_l2
 from offramp._runtime.program import Program
 from offramp._runtime.tensors import to_array, to_tensor
 

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
 from offramp._format.container import replacing
+from offramp._format.kinds import REPRODUCER_MARK
 from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.values import Value
 from offramp._lowering.recording import Claim
@@ -75,7 +76,11 @@ def save_reproducer(
         lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
         tuple(known[value] for value in module.inputs),
     )
-    torch.export.save(torch.export.export(module.eval(), examples), saved)
+    exported = torch.export.export(module.eval(), examples)
+    for graph in exported.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It holds absolute paths and source text.
+    torch.export.save(exported, saved, extra_files={REPRODUCER_MARK: ""})
     try:
         file = Path(tempfile.mkdtemp(prefix="offramp-"), "node.pt2") if path is None else Path(path)
         with replacing(os.fspath(file)) as draft:

@@ -4,6 +4,7 @@ import importlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -28,6 +29,10 @@ _FLAGS = {
 
 class _Commands(click.Group):
     """Imports only the subcommand that is asked for, and keeps errors to a line or two."""
+
+    def main(self, *args: Any, standalone_mode: bool = True, **settings: Any) -> Any:  # type: ignore[override]
+        settings["obj"] = SimpleNamespace(exits=standalone_mode)
+        return super().main(*args, standalone_mode=standalone_mode, **settings)  # type: ignore[call-overload]
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS

@@ -1,12 +1,11 @@
 """`offramp backends`."""
 
-import contextlib
 import dataclasses
-import sys
 
 import click
 
 from offramp._cli.options import echo_json, json_option
+from offramp._cli.streams import stdout_to_stderr
 from offramp._plugin import discovery
 
 
@@ -18,7 +17,7 @@ def backends(as_json: bool) -> None:
     Each comes with its options and their defaults. A plugin that does not load is listed with the
     reason, and stops no other.
     """
-    with contextlib.redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
+    with stdout_to_stderr():  # A plugin may print as it is imported.
         found = discovery.backends()
     if as_json:
         echo_json([dataclasses.asdict(backend) for backend in found])

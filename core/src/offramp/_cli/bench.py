@@ -19,6 +19,7 @@ from offramp._cli.made_up import made_up_inputs
 from offramp._cli.progress import working
 from offramp._cli.run import stand_ins
 from offramp._errors import InputError
+from offramp._format import kinds
 from offramp._ir.values import SCALAR_DTYPES
 from offramp._report.profile import duration
 from offramp._report.text import one_line
@@ -67,7 +68,8 @@ def bench(
       offramp bench model.offramp image.npy --profile --trace trace.json
     """
     sources = [source_of(text) for text in inputs]
-    options.check_outputs([trace, html], [file, *(path for _, path in sources)])
+    outputs = (trace, kinds.TRACE), (html, kinds.PAGE)
+    options.check_outputs(outputs, [file, *(path for _, path in sources)])
     with working(f"Timing {file}"):
         import_modules(modules)
         start = time.perf_counter()

@@ -13,6 +13,7 @@ from offramp._cli.calls import call_of, with_calibration
 from offramp._cli.exported import read_exported
 from offramp._cli.inputs import source_of
 from offramp._cli.progress import working
+from offramp._format import kinds
 
 _FLAGS = {"exclude_ops": "--exclude-op", "exclude_modules": "--exclude-module"}
 
@@ -36,6 +37,7 @@ _FLAGS = {"exclude_ops": "--exclude-op", "exclude_modules": "--exclude-module"}
 @options.threads_option
 @options.simulate_option
 @options.import_option
+@options.pickle_option
 @options.json_option
 def check(
     model: Path,
@@ -45,6 +47,7 @@ def check(
     threads: int | None,
     simulate: bool,
     modules: tuple[str, ...],
+    allow_pickle: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -60,14 +63,14 @@ def check(
     """
     sources = [source_of(text) for text in files]
     given = [model, *settings["calibration"], *(path for _, path in sources)]
-    options.check_outputs([reproducer], given)
+    options.check_outputs([(reproducer, kinds.REPRODUCER)], given)
     program = None
     if sources and not sources[0][0] and sources[0][1].suffix.lower() not in (".npy", ".npz"):
         _, path = sources.pop(0)
         if options.any_given(settings):
             raise offramp.OfframpError(f"{path} is lowered already; leave it out to try options")
         program = offramp.load(path, threads=threads, simulate=simulate)
-    exported = read_exported(model, modules)
+    exported = read_exported(model, modules, allow_pickle)
     if program is None:
         with working(f"Lowering {model}"):
             plan = offramp.partition(exported, **with_calibration(settings, exported))

@@ -12,6 +12,7 @@ import click
 
 from offramp._cli.options import NEW_FILE, check_outputs, echo_json, json_option, parse_backend
 from offramp._cli.progress import working
+from offramp._format import kinds
 from offramp._report.files import write_text
 
 _COUNT = click.IntRange(min=1)
@@ -64,7 +65,7 @@ def conform(
     if settings["resume"] and not settings["results"]:
         raise click.UsageError("--resume needs --results.")
     chosen = [parse_backend(text) for text in backends]
-    check_outputs([table, settings["results"]], [])
+    check_outputs([(table, kinds.TABLE), (settings["results"], kinds.RESULTS)], [])
     for backend in chosen:
         if (kind := engine(backend.name)) != "native":
             click.echo(f"The engine of {backend.name} is not here: using its {kind}.", err=True)

@@ -11,7 +11,7 @@ from offramp._cli.calls import with_calibration
 from offramp._cli.comparison import compare_backends, comparison_text
 from offramp._cli.exported import is_exported, read_exported
 from offramp._cli.progress import working
-from offramp._format import container
+from offramp._format import container, kinds
 
 
 @click.command()
@@ -25,12 +25,14 @@ from offramp._format import container
 @options.partitioning
 @options.quantizing
 @options.import_option
+@options.pickle_option
 @options.json_option
 def explain(
     file: Path,
     html: Path | None,
     compare: bool,
     modules: tuple[str, ...],
+    allow_pickle: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -46,9 +48,9 @@ def explain(
     """
     if html and compare:
         raise click.UsageError("--html shows one plan, so it does not go with --compare.")
-    options.check_outputs([html], [file, *settings["calibration"]])
+    options.check_outputs([(html, kinds.PAGE)], [file, *settings["calibration"]])
     if file.suffix.lower() == ".pt2" or is_exported(file):
-        exported = read_exported(file, modules)
+        exported = read_exported(file, modules, allow_pickle)
         settings = with_calibration(settings, exported)
         if compare:
             rows = compare_backends(exported, **settings)

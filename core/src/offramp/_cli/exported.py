@@ -43,17 +43,22 @@ def _require_intact(path: Path) -> None:
         raise OfframpError(f"{path} is damaged ({fault}); copy or export it again")
 
 
-def read_exported(path: Path, modules: Sequence[str]) -> ExportedProgram:
+def read_exported(path: Path, modules: Sequence[str], allow_pickle: bool) -> ExportedProgram:
     """`modules` are imported first, for the operators and classes that they register."""
     require_exported(path)
     with working(f"Reading {path}"), path.open("rb") as file:
         import_modules(modules)
         _require_intact(path)
-        # torch.export.load wraps this, but logs the cause of a failure and raises another error.
-        from torch.export.pt2_archive._package import load_pt2
+        from offramp._cli.pt2 import RunsCode, load_pt2
 
         try:
-            return load_pt2(file).exported_programs["model"]
+            return load_pt2(file, trusted=allow_pickle)
+        except RunsCode as error:
+            raise OfframpError(
+                f"reading {path} could run code: it holds {error}\n"
+                "If that is a class of its inputs, name the module that registers it with "
+                "--import. Otherwise pass --allow-pickle, but only if you trust the file."
+            ) from error
         except Exception as error:
             raise OfframpError(
                 f"PyTorch cannot read {path}: {root_cause(error)}\n"

@@ -1,11 +1,11 @@
 """`--import`: the user's modules, which register operators and classes with PyTorch."""
 
-import contextlib
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 
+from offramp._cli.streams import stdout_to_stderr
 from offramp._errors import OfframpError
 
 
@@ -17,7 +17,7 @@ def import_modules(modules: Sequence[str]) -> None:
         if module.endswith(".py"):
             raise OfframpError(f"--import takes a module's name, not a file's, as {module} is")
         try:
-            with contextlib.redirect_stdout(sys.stderr):  # Stdout is for the result alone.
+            with stdout_to_stderr():  # Stdout is for the result alone.
                 importlib.import_module(module)
         except Exception as error:
             raise OfframpError(f"cannot import {module}: {root_cause(error)}") from error

@@ -10,6 +10,7 @@ from offramp._cli import options
 from offramp._cli.calls import with_calibration
 from offramp._cli.exported import read_exported, require_exported
 from offramp._cli.progress import working
+from offramp._format import kinds
 
 
 @click.command()
@@ -19,7 +20,7 @@ from offramp._cli.progress import working
     "--output",
     type=options.NEW_FILE,
     help="The program to write; with the suffix .pte, one for ExecuTorch's runtime. The default "
-    "is MODEL with the suffix .offramp.",
+    "is MODEL with .offramp in place of .pt2.",
 )
 @options.partitioning
 @options.quantizing
@@ -30,13 +31,19 @@ from offramp._cli.progress import working
     "next backend. Each backend has its own default.",
 )
 @options.import_option
+@options.pickle_option
 @options.json_option
 def lower(
-    model: Path, output: Path | None, modules: tuple[str, ...], as_json: bool, **settings: Any
+    model: Path,
+    output: Path | None,
+    modules: tuple[str, ...],
+    allow_pickle: bool,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Lower a .pt2 to an .offramp or .pte file, and print the plan.
 
-    MODEL is what torch.export.save wrote. Reading it can run code, so lower only what you trust.
+    MODEL is what torch.export.save wrote.
 
     \b
       offramp lower model.pt2
@@ -45,10 +52,11 @@ def lower(
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
     require_exported(model)
-    output = output or model.with_suffix(".offramp")
-    options.check_outputs([output], [model, *settings["calibration"]])
-    exported = read_exported(model, modules)
-    if output.suffix.lower() == ".pte":
+    output = output or _default_output(model)
+    kind = kinds.PTE if output.suffix.lower() == ".pte" else kinds.PROGRAM
+    options.check_outputs([(output, kind)], [model, *settings["calibration"]])
+    exported = read_exported(model, modules, allow_pickle)
+    if kind is kinds.PTE:
         with working(f"Writing {output}"):
             plan = offramp.to_pte(exported, path=output, **with_calibration(settings, exported))
     else:
@@ -62,3 +70,12 @@ def lower(
         options.echo_json({"output": str(output), "bytes": size, "plan": plan.to_dict()})
     else:
         click.echo(f"{plan}\n\nWrote {click.format_filename(output)} ({size:,} bytes)")
+
+
+def _default_output(model: Path) -> Path:
+    """No two models share one: `model.v1` gives `model.v1.offramp`."""
+    stem = model.stem if model.suffix.lower() == ".pt2" else model.name
+    output, usual = (model.with_name(stem + suffix) for suffix in (".offramp", ".pt2"))
+    if usual.exists() and not usual.samefile(model):
+        raise offramp.OfframpError(f"{output} is the default output of {usual}; name one with -o")
+    return output

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
 import typing
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from offramp._cli.streams import stdout_to_stderr
 from offramp._errors import OfframpError
+from offramp._format.kinds import Kind, check_output
 
 if TYPE_CHECKING:
     from offramp._plugin.discovery import ConfiguredBackend
@@ -39,7 +41,7 @@ def parse_backend(text: str) -> ConfiguredBackend:
     from offramp._plugin.discovery import backend, plugin
 
     name, _, settings = text.partition(":")
-    with contextlib.redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
+    with stdout_to_stderr():  # A plugin may print as it is imported.
         hints = typing.get_type_hints(plugin(name).backend.options)
     options = {}
     for setting in filter(None, settings.split(",")):
@@ -146,8 +148,9 @@ def any_given(settings: Mapping[str, Any]) -> bool:
 def _reserve_stdout(context: click.Context, _option: click.Parameter, as_json: bool) -> bool:
     """Keep what a plugin or a model prints out of the JSON."""
     if as_json:
-        context.meta[_STDOUT] = sys.stdout
-        context.with_resource(contextlib.redirect_stdout(sys.stderr))
+        # A library may also print as the process exits.
+        diverted = stdout_to_stderr(until_exit=bool(context.obj and context.obj.exits))
+        context.meta[_STDOUT] = context.with_resource(diverted)
     return as_json
 
 
@@ -158,6 +161,12 @@ import_option = click.option(
     multiple=True,
     help="Import a module that registers the model's custom operators or classes, such as "
     "transformers.modeling_outputs or one in the current folder. Repeatable.",
+)
+pickle_option = click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Trust the .pt2: let PyTorch run its pickles, and any other code in it. Only a file "
+    "that holds Python objects, such as tensor subclasses, needs this.",
 )
 json_option = click.option(
     "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print the result as JSON."
@@ -179,12 +188,14 @@ def echo_json(data: Any) -> None:
     click.echo(json.dumps(finite, indent=2), click.get_current_context().meta[_STDOUT])
 
 
-def check_outputs(outputs: Iterable[Path | None], sources: Sequence[Path]) -> None:
-    """Refuse, before any work is done, outputs that cannot be written or would replace a source."""
-    wanted = list(filter(None, outputs))
-    if len(set(map(os.path.realpath, wanted))) < len(wanted):
-        raise click.UsageError(f"Two options would write {wanted[0]}.")
-    for output in wanted:
+def check_outputs(outputs: Iterable[tuple[Path | None, Kind]], sources: Sequence[Path]) -> None:
+    """Refuse, before any work is done, outputs that cannot be written or would destroy a file."""
+    wanted = [(output, kind) for output, kind in outputs if output]
+    # Many file systems ignore letter case, and how an accent is encoded.
+    places = {unicodedata.normalize("NFC", os.path.realpath(path)).casefold() for path, _ in wanted}
+    if len(places) < len(wanted):
+        raise click.UsageError(f"Two options would write {wanted[0][0]}.")
+    for output, kind in wanted:
         if not output.parent.is_dir():
             raise OfframpError(f"cannot write {output}: there is no folder {output.parent}")
         if output.exists() and not output.is_file():
@@ -192,3 +203,4 @@ def check_outputs(outputs: Iterable[Path | None], sources: Sequence[Path]) -> No
         for source in sources:
             if output.exists() and source.exists() and output.samefile(source):
                 raise OfframpError(f"writing {output} would replace {source}; choose another name")
+        check_output(output, kind)

@@ -14,6 +14,7 @@ from offramp._cli.imports import import_modules
 from offramp._cli.inputs import gather, inputs_of, source_of
 from offramp._cli.progress import working
 from offramp._errors import OfframpError
+from offramp._format import kinds
 from offramp._ir.values import BIT_DTYPES, Array, Value
 from offramp._report.text import one_line
 from offramp._runtime.program import load
@@ -44,15 +45,15 @@ def run(
     """Call an .offramp file on .npy or .npz files.
 
     Each of INPUTS is NAME=FILE.npy; or FILE.npz, whose arrays are taken by name; or FILE.npy, for
-    the first input that is still missing. Nested inputs have names like pair.0 and batch.mask. Give
-    none to see the names and types.
+    the input that it is named after, or else the first that is still missing. Nested inputs have
+    names like pair.0 and batch.mask. Give none to see the names and types.
 
     \b
       offramp run model.offramp image.npy -o scores.npy
       offramp run bert.offramp input_ids=ids.npy attention_mask=mask.npy -o out.npz
     """
     sources = [source_of(text) for text in inputs]
-    options.check_outputs([output], [file, *(path for _, path in sources)])
+    options.check_outputs([(output, kinds.ARRAYS)], [file, *(path for _, path in sources)])
     with working(f"Running {file}"):
         import_modules(modules)
         program = load(file, threads=threads, simulate=simulate)
