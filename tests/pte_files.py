@@ -41,7 +41,7 @@ def delegates(path):
 
 def assert_runs(function, *args, more=(), tolerance=1e-4, backends=("xnnpack",), **options):
     """The file equals eager on `args`, and then on each of `more`. Returns the plan."""
-    module = as_module(function)
+    module, args = as_module(function), pytree.tree_map_only(torch.Tensor, dense, args)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pte")
         plan = offramp.to_pte(module, args, path=path, backends=list(backends), **options)

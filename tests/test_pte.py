@@ -23,6 +23,7 @@ from support import as_module, assert_close, owners
 from toy import toy_installed  # noqa: F401
 
 REFUSED = {
+    "channels_last_into_fallback": "is not contiguous",
     "dynamic_without_upper_bound": "axis 0 of input 'input' has no upper bound",
     "while_loop_trip_count": r"cannot hold the loop .*cases\.py:\d+",
     "custom_op_between_linears": "cannot run backend_cases.reverse_and_scale",
@@ -76,7 +77,7 @@ def test_a_node_without_a_kernel_is_named_and_the_old_file_stays(path):
         return ordered * 2
 
     path.write_bytes(b"old")
-    with pytest.raises(offramp.OfframpError, match=r"aten\.sort.*test_pte\.py:\d+: ordered = "):
+    with pytest.raises(offramp.OfframpError, match=r"aten\.sort.*test_pte\.py:\d+\)"):
         write(net(forward, fc=nn.Linear(4, 4)), randn(2, 4), path=path)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == b"old"
@@ -90,16 +91,70 @@ def test_a_kernel_that_fails_only_when_it_runs_is_named(path):
 
 
 @slow
-def test_a_file_that_is_wrong_on_its_examples_is_not_written(path):
-    x = torch.full((1, 1, 2, 2), torch.nan)
+def test_a_file_that_is_wrong_on_its_examples_is_not_written(path, monkeypatch):
+    from offramp._pte import writing
+
+    monkeypatch.setattr(writing._Trial, "_run", lambda *_: [torch.zeros(2)])
+    x = torch.full((2,), torch.nan)
     with pytest.raises(offramp.OfframpError, match="result 0 differs in NaN"):
-        write(nn.MaxPool2d(2), x, path=path)
+        write(nn.Tanh(), x, path=path)
     assert not path.exists()
-    assert (
-        "was not run" in write(nn.MaxPool2d(2), x, path=path, verify=False).partitions[0].notes[0]
-    )
-    write(nn.MaxPool2d(2), x, path=path, exclude_modules=[nn.MaxPool2d])
-    assert load(path)(x)[0].isnan().all()
+    assert "was not run" in write(nn.Tanh(), x, path=path, verify=False).partitions[0].notes[0]
+
+
+STRIDED = {
+    "channels-last": lambda: randn(1, 3, 6, 6).to(memory_format=torch.channels_last),
+    "permuted-from-hwc": lambda: randn(6, 6, 3).permute(2, 0, 1)[None],
+    "transposed": lambda: randn(1, 3, 6, 6).mT,
+    "sliced": lambda: randn(1, 3, 6, 12)[..., ::2],
+    "expanded": lambda: randn(1, 1, 6, 6).expand(1, 3, 6, 6),
+    "numpy": lambda: randn(1, 3, 6, 6).mT.numpy(),
+}
+
+
+@pytest.mark.parametrize("make", STRIDED.values(), ids=STRIDED)
+def test_a_strided_example_is_refused(make, path):
+    model, x = nn.Conv2d(3, 4, 3).eval(), make()
+    calls = {r"args\[0\]": (model, (x,)), "'input'": (model, (), {"input": x})}
+    if torch.is_tensor(x):
+        calls["args"], bare = ([torch.export.export(model, (x,))] for _ in range(2))
+        bare[0].example_inputs = None
+        calls["input input"] = bare
+    for name, call in calls.items():
+        with pytest.raises(offramp.OfframpError, match=f"{name}.* is not contiguous"):
+            offramp.to_pte(*call, path=path, verify=False)
+    assert not list(path.parent.iterdir())
+
+
+def test_channels_last_weights_and_an_example_that_is_a_contiguous_view(path):
+    model = nn.Conv2d(3, 4, 3).eval().to(memory_format=torch.channels_last)
+    x = randn(2, 108)[1].as_strided((1, 3, 6, 6), (1, 36, 6, 1))
+    write(model, x, path=path)
+    assert_close(load(path)(x), [model(x)])
+
+
+def test_a_missing_kernel_that_feeds_only_a_device_delegate_is_named(path):
+    def forward(m, x):
+        return m.conv(torch.fake_quantize_per_tensor_affine(x, 0.03, 128, 0, 255))
+
+    if not next(info for info in offramp.backends() if info.name == "qnn").can_compile:
+        pytest.skip("QNN's compiler is not here")
+    module = net(forward, conv=nn.Conv2d(3, 8, 3))
+    with pytest.raises(offramp.OfframpError, match=r"cannot run aten\.fake_quantize"):
+        write(module, randn(1, 3, 8, 8), path=path, backends=["qnn"])
+    assert not path.exists()
+
+
+def test_another_kind_of_file_is_neither_written_nor_replaced(tmp_path):
+    program = offramp.lower(nn.ReLU().eval(), (randn(3),))
+    program.save(tmp_path / "program")
+    (tmp_path / "link.pte").symlink_to("program")
+    (tmp_path / "notes").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for name in "m.offramp", "m.PT2", "m.onnx", "program", "link.pte", "notes":
+        with pytest.raises(offramp.OfframpError, match="an ExecuTorch program"):
+            write(nn.ReLU(), randn(3), path=tmp_path / name)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.usefixtures("toy_installed")
@@ -161,6 +216,43 @@ def test_a_size_above_its_bound_is_an_error(path):
     assert load(path)(randn(5, 2))[0].shape == (5, 2)
     with pytest.raises(RuntimeError):
         load(path)(randn(6, 2))
+
+
+def test_a_size_that_the_export_does_not_hold_for_is_an_error(path):
+    def forward(x):
+        return x * 2 if x.shape[0] % 3 != 0 and x.shape[1] > 3 else -x
+
+    shapes = ({0: Dim.DYNAMIC(max=9), 1: Dim("n", min=4, max=9)},)
+    write(net(lambda m, x: forward(x)), randn(4, 5), path=path, dynamic_shapes=shapes)
+    for shape in (1, 5), (2, 4), (8, 9):
+        assert_close(load(path)(x := randn(shape)), [forward(x)])
+    for shape in (6, 5), (4, 3):
+        with pytest.raises(RuntimeError):
+            load(path)(randn(shape))
+
+
+@slow
+def test_the_trial_compares_mutated_inputs_and_exact_integers(path, monkeypatch):
+    def forward(x, y, count):
+        y.add_(1)
+        x.mul_(2)
+        return count + 1, None
+
+    from offramp._pte import writing
+
+    args = randn(3), randn(2), torch.arange(3)
+    write(forward, *args, path=path)
+    run = writing._Trial._run
+    for position in range(3):
+
+        def wrong(trial, file, position=position):
+            outputs = run(trial, file)
+            outputs[position] = outputs[position] + 9
+            return outputs
+
+        monkeypatch.setattr(writing._Trial, "_run", wrong)
+        with pytest.raises(offramp.OfframpError, match=f"result {position}"):
+            write(forward, *args, path=path)
 
 
 @slow

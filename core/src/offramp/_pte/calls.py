@@ -62,9 +62,13 @@ class Body:
                 yield from body.walk()
 
     def until(self, count: int) -> Body:
-        """The first calls alone. All that they compute and do not use is an output."""
+        """The first calls alone. All that they compute and do not use is an output.
+
+        So is what only a delegate that cannot run here uses, or it would be dropped as dead code.
+        """
         calls = self.calls[:count]
-        used = {value for call in calls for value in call.operands}
+        running = (c for c in calls if not isinstance(c, Delegated) or c.runs_on_host)
+        used = {value for call in running for value in call.operands}
         return Body(self.inputs, calls, [v for c in calls for v in c.results if v not in used])
 
 

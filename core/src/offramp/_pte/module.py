@@ -15,7 +15,7 @@ from offramp._ir.dims import evaluate
 from offramp._ir.executable import Tree
 from offramp._ir.values import Value
 from offramp._lowering.recording import Claim
-from offramp._pte import shapes
+from offramp._pte import guards, shapes
 from offramp._pte.calls import Body, Delegated, Flow
 from offramp._pte.delegates import LoweredBackendModule, Results
 from offramp._pte.kernels import call_node, nodes_of
@@ -23,6 +23,7 @@ from offramp._runtime.interpreter import materialize
 from offramp._runtime.tensors import to_tensor
 
 _STATE = "offramp_state"
+_CHECKED = f"{_STATE}_checked"
 
 
 def with_literals(tree: Tree, items: Sequence[Any]) -> list[Any]:
@@ -65,6 +66,10 @@ class _Program(torch.nn.Module):
         self.state = [f"{_STATE}{i}" for i in range(len(model.state))]
         for name, value in zip(self.state, model.state.values(), strict=True):
             self.register_buffer(name, _tensor(value).clone())
+        self.conditions = guards.conditions_of(model.signature) if whole else []
+        if self.conditions:
+            # Writing the check's result to state keeps it from being dropped as dead code.
+            self.register_buffer(_CHECKED, torch.zeros(1, dtype=torch.int64))
 
     def _constants_in(self, body: Body) -> list[Value]:
         values = list(body.outputs)
@@ -81,6 +86,8 @@ class _Program(torch.nn.Module):
         sizes: dict[str, Any] = {}
         shapes.bind(self.main.inputs, inputs, sizes)
         shapes.relate(self.main.inputs, inputs, sizes)
+        if self.conditions:
+            getattr(self, _CHECKED).copy_(guards.checked(self.conditions, sizes))
         constants = {value: getattr(self, name) for value, name in self.constants.items()}
         outputs = self._run(self.main, [*inputs, *state], _Scope(constants, sizes))
         if not self.whole:
@@ -159,8 +166,11 @@ class _Program(torch.nn.Module):
 
 def serialize(
     model: Model, main: Body, file: BinaryIO, *, whole: bool = True, foreign: bool = True
-) -> None:
-    """Write the `.pte`. This raises whatever ExecuTorch does for a call that it cannot express."""
+) -> list[str]:
+    """Write the `.pte`, and list the kernels that it names.
+
+    This raises whatever ExecuTorch does for a call that it cannot express.
+    """
     values = main.inputs[: len(main.inputs) - len(model.state)]
     examples = [
         torch.empty([evaluate(dim, model.sizes) for dim in v.shape], dtype=getattr(torch, v.dtype))
@@ -179,5 +189,8 @@ def serialize(
         # Whether a kernel exists for each call is the trial's to say.
         edge = to_edge(exported, compile_config=EdgeCompileConfig(_check_ir_validity=False))
         config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([_STATE])])
-        edge.to_executorch(config).write_to_file(file)
+        written = edge.to_executorch(config)
+        written.write_to_file(file)
     file.flush()
+    plans = written.executorch_program.execution_plan
+    return [f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators]

@@ -14,12 +14,22 @@ from offramp._errors import EngineError
 _LOG_PREFIX = re.compile(r"^\[[^]]*\]\s*")
 
 
-def run(path: str, inputs: Sequence[Any] | None) -> list[Any]:
-    """The outputs of one call. With no inputs the file is only loaded."""
+def _runtime() -> Any:
     # `executorch.runtime` wraps this, but takes seconds to import the whole compiler with it.
     runtime = importlib.import_module("executorch.extension.pybindings._C")
     importlib.import_module("executorch.kernels.quantized")
+    return runtime
 
+
+def require_kernels(names: Sequence[str]) -> None:
+    """For a file that cannot be loaded here, since a delegate runs only on its device."""
+    if missing := sorted(set(names) - set(_runtime()._get_operator_names())):
+        raise EngineError(f"its runtime has no kernel for {', '.join(missing)}")
+
+
+def run(path: str, inputs: Sequence[Any] | None) -> list[Any]:
+    """The outputs of one call. With no inputs the file is only loaded."""
+    runtime = _runtime()
     # Its exceptions hold only a number. The reason is in its log.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         standard_error = os.dup(2)

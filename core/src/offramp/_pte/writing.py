@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
 import tempfile
 from collections.abc import Sequence
@@ -11,14 +12,17 @@ import torch
 
 from offramp._compare import QUANTIZED_TOLERANCE, relative_error
 from offramp._errors import EngineError, OfframpError
+from offramp._ir.executable import Tree
+from offramp._ir.graph import Graph
 from offramp._ir.summary import Summary
+from offramp._ir.values import Value
 from offramp._lowering.job import Job
 from offramp._lowering.reference import evaluate, graph_of
 from offramp._plugin.child import ChildProcess
 from offramp._pte import runner
 from offramp._pte.calls import Body, Delegated, calls_of, describe, require_short_loops
 from offramp._pte.module import serialize, with_literals
-from offramp._pte.shapes import require_bounds
+from offramp._pte.shapes import leaves_of, require_bounds
 from offramp._runtime.tensors import to_array
 
 _RUNTIME = ChildProcess("ExecuTorch's runtime")
@@ -31,6 +35,11 @@ _REASON_LENGTH = 400
 def write(job: Job, file: BinaryIO, verify: bool | None) -> Summary:
     """Lower the job into `file`, which has a name. The summary says what the trial found."""
     require_bounds(job.model)
+    if job.model.signature.repeats:
+        raise OfframpError(
+            "the program was exported with one tensor as two inputs, so a .pte would ignore one "
+            "of them; export it with distinct tensors"
+        )
     require_short_loops(job.region)
     executable = job.lower(verify)
     summary, main = executable.summary, calls_of(job, executable)
@@ -52,17 +61,17 @@ class _Trial:
         self.job, self.model, self.main = job, job.model, main
         self.inputs: list[Any] | None = None
         if runs and self.model.examples is not None:
-            examples = [
-                x.detach().clone(memory_format=torch.contiguous_format) for x in self.model.examples
-            ]
+            examples = [x.detach().clone() for x in self.model.examples]
             self.inputs = with_literals(self.model.signature.arguments, examples)
 
     def write(self, file: BinaryIO) -> str:
         """Write the file, and return a sentence for the plan."""
         delegates = [call for call in self.main.walk() if isinstance(call, Delegated)]
         try:
-            self._serialize(self.main, file)
+            kernels = self._serialize(self.main, file)
             if not all(call.runs_on_host for call in delegates):
+                if kernels:
+                    _RUNTIME.call(runner.require_kernels, kernels, timeout=_TRIAL_SECONDS)
                 if len(delegates) < len(list(self.main.walk())):
                     self._try_first(len(self.main.calls))
                 return "the .pte has a delegate that runs only on its device, and was not run whole"
@@ -75,9 +84,9 @@ class _Trial:
             return "the .pte ran in ExecuTorch's runtime; it is random, so nothing was compared"
         return f"the .pte ran in ExecuTorch's runtime: {self._compare(outputs)}"
 
-    def _serialize(self, body: Body, file: BinaryIO, **options: bool) -> None:
+    def _serialize(self, body: Body, file: BinaryIO, **options: bool) -> list[str]:
         try:
-            serialize(self.model, body, file, **options)
+            return serialize(self.model, body, file, **options)
         except (OSError, MemoryError):
             raise
         except Exception as error:
@@ -121,27 +130,34 @@ class _Trial:
         return OfframpError(f"ExecuTorch cannot run {describe(call)}: {reason}\n{advice}")
 
     def _compare(self, outputs: Sequence[Any]) -> str:
-        """Against PyTorch. Rounding alone can change an integer, so only floats can be a fault."""
+        """Against PyTorch. Rounding alone can change an integer that is computed from floats."""
         assert self.model.examples is not None
-        reference = evaluate(graph_of(self.job.lowered), self.model.examples, self.model.sizes)
-        expected = with_literals(self.model.signature.results, reference)
+        graph, signature = graph_of(self.job.lowered), self.model.signature
+        reference = evaluate(graph, self.model.examples, self.model.sizes)
+        rounded = _from_floats(graph)
+        # The new values of mutated inputs come first, in the order of the inputs.
+        start = len(reference) - len(self.model.state) - len(signature.mutated)
+        mutated = [i for _, i in sorted(zip(signature.mutated, itertools.count(start)))]
+        order = [*mutated, *_positions(signature.results)]
         claims = [claim for part in self.job.lowered.partitions() for claim in part.claims]
         tolerance = max(target.setting("tolerance") for target in self.job.targets.values())
         if any(claim.node.members or claim.node.op.startswith("quant.") for claim in claims):
             tolerance = max(tolerance, QUANTIZED_TOLERANCE)
         worst, remark = 0.0, ""
-        results = outputs[len(outputs) - len(expected) :]
-        for position, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        for position, (actual, index) in enumerate(zip(outputs, order, strict=True)):
+            wanted = None if index is None else reference[index]
             if not isinstance(wanted, torch.Tensor):
                 continue
             pair = (x.float() if x.dtype == torch.bfloat16 else x for x in (actual, wanted))
             error = relative_error(*map(to_array, pair))
-            if not wanted.is_floating_point() and actual.shape == wanted.shape:
+            integral = not (wanted.is_floating_point() or wanted.is_complex())
+            if integral and actual.shape == wanted.shape and graph.outputs[index] in rounded:
                 remark = f", but the integers of result {position} differ" if error else remark
                 continue
             precision = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
             if error > _GROSS * max(tolerance, precision):
-                found = f"is off by {error:.1e}" if error < math.inf else "differs in NaN or shape"
+                found = "differs" if integral else "differs in NaN or shape"
+                found = f"is off by {error:.1e}" if error < math.inf else found
                 raise OfframpError(
                     f"in ExecuTorch's runtime, result {position} {found} from PyTorch's on the "
                     "example inputs. Move nodes off the backend with exclude_ops or "
@@ -149,3 +165,20 @@ class _Trial:
                 )
             worst = max(worst, error)
         return f"within {worst:.1e} of PyTorch's largest output{remark}"
+
+
+def _positions(results: Tree) -> list[Any]:
+    """For each of the file's results, its position among the graph's, or None for a literal."""
+    positions = itertools.count()
+    return [next(positions) if leaf.kind == "leaf" else None for leaf in leaves_of(results)]
+
+
+def _from_floats(graph: Graph) -> set[Value]:
+    """The values that rounding may have changed."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        values = [*node.values(), *node.results()]
+        floats = any(v in found or "float" in v.dtype or "complex" in v.dtype for v in values)
+        if floats or node.bodies or node.members:
+            found.update(node.results())
+    return found
