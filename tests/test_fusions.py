@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from behaviour import assert_behaves
+from half_precision import LAYER_NORMS, RMS_NORMS, mean, sample
 from offramp._frontend.export import export
 from offramp._frontend.fusions import fuse_layers
 from offramp._frontend.model import import_program
@@ -61,3 +62,40 @@ def test_repeated_heads(axis, shared):
     nodes = fused(function, randn(1, 4, 5, 4), randn(1, 2, 5, 4), randn(1, 2, 5, 4))
     assert nodes[-1].args["enable_gqa"] == shared
     assert (len(nodes) == 1) == shared
+
+
+@pytest.mark.parametrize(
+    ("spellings", "op"), [(RMS_NORMS, "rms_norm"), (LAYER_NORMS, "layer_norm")]
+)
+def test_written_out_norms(spellings, op):
+    def function(x):
+        return [norm(x[i]) for i, norm in enumerate(spellings.values())]
+
+    names = [node.op.split(".")[1] for node in fused(function, randn(len(spellings), 2, 6, 64))]
+    assert names.count(op) == len(spellings)
+    assert set(names) <= {op, "select", "mul"}
+
+
+def test_what_only_looks_like_a_norm():
+    def function(x, y):
+        return (
+            y * mean(x * x).rsqrt(),
+            x * mean(x * y).abs().rsqrt(),
+            x * (x * x).mean(-1).rsqrt(),
+            x * (mean(x * x, 0) + 1e-6).rsqrt(),
+            x / (mean(x * x).sqrt() + 0.1),
+            x * (mean(x**4) + 1e-6).rsqrt(),
+            x * (mean(x * x) - 1e-3).rsqrt(),
+            (x - mean(x)) / x.std(-1, keepdim=True),
+            (x - mean(x, 0)) * (mean((x - mean(x)) ** 2) + 1e-6).rsqrt(),
+        )
+
+    assert not any("norm" in node.op for node in fused(function, randn(5, 5), randn(5, 5)))
+
+
+def test_a_norm_whose_statistic_is_returned_is_not_computed_twice():
+    def function(x):
+        scale = (mean(x * x) + 1e-6).rsqrt()
+        return x * scale, scale
+
+    assert not any("norm" in node.op for node in fused(function, sample(1)))

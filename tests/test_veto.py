@@ -119,9 +119,9 @@ def test_verify_ends_though_a_loop_in_the_other_branch_would_not():
 
 def test_a_faulty_piece_that_many_nodes_share_takes_one_round(monkeypatch):
     def blends(x):
-        # Each is `x * 0.75 + end * 0.25`, and the first product is made once for all.
+        # Each is `end + x * 0.75`, and the first product is made once for all.
         ends = [x.sin(), x.cos(), x.tanh(), x.sin().cos(), x.cos().cos()]
-        return [x.lerp(end, 0.25) for end in ends]
+        return [end.add(x, alpha=0.75) for end in ends]
 
     def fail_on_the_shared_product(x, y):
         return x * y + (y == 0.75)
@@ -132,5 +132,5 @@ def test_a_faulty_piece_that_many_nodes_share_takes_one_round(monkeypatch):
         job, "partition_graph", lambda *args: rounds.append(args) or partition_graph(*args)
     )
     program, actual, expected = lowered(blends)
-    assert vetoed(program) == ["lerp"] * 5 and len(rounds) == 2
+    assert vetoed(program) == ["add"] * 5 and len(rounds) == 2
     assert_close(actual, expected)

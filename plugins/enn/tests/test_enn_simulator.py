@@ -126,7 +126,10 @@ def test_any_edit_runs_or_is_a_format_error(lower, delegates):
 def test_half_precision_is_simulated_on_request(lower):
     x = torch.tensor([1 + 2**-12, 300.0])
     backend = offramp.backend("enn", simulate_fp16=True)
-    assert lower(torch.square, x, backend=backend, simulate=True)(x).tolist() == [1, float("inf")]
+    program = lower(torch.square, x, backend=backend, simulate=True)
+    assert program(x / 2).tolist() == [0.25, 22496]
+    with pytest.raises(offramp.EngineError, match="overflowed"):
+        program(x)
     assert torch.equal(lower(torch.square, x, simulate=True)(x), x * x)
 
 

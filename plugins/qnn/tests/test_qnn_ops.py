@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import offramp
 from cases import CASES
-from support import assert_close, assert_lowers, assert_refused, run_case
+from support import assert_lowers, assert_refused, run_case
 
 lowers = partial(assert_lowers, backend="qnn", verify=False)
 LOWEST = torch.finfo(torch.float32).min
@@ -218,14 +218,6 @@ def test_a_constant_beyond_fp16_is_refused():
     assert_refused(lambda x: x * 1e5, randn(3), backend="qnn", reason="fp16 ends at 65504")
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"nan_propagation"}))
+@pytest.mark.parametrize("name", sorted(CASES))
 def test_case(name):
     run_case(name, ["qnn"])
-
-
-def test_nan_becomes_a_finite_number_and_leaves_other_rows_alone():
-    case = CASES["nan_propagation"]()
-    program = offramp.lower(case.module, case.args, backends=["qnn"], simulate=True)
-    for actual, expected in zip(program(*case.args), case.module(*case.args), strict=True):
-        assert actual.isfinite().all()
-        assert_close(actual[1], expected[1], 1e-2)

@@ -177,8 +177,10 @@ def test_one_model_over_two_vendors_and_pytorch():
 
 
 def test_the_plan_names_the_node_that_leaves_the_range_of_fp16():
-    model = as_module(lambda x: (x.square().sum(-1) + 1).sqrt())
-    program = offramp.lower(model, (torch.full((2, 4), 1000.0),), backends=["qnn"])
+    model = as_module(lambda x: (x.square() + 1).sqrt())
+    x = torch.full((2, 4), 1000.0)
+    program = offramp.lower(model, (x,), backends=["qnn"], simulate=True)
+    assert_close(program(x), model(x), TOLERANCE)
     assert re.search(r"square.*65504", " ".join(str(program.plan).split()))
 
 

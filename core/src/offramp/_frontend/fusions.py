@@ -2,15 +2,18 @@
 
 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))   becomes   gelu(x, "tanh")
 attention(q, repeat(k), repeat(v))   becomes   attention(q, k, v, enable_gqa=True)
+x * rsqrt(mean(x ** 2) + eps)   becomes   rms_norm(x), and layer_norm(x) if x is centred first
 """
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from offramp._frontend.norms import NormFinder, as_layer
 from offramp._frontend.readers import view_of
 from offramp._ir.graph import Graph, Node, drop_dead_nodes
 from offramp._ir.values import Array, Value
@@ -36,7 +39,7 @@ def fuse_layers(graph: Graph, excluded: Callable[[Node], bool]) -> None:
             fuse_layers(body, excluded)
     allowed = [node for node in graph.nodes if not excluded(node)]
     matcher = _Matcher({value: node for node in allowed for value in node.results()})
-    replaced = {}
+    replaced = _fuse_norms(graph, allowed)
     for node in allowed:
         before = node.operands()
         if matcher.fuse_gelu(node) or matcher.share_heads(node):
@@ -52,6 +55,21 @@ def fuse_layers(graph: Graph, excluded: Callable[[Node], bool]) -> None:
                 placed.add(producer)
                 node.absorbed += (producer.origin, *producer.absorbed)
                 unused += producer.values()
+
+
+def _fuse_norms(graph: Graph, allowed: list[Node]) -> dict[Node, list[Value]]:
+    """The nodes that became norms, each with its former operands."""
+    finder, replaced = NormFinder(), {}
+    uses = Counter(value for node in graph.nodes for value in node.operands())
+    uses.update(graph.outputs)
+    for node in allowed:
+        found = finder.normalization(node)
+        if found and (layer := as_layer(found, node.results()[0], uses)):
+            replaced[node] = node.operands()
+            node.op, node.args = layer
+            node.defaults = frozenset(name for name, item in node.args.items() if item is None)
+        finder.add(node)
+    return replaced
 
 
 class _Matcher:

@@ -11,7 +11,7 @@ from offramp._lowering.in_place import update_in_place
 from offramp._lowering.link import link
 from offramp._lowering.recording import Claim, Target
 from offramp._plugin.delegate import Delegate
-from offramp._plugin.discovery import HOST, blame
+from offramp._plugin.discovery import HOST, MASKS, blame
 
 
 def build_step(
@@ -46,10 +46,14 @@ def build_step(
     )
     with blame(plugin.package, "compiling a partition"):
         compiled = plugin.hook.offramp_compile(delegate=delegate)
+    options = dataclasses.asdict(target.options)
+    if target.has_limited_range:
+        masks = {value for claim in claims for value in claim.masks}
+        options[MASKS] = tuple(i for i, v in enumerate((*graph.inputs, *outputs)) if v in masks)
     step = Step(
         backend=plugin.name,
         package=plugin.package,
-        options=dataclasses.asdict(target.options),
+        options=options,
         inputs=graph.inputs,
         outputs=tuple(outputs),
         payload=payload,

@@ -5,19 +5,22 @@ from __future__ import annotations
 import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from offramp._errors import Refused
 from offramp._frontend.assembler import Assembler
 from offramp._frontend.decompose import Decomposer, same_operand, type_key
 from offramp._frontend.readers import view_of
+from offramp._frontend.rescaling import Formula, Rescaled, formula_for_op, written_out
 from offramp._frontend.symbols import depends_on_data
 from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.values import SCALAR_DTYPES, Value, is_float
 from offramp._ir.views import movement
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Where
+from offramp._ir.views.layers import Attention
+from offramp._lowering.masks import with_masks
 from offramp._lowering.recording import Claim, Target, claim_node, fallback_claim
 from offramp._lowering.sharing import Decomposed
 from offramp._plugin.discovery import HOST
@@ -86,11 +89,17 @@ class Claimer:
         self._on_host: set[Value] = set()
         # Of those, the masks, the integers, and what `host` has made of them alone.
         self._chain: set[Value] = set()
+        self._rescaled: dict[Value, Rescaled] = {}
+        # By a node's outputs: the last node of the written-out norm that it is part of.
+        self._roots: dict[tuple[Value | None, ...], Node] = {}
 
     def claim_graph(self, graph: Graph) -> tuple[list[Claim], list[Value]]:
         """The claims in a topological order, and the values that stand for the graph's outputs."""
         self._outside(graph.inputs)
         groups = Groups(graph)
+        limited = any(target.has_limited_range for target in self.policy.targets)
+        if limited:
+            self._rescaled = written_out(graph, self.policy.excluded)
         for node in graph.nodes:
             if node in self._grouped:
                 continue
@@ -107,7 +116,12 @@ class Claimer:
             if claim.node.ordered or not needed.isdisjoint(claim.results):
                 needed.update(claim.operands)
                 live.append(claim)
-        return live[::-1], outputs
+        if not limited:
+            return live[::-1], outputs
+        return [
+            dataclasses.replace(claim, root=self._roots.get(claim.root.outputs, claim.root))
+            for claim in with_masks(live[::-1], outputs)
+        ], outputs
 
     def _outside(self, values: Sequence[Value]) -> None:
         self._on_host.update(values)
@@ -142,7 +156,7 @@ class Claimer:
                 if veto := self.policy.vetoes.get((node.origin.name, target.name)):
                     raise Refused(veto)
                 in_floats = self._take_group(offers, attempt)
-                if in_floats:
+                if in_floats and not self._take_written_out(node, attempt):
                     self._take(node, attempt, {})
                     self._require_worthwhile(attempt)
             except Refused as refusal:
@@ -193,6 +207,14 @@ class Claimer:
             return
         except Refused as refusal:
             direct = refusal
+        if attempt.target.has_limited_range:
+            formula = formula_for_op(node, view)
+            if formula and self._take_formula(formula, node, attempt, ancestors):
+                return
+            # Only outside such an engine do -inf and the lowest float in a mask differ.
+            saturates = not attempt.target.plugin.backend.propagates_nan
+            if saturates and isinstance(view, Attention) and view.mask in self._on_host:
+                attempt.chain.add(view.mask)
         key = type_key(node)
         repeats = key in ancestors or len(ancestors) == _DEEPEST
         expansion = None if repeats else self._decomposer.expand(node, view)
@@ -214,6 +236,32 @@ class Claimer:
             for old, new in expansion.results.items()
             if old is not new
         }
+
+    def _take_written_out(self, node: Node, attempt: _Attempt) -> bool:
+        """On an engine of little range, replace the last node of a norm with a safe formula."""
+        found = self._rescaled.get(node.outputs[0]) if node.outputs and node.outputs[0] else None
+        if not found or not attempt.target.has_limited_range:
+            return False
+        operands = tuple(v and self._current(v, attempt) for v in found.formula.operands)
+        if not self._take_formula(found.formula._replace(operands=operands), node, attempt, {}):
+            return False
+        origins = (origin for step in found.absorbed for origin in (step.origin, *step.absorbed))
+        root = dataclasses.replace(node, absorbed=(*node.absorbed, *origins))
+        self._roots |= {step.outputs: root for step in (node, *found.absorbed)}
+        return True
+
+    def _take_formula(
+        self, formula: Formula, node: Node, attempt: _Attempt, ancestors: Mapping[Hashable, Node]
+    ) -> bool:
+        """Claim the formula's pieces in the node's place, if the backend takes them all."""
+        if expansion := self._decomposer.expand(formula.call(node.origin), formula):
+            with suppress(Refused), attempt.on_trial(attempt.target) as trial:
+                for piece in expansion.nodes:
+                    self._take_piece(piece, trial, {**ancestors, type_key(node): node})
+                for old, new in expansion.results.items():
+                    attempt.replaced[old] = self._current(new, attempt)
+                return True
+        return False
 
     def _current(self, value: Value, attempt: _Attempt) -> Value:
         return attempt.replaced.get(value) or self._replaced.get(value, value)

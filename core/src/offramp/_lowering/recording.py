@@ -60,6 +60,8 @@ class Claim:
     recording: Recording
     operands: list[Value]
     results: list[Value]
+    # The operands and results whose very negative elements an engine may saturate without harm.
+    masks: frozenset[Value] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,10 @@ class Target:
     @property
     def name(self) -> str:
         return self.plugin.name
+
+    @property
+    def has_limited_range(self) -> bool:
+        return self.setting("max_magnitude") is not None
 
     def setting(self, name: str) -> Any:
         """A field of the backend's description that may be a function of its options."""

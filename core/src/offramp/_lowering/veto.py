@@ -20,15 +20,13 @@ from offramp._lowering.recording import Claim, Target
 from offramp._plugin.discovery import blame
 from offramp._quantize.nodes import QUANTIZE
 from offramp._runtime.interpreter import from_torch, to_torch
-from offramp._runtime.steps import open_step, settings_for
+from offramp._runtime.steps import StepRunner, open_step, settings_for
 
 # An error this many tolerances large, in this few nodes, is a fault and not rounding.
 _GROSS = 20
 _FEW = 4
 # An error as large as the result itself is a fault however many nodes it takes.
 _USELESS = 1.0
-# Floats beyond this only ever mean "masked", and an engine of less range may saturate them.
-_MASKED = 1e30
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,7 @@ class Examiner:
             self.tolerance = max(self.tolerance, QUANTIZED_TOLERANCE)
         self._last_read = {v: i for i, claim in enumerate(part.claims) for v in claim.operands}
         self._last_read |= dict.fromkeys(part.outputs, len(part.claims))
+        self._masks = {value for claim in part.claims for value in claim.masks}
         self._tried: dict[range, tuple[float, str]] = {}
 
     def error_of(self, step: Step, weights: Weights) -> float:
@@ -77,13 +76,13 @@ class Examiner:
                 step, weights, settings_for(plugin, torch.get_num_threads(), True, {})
             )
             try:
-                results = adapter.run(inputs, self.sizes)
+                results = StepRunner(step, adapter).run(inputs, self.sizes)
             finally:
                 adapter.close()
         pairs = zip(step.outputs, results, strict=True)
-        return max((self._difference(v, result, inputs) for v, result in pairs), default=0.0)
+        return max((self._difference(v, result) for v, result in pairs), default=0.0)
 
-    def _difference(self, value: Value, actual: Array, inputs: Sequence[Array]) -> float:
+    def _difference(self, value: Value, actual: Array) -> float:
         assert self.reference is not None
         expected = from_torch(value, self.reference[value])
         if value.quantization and actual.shape == expected.shape:
@@ -92,11 +91,10 @@ class Examiner:
         if is_float(value.dtype) and actual.shape == expected.shape:
             if value.dtype == "bfloat16":
                 actual, expected = (to_torch(value, a).float().numpy() for a in (actual, expected))
-            if not self.target.plugin.backend.propagates_nan:
-                if any(np.isnan(x).any() for x in inputs if x.dtype.kind == "f"):
-                    return 0.0
-                ordinary = np.abs(expected) < min(_MASKED, float(np.finfo(expected.dtype).max))
-                actual, expected = actual[ordinary], expected[ordinary]
+            largest = self.target.setting("max_magnitude")
+            if largest is not None and value in self._masks:
+                kept = ~(expected <= -largest)
+                actual, expected = actual[kept], expected[kept]
         return relative_error(actual, expected)
 
     def _trial(self, span: range) -> tuple[float, str]:
@@ -195,9 +193,9 @@ class Examiner:
         if largest is None or self.reference is None:
             return None
         for value in (*claim.results, *claim.operands):
-            if is_float(value.dtype):
-                sizes = self.reference[value].float().abs()
-                peak = float(torch.where(sizes < _MASKED, sizes, 0).max())
+            if is_float(value.dtype) and (tensor := self.reference[value]).numel():
+                tensor = tensor.float().nan_to_num(0, math.inf, -math.inf)
+                peak = float((tensor if value in self._masks else tensor.abs()).max())
                 if peak > largest:
                     return f"values reach {peak:.3g}, and the engine holds at most {largest:g}"
         return None

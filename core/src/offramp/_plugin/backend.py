@@ -62,14 +62,16 @@ class Backend:
         tolerance: How far one op may be from PyTorch, as a share of its largest output; or a
             function from the options to that.
         max_magnitude: The largest that the engine's floats hold, if less than their dtype's; or a
-            function from the options to that. `verify` names the node that exceeds it.
+            function from the options to that. The core then gives the backend norms in a form that
+            cannot overflow, and raises `EngineError` for an input or a result beyond the limit.
         priority: With `backends=None`, higher goes first.
         dtypes: The dtypes that the engine takes for values computed at run time. Beside such an
             operand, a constant (indices, say) may have any other. So may a quantized value.
         max_rank: The highest rank that it takes, if there is one.
         dynamic_shapes: Whether visitors and the adapter handle `Sym` sizes.
-        propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, `verify` leaves
-            out the calls that hold them, and the conformance kit the elements that depend on them.
+        propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, the core raises
+            `EngineError` for a NaN input, and the conformance kit leaves out the elements that
+            depend on either.
         schemes: The values of `quantize=` that it takes, and what each means.
         verify: The default of `lower(verify=...)`.
         availability: Says quickly, and without importing torch, what works on this machine.

@@ -112,7 +112,11 @@ class RuntimeAdapter:
     Attributes:
         delegate: The partition.
         settings: How it is to run.
+        has_full_range: Set it to True if this adapter, such as a float32 simulator, is free of the
+            backend's `max_magnitude` and propagates NaN. The core then checks no values.
     """
+
+    has_full_range: bool = False
 
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         self.delegate = delegate

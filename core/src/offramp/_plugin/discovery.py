@@ -23,6 +23,9 @@ from offramp._plugin.visitor import NodeVisitor, Target
 
 BACKENDS = "offramp.backends.v1"
 EXTENSIONS = "offramp.extensions.v1"
+# The core saves this among a step's options: the positions, in its inputs and then its outputs, of
+# attention masks and masked scores. It is not an identifier, so no backend has such an option.
+MASKS = "offramp.masks"
 HOST, TORCH = "host", "torch"
 _BUILT_IN = {HOST: "offramp._host", TORCH: "offramp._plugin.torch_backend"}
 
@@ -117,6 +120,7 @@ class Plugin:
 
     def options(self, given: Mapping[str, Any]) -> Any:
         """The backend's options dataclass, filled from `given` and checked."""
+        given = {name: value for name, value in given.items() if name != MASKS}
         with blame(self.package, "reading its options"):
             known = [field.name for field in dataclasses.fields(self.backend.options)]
             hints = typing.get_type_hints(self.backend.options)

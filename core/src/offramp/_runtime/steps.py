@@ -13,6 +13,7 @@ from offramp._plugin import discovery
 from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
 from offramp._plugin.discovery import Plugin, blame
 from offramp._runtime.arrays import Boundary, empty
+from offramp._runtime.float_range import checked
 
 MAX_THREADS = 1024
 # Beyond this, the small operators of most models lose more to synchronization than they gain.
@@ -91,7 +92,7 @@ class StepRunner:
         package = discovery.plugin(step.backend).package
         self._step = step
         self._package = package
-        self._adapter = adapter
+        self._adapter = checked(step, adapter)
         self._outputs = Boundary(
             step.outputs,
             lambda problem: PluginError(

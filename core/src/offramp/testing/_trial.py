@@ -20,6 +20,7 @@ from offramp._lowering.veto import Examiner
 from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend, plugin
 from offramp._quantize.nodes import QUANTIZE
 from offramp._report.plan import Plan
+from offramp._runtime.float_range import unchecked
 from offramp.testing._judge import Precision, Verdict, is_identity, judge
 from offramp.testing._results import Outcome
 from offramp.testing._sample import Batch, Sample, seeded
@@ -60,7 +61,8 @@ class Trial:
     def run(self, backend: ConfiguredBackend) -> list[Finding]:
         """A finding for each sample. An exception is put down to all of them."""
         try:
-            return self._run(backend)
+            with unchecked():
+                return self._run(backend)
         except Exception as error:
             frame = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1:]
             place = "".join(f" (in {f.filename}:{f.lineno})" for f in frame)

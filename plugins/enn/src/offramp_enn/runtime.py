@@ -16,6 +16,7 @@ class EnnRuntime(RuntimeAdapter):
         self._engine: Simulator | device.Model
         if settings.simulate:
             self._engine = Simulator(graph, fp16=delegate.options.simulate_fp16)
+            self.has_full_range = not delegate.options.simulate_fp16
         elif delegate.compiled is None:
             raise EngineError(
                 "this ENN partition is not compiled yet: lower the model again on x86-64 Linux, "

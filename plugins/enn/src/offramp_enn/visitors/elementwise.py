@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_enn.dtypes import FLOATS
 from offramp_enn.visitors.common import aligned, assign, combine
@@ -107,8 +109,21 @@ def _prelu(graph: Builder, x: Value, slope: Value) -> Value:
     per_channel = x.rank == 4 and slope.shape in [(x.shape[1], 1, 1), (1, x.shape[1], 1, 1)]
     if slope.is_constant and (slope.numel == 1 or per_channel):
         return graph.emit("PRELU", [x, graph.reshape(slope, [slope.numel])], x.shape)
+    # ENN has no select, and 0 * inf is NaN. But `y ** 0` is 1 for every y, even NaN.
+    if not (slope.is_constant and np.isfinite(slope.data).all()):
+        wide, wide_slope = (_cast(graph, operand, "float32") for operand in (x, slope))
+        not_positive = combine(graph, "POW", 0, _apply(graph, "RELU", wide))
+        slope = _cast(graph, combine(graph, "POW", wide_slope, not_positive), x.dtype)
     below = _times(graph, combine(graph, "MIN", x, 0), slope)
     return combine(graph, "ELTSUM", _apply(graph, "RELU", x), below)
+
+
+def _cast(graph: Builder, x: Value, dtype: str) -> Value:
+    if x.dtype == dtype:
+        return x
+    result = graph.value(x.shape, dtype)
+    graph.add("CAST", [x], [result], out_dtype=dtype.upper())
+    return result
 
 
 @register_node_visitor
@@ -118,7 +133,13 @@ def leaky_relu(node: ops.LeakyRelu, graph: Builder) -> None:
 
 @register_node_visitor
 def elu(node: ops.Elu, graph: Builder) -> None:
-    below = _times(graph, _expm1(graph, combine(graph, "MIN", node.input, 0)), node.alpha)
+    alpha: Value | float = node.alpha
+    negative = combine(graph, "MIN", node.input, 0)
+    if not math.isfinite(node.alpha):
+        # As for PReLU, the factor is 1 where the input is not negative.
+        is_zero = combine(graph, "POW", 0, _times(graph, negative, -1))
+        alpha = combine(graph, "POW", alpha, combine(graph, "SUB", 1, is_zero))
+    below = _times(graph, _expm1(graph, negative), alpha)
     graph.add("ELTSUM", [_apply(graph, "RELU", node.input), below], [node.output])
 
 

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.options import LARGEST
 from offramp_qnn.visitors import emit, exact
-from offramp_qnn.visitors.emit import elementwise, require_float, require_in_range
-from offramp_qnn.visitors.functions import FUNCTIONS, divide, exp, log
+from offramp_qnn.visitors.emit import SMALLEST, elementwise, require_float, require_in_range
+from offramp_qnn.visitors.functions import FUNCTIONS, divide, exp, log, undefined_where
 
 _ARITHMETIC = {
     "add": "Add",
@@ -52,9 +54,16 @@ def binary(node: ops.Binary, graph: Builder) -> None:
         return
     require_float(graph, output)
     require_in_range(graph, left, right)
+    if function in ("add", "maximum"):
+        left, right = (_kept_positive(graph, side) for side in (left, right))
     if function in _ARITHMETIC:
         elementwise(graph, _ARITHMETIC[function], left, right, output=output)
     elif function == "div" and right.is_constant:
+        sizes = np.abs(right.data)
+        graph.require(
+            np.all((sizes <= LARGEST) & (sizes >= 1 / LARGEST)),
+            "a constant divisor, or its reciprocal, is beyond fp16's range",
+        )
         elementwise(graph, "Divide", left, right, output=output)
     elif function == "div":
         divide(graph, left, right, output)
@@ -70,6 +79,11 @@ def _scalar(value: Value) -> float | None:
     return float(value.data.item()) if value.is_constant and value.numel == 1 else None
 
 
+def _kept_positive(graph: Builder, value: Value) -> Value:
+    """An eps that guards a division must not round to 0."""
+    return graph.constant(SMALLEST, value.dtype) if 0 < (_scalar(value) or 0) < SMALLEST else value
+
+
 def _power(graph: Builder, base: Value, exponent: Value, output: Value) -> None:
     """The native op gives 0 for `0 ** 0`, and garbage where the result underflows."""
     number, power = _scalar(base), _scalar(exponent)
@@ -78,13 +92,14 @@ def _power(graph: Builder, base: Value, exponent: Value, output: Value) -> None:
     elif power is None or not 0 < abs(power) < LARGEST:
         graph.refuse("pow: needs one positive constant as the base or one as a non-zero exponent")
     elif power in (0.5, -0.5):
-        result = elementwise(graph, "SquareRoot" if power > 0 else "Rsqrt", base)
+        result = FUNCTIONS["sqrt" if power > 0 else "rsqrt"](graph, base, base.like(base.shape))
     elif power.is_integer():
         result = _whole_power(graph, base if power > 0 else divide(graph, 1, base), int(abs(power)))
     else:
         result = exp(graph, elementwise(graph, "Multiply", log(graph, base), power))
         if power > 0:
             result = elementwise(graph, "Multiply", result, elementwise(graph, "Sign", base))
+        result = undefined_where(graph, "Less", base, result)
     emit.copy(graph, result, output)
 
 
@@ -127,6 +142,7 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
         return
     require_float(graph, node.input)
     low = -LARGEST if node.minimum is None else max(node.minimum, -LARGEST)
+    low = SMALLEST if 0 < low < SMALLEST else low
     high = LARGEST if node.maximum is None else min(node.maximum, LARGEST)
     graph.require(low <= LARGEST and high >= -LARGEST, "a limit is NaN or beyond fp16's range")
     if (low, high) == (0, LARGEST):

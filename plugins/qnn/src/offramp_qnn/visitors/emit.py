@@ -15,6 +15,8 @@ from offramp_qnn.options import LARGEST
 FLOATS = ("float32", "float16")
 # At rank 5 many ops are rejected, and those that broadcast are wrong or crash.
 SAFE_RANK = 4
+# The least positive fp16 number.
+SMALLEST = 2.0**-24
 Padding = Sequence[tuple[int, int]]
 COMPARISONS = {
     "eq": "Equal",

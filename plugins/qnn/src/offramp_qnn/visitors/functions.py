@@ -8,9 +8,8 @@ from collections.abc import Callable
 from functools import partial
 
 from offramp.sdk import Builder, Value
-from offramp_qnn.visitors.emit import clamp, elementwise, pointwise
+from offramp_qnn.visitors.emit import SMALLEST, clamp, elementwise, pointwise
 
-_SMALLEST = 2.0**-24
 # 2 pi, as a part whose multiples fp16 holds exactly and the rest.
 _TURN_HIGH = 6.25
 _TURN_LOW = math.tau - _TURN_HIGH
@@ -39,9 +38,22 @@ def exp(graph: Builder, x: Value, output: Value | None = None) -> Value:
     return elementwise(graph, "Exp", clamp(graph, x, -18, 12), output=output)
 
 
-def log(graph: Builder, x: Value, output: Value | None = None) -> Value:
-    # The native op gives -7.6 for 0, which is more than it gives for 1e-4.
-    return elementwise(graph, "Log", elementwise(graph, "Maximum", x, _SMALLEST), output=output)
+def undefined_where(
+    graph: Builder, test: str, x: Value, y: Value, output: Value | None = None, sign: int = 1
+) -> Value:
+    """`y`, saturated where `x` compares so with 0. There the native ops give plausible numbers."""
+    outside = elementwise(graph, test, x, 0)
+    return elementwise(graph, "Select", outside, sign * math.inf, y, output=output)
+
+
+def log(graph: Builder, x: Value, output: Value | None = None, base: float = math.e) -> Value:
+    logs = elementwise(graph, "Log", elementwise(graph, "Maximum", x, SMALLEST))
+    logs = logs if base == math.e else _scaled(graph, logs, 1 / math.log(base))
+    return undefined_where(graph, "LessEqual", x, logs, output, sign=-1)
+
+
+def _rsqrt(graph: Builder, x: Value, output: Value) -> Value:
+    return undefined_where(graph, "Equal", x, elementwise(graph, "Rsqrt", x), output)
 
 
 def divide(graph: Builder, x: Value | float, y: Value, output: Value | None = None) -> Value:
@@ -49,8 +61,8 @@ def divide(graph: Builder, x: Value | float, y: Value, output: Value | None = No
     one. Scaling both sides by `1 / sqrt(abs(y))` keeps the divisor in the middle of the range.
     """
     scale = elementwise(graph, "Rsqrt", elementwise(graph, "Abs", y))
-    x, y = (elementwise(graph, "Multiply", side, scale) for side in (x, y))
-    return elementwise(graph, "Divide", x, y, output=output)
+    sides = (elementwise(graph, "Multiply", side, scale) for side in (x, y))
+    return undefined_where(graph, "Equal", y, elementwise(graph, "Divide", *sides), output)
 
 
 def _periodic(name: str, graph: Builder, x: Value, output: Value) -> Value:
@@ -130,12 +142,12 @@ FUNCTIONS: dict[str, Callable[[Builder, Value, Value], Value]] = {
     "hardsigmoid": _hardsigmoid,
     "hardswish": partial(_neuron, "HardSwish"),
     "log": log,
-    "log10": lambda graph, x, output: _scaled(graph, log(graph, x), 1 / math.log(10), output),
+    "log10": partial(log, base=10),
     "log1p": _log1p,
-    "log2": lambda graph, x, output: _scaled(graph, log(graph, x), 1 / math.log(2), output),
+    "log2": partial(log, base=2),
     "neg": partial(_neuron, "ElementWiseNeg"),
     "reciprocal": lambda graph, x, output: divide(graph, 1, x, output),
-    "rsqrt": partial(_neuron, "ElementWiseRsqrt"),
+    "rsqrt": _rsqrt,
     "sigmoid": _sigmoid,
     "sin": partial(_periodic, "Sin"),
     "sinh": _sinh,

@@ -8,6 +8,9 @@ from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_qnn.visitors import emit
 from offramp_qnn.visitors.emit import elementwise, require_float
 
+# So many equal fp16 numbers, of 11 bits each, add up exactly in 24 bits.
+_LONGEST_EXACT_SUM = 2**13
+
 
 @register_node_visitor
 def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
@@ -56,6 +59,12 @@ def _normalize(
     rows = graph.reshape(x, (*x.shape[:first_axis], size))
     if rows.rank > emit.SAFE_RANK:
         rows = graph.reshape(rows, (rows.numel // size, size))
+    graph.require(eps > 0, "eps=0: the native norms give 0 for 0 / 0")
+    if type == "LayerNorm" and size > _LONGEST_EXACT_SUM:
+        # Around zero, the rounding of the sum is small beside the spread, and a flat row stays 0.
+        last = rows.rank - 1
+        mean = graph.emit("ReduceMean", [rows], (*rows.shape[:-1], 1), axes=(last,), keep_dims=True)
+        rows = elementwise(graph, "Subtract", rows, mean)
     # Without a weight the op passes the validator and then fails to compile.
     operands = [rows, graph.constant(np.ones(size))]
     if weight and weight.is_constant:

@@ -1,0 +1,35 @@
+"""The ends of the float range, on the simulator."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import offramp
+from half_precision import CHECKS
+from support import assert_lowers
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_in_half_precision(check):
+    check(offramp.backend("enn", simulate_fp16=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_positive_input_passes_whatever_the_slope(dtype):
+    numbers = torch.tensor([math.nan, math.inf, -math.inf, 0, 2, -0.5], dtype=dtype)
+
+    def function(x, slope):
+        return F.prelu(x, slope), F.prelu(x, numbers), F.leaky_relu(x, math.inf)
+
+    assert_lowers(function, numbers[:, None].repeat(1, 6), numbers, backend="enn")
+
+
+def test_a_positive_input_passes_whatever_alpha():
+    x = torch.tensor([math.inf, 2, 1e-20, -1])
+    assert_lowers(lambda x: (F.elu(x, math.inf), F.elu(x, math.nan)), x, backend="enn")
+
+
+def test_the_float32_simulator_has_float32s_range():
+    assert_lowers(lambda x: (x * 2, F.normalize(x, dim=0)), torch.randn(8) * 1e9, backend="enn")
