@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import randn
 from torch.export import Dim, ShapesCollection
+from torch.utils import _pytree as pytree
 
 import offramp
 from architectures import ARCHITECTURES, DECODER, enliven, padded
@@ -113,6 +114,36 @@ def test_guards_on_named_varargs_and_keywords():
     assert_close(program(y, extra=x), module(y, extra=x))
     with pytest.raises(offramp.OfframpError, match=r"condition.*extra"):
         program(x, extra=randn(2, 7))
+
+
+class Cache:
+    """Like transformers' caches, it flattens to the tensors that it holds, and to nothing else."""
+
+    def __init__(self, *items):
+        self.items = items
+
+    def keyed(self):
+        tensors = filter(torch.is_tensor, self.items)
+        return [(pytree.SequenceKey(i), tensor) for i, tensor in enumerate(tensors)], None
+
+
+pytree.register_pytree_node(
+    Cache,
+    lambda cache: ([tensor for _, tensor in cache.keyed()[0]], None),
+    lambda tensors, _: Cache(*tensors),
+    flatten_with_keys_fn=Cache.keyed,
+    serialized_type_name="test_dynamic_shapes.Cache",
+)
+
+
+def test_guards_on_a_cache_object():
+    module = net(lambda _, x, cache: halves(cache.items[1]) + x).eval()
+    x, shapes = randn(2, 1), (None, [None, {1: AUTO}])
+    exported = torch.export.export(module, (x, Cache(x + 1, randn(2, 6))), dynamic_shapes=shapes)
+    program, cache = offramp.lower(exported), Cache(x, randn(2, 10))
+    assert_close(program(x, cache), module(x, cache))
+    with pytest.raises(offramp.InputError, match=r"condition.*cache"):
+        program(x, Cache(x, randn(2, 7)))
 
 
 def test_a_guard_that_cannot_be_checked_fixes_its_size():

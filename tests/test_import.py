@@ -1,6 +1,7 @@
 """Whatever exports runs and is right, and whatever cannot be held gets a clear error."""
 
 import collections
+import warnings
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import offramp
 from behaviour import assert_behaves
 from cases import net
-from support import as_module, assert_close, owners
+from support import as_module, assert_close, owners, reloaded
 
 
 @torch.library.custom_op("import_tests::first_in_memory", mutates_args=())
@@ -136,7 +137,44 @@ def test_one_tensor_as_two_examples():
     x, module = randn(3), as_module(torch.sub)
     assert_behaves(module, (x, x), (randn(3), randn(3)))
     with pytest.warns(UserWarning, match="reads only one of them"):
-        offramp.partition(torch.export.export(module, (x, x)))
+        program = reloaded(offramp.lower(torch.export.export(module, (x, x))))
+    assert_close(program(x, x.clone()), torch.zeros(3))
+    with pytest.raises(offramp.InputError, match="one tensor as both"):
+        program(x, x + 1)
+
+
+TRAINING = {
+    "dropout": lambda: nn.Sequential(nn.Dropout(), nn.Dropout1d()),
+    "batch_norm": lambda: nn.BatchNorm1d(3),
+    "instance_norm": lambda: nn.InstanceNorm1d(3, track_running_stats=True),
+    "rrelu": nn.RReLU,
+    "attention": lambda: net(
+        lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * m.training)
+    ),
+}
+ROUTES = {
+    "module": lambda module, x: (module, (x,)),
+    "exported": lambda module, x: (torch.export.export(module, (x,)),),
+    "decomposed": lambda module, x: (torch.export.export(module, (x,)).run_decompositions(),),
+    "unlifted": lambda module, x: (torch.export.export(module, (x,)).module(), (x,)),
+}
+
+
+@pytest.mark.parametrize(
+    ("layer", "route"),
+    [
+        *((layer, "exported") for layer in TRAINING),
+        *((layer, "decomposed") for layer in ("dropout", "batch_norm")),
+        *(("dropout", route) for route in ("module", "unlifted")),
+    ],
+)
+def test_training_mode_warns_once(layer, route):
+    for training in (True, False):
+        given = ROUTES[route](TRAINING[layer]().train(training), randn(2, 3, 4))
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            offramp.partition(*given, backends=[])
+        assert [w.filename for w in seen if "training" in str(w.message)] == [__file__] * training
 
 
 def test_a_program_that_was_decomposed():

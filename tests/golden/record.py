@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import offramp
-from offramp._format import container, program
+from offramp._format import container
 
 
 class Model(nn.Module):
@@ -31,9 +31,7 @@ class Model(nn.Module):
 
 
 def record(backend, quantize=None):
-    stem = Path(__file__).with_name(
-        f"v{program.VERSION}-{backend}{f'-{quantize}' if quantize else ''}"
-    )
+    stem = Path(__file__).with_name(f"v1-{backend}{f'-{quantize}' if quantize else ''}")
     if stem.with_suffix(".offramp").exists():
         return
     torch.manual_seed(0)

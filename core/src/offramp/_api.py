@@ -12,9 +12,12 @@ from offramp._frontend.batch_norm import fold_batch_norms
 from offramp._frontend.export import export, positional_names
 from offramp._frontend.fusions import fuse_layers
 from offramp._frontend.model import Model, import_program
+from offramp._frontend.observe import observing
+from offramp._frontend.training import warn_of_training
 from offramp._frontend.warn import warn
 from offramp._ir.graph import Node
 from offramp._ir.values import Value
+from offramp._lowering.branches import refuse_other_branches
 from offramp._lowering.claims import Policy
 from offramp._lowering.exclusions import Exclusions, inherit_modules
 from offramp._lowering.job import Job
@@ -128,6 +131,11 @@ def make_plan(
         raise OfframpError('calibration and max_error need a scheme: add quantize="int8"')
     excluded = Exclusions(exclude_ops, exclude_modules, model)
     imported = prepare(model, args, kwargs, dynamic_shapes, excluded)
+    if pte:
+        _require_one_branch(imported)
+    # `export` warns of other modules by their mode. The conformance kit means its training ops.
+    if isinstance(model, ExportedProgram | torch.fx.GraphModule) and not keep_all:
+        warn_of_training(model.graph_module if isinstance(model, ExportedProgram) else model)
     quantizer = None
     if quantize is not None:
         quantizer = Quantizer(imported, targets, excluded, quantize, calibration, max_error)
@@ -144,9 +152,10 @@ def prepare(
 ) -> Model:
     """The model's graph, with all folded that may be, ready for claims."""
     if not isinstance(model, ExportedProgram):
-        imported = import_program(
-            export(model, args, kwargs, dynamic_shapes), positional_names(model)
-        )
+        with observing() as observed:
+            exported = export(model, args, kwargs, dynamic_shapes)
+        imported = import_program(exported, positional_names(model))
+        refuse_other_branches(model, exported, imported, observed)
     elif args is None and kwargs is None and dynamic_shapes is None:
         imported = import_program(model)
     else:
@@ -164,6 +173,16 @@ def prepare(
     for rewrite in (fold_batch_norms, fuse_layers):
         rewrite(imported.graph, lambda node: bool(excluded(node)))
     return imported
+
+
+def _require_one_branch(model: Model) -> None:
+    """ExecuTorch's runtime checks no guard, so it would take the traced branch at a size of 1."""
+    for corner, problem in model.branches.items():
+        if all(value == 1 for _, value in corner):
+            raise OfframpError(
+                f"a .pte file cannot refuse a dynamic size of 1, and {problem}. If no call has "
+                "that size, say so with Dim(name, min=2, max=...)"
+            )
 
 
 def _for_pte(targets: Sequence[Target], named: bool) -> list[Target]:

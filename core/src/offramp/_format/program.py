@@ -15,6 +15,7 @@ from offramp._ir.executable import (
     Compiled,
     Control,
     Executable,
+    Layout,
     Signature,
     Step,
     Symbol,
@@ -22,7 +23,8 @@ from offramp._ir.executable import (
 )
 from offramp._ir.weights import Weights
 
-VERSION = 1
+# The newest version. A file has the oldest one whose readers make all the checks that it needs.
+VERSION = 2
 
 
 def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list[bytes]]:
@@ -60,7 +62,7 @@ def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list
     main = pack_block(executable.main)
     initial = packer.positions(list(executable.state.values()))
     table = schema.Program(
-        VERSION,
+        2 if executable.signature.layouts or executable.signature.repeats else 1,
         _pack_signature(executable.signature),
         main,
         pack_summary(executable.summary),
@@ -142,6 +144,18 @@ def _pack_signature(signature: Signature) -> schema.Signature:
         ),
         tuple(map(dims.to_text, signature.guards)),
         tuple(schema.Integer(name, position) for position, name in signature.integers),
+        signature.reasons,
+        tuple(
+            schema.Layout(
+                item.kind,
+                item.position,
+                tuple(map(dims.to_text, item.strides)),
+                item.offset,
+                item.reason,
+            )
+            for item in signature.layouts
+        ),
+        tuple(schema.Repeat(*pair) for pair in signature.repeats),
     )
 
 
@@ -166,4 +180,16 @@ def _unpack_signature(table: schema.Signature, unpacker: Unpacker) -> Signature:
         ),
         guards,
         tuple((integer.position, integer.symbol) for integer in table.integers),
+        table.reasons,
+        tuple(
+            Layout(
+                item.position,
+                item.kind,
+                tuple(map(unpacker.size, item.strides)),
+                item.offset,
+                item.reason,
+            )
+            for item in table.layouts
+        ),
+        tuple((repeat.first, repeat.second) for repeat in table.repeats),
     )

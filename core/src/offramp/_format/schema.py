@@ -85,6 +85,19 @@ class Integer(NamedTuple):
     position: int = 0
 
 
+class Layout(NamedTuple):
+    kind: str
+    position: int = 0
+    strides: tuple[str, ...] = ()
+    offset: int = 0
+    reason: str = ""
+
+
+class Repeat(NamedTuple):
+    first: int = 0
+    second: int = 0
+
+
 class Signature(NamedTuple):
     arguments: Tree
     results: Tree
@@ -93,6 +106,9 @@ class Signature(NamedTuple):
     symbols: tuple[Symbol, ...] = ()
     guards: tuple[str, ...] = ()
     integers: tuple[Integer, ...] = ()
+    reasons: tuple[str, ...] = ()
+    layouts: tuple[Layout, ...] = ()
+    repeats: tuple[Repeat, ...] = ()
 
 
 class Delegate(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from offramp._errors import FormatError
 from offramp._ir import dims
-from offramp._ir.executable import Block, Control, Executable, Step, Tree
+from offramp._ir.executable import LAYOUT_KINDS, Block, Control, Executable, Step, Tree
 from offramp._ir.values import SCALAR_DTYPES, Value
 
 
@@ -82,7 +82,16 @@ def _check_signature(executable: Executable) -> None:
             0 <= position < taken and main.inputs[position].dtype == "py_int" and name in declared,
             "a dynamic int does not exist",
         )
+    ranks = {p: v.rank for p, v in enumerate(main.inputs[:taken]) if v.dtype not in SCALAR_DTYPES}
+    for layout in signature.layouts:
+        _require(
+            layout.kind in LAYOUT_KINDS and ranks.get(layout.position) == len(layout.strides),
+            "a layout does not fit its input",
+        )
+    for pair in signature.repeats:
+        _require(ranks.keys() >= set(pair), "a repeated input does not exist")
     sizes = [*signature.guards, *(size for value in main.inputs for size in value.shape)]
+    sizes += [stride for layout in signature.layouts for stride in layout.strides]
     _require(dims.symbols(sizes) <= declared, "an input or a guard uses an undeclared symbol")
 
 

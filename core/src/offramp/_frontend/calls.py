@@ -157,9 +157,14 @@ def _is_ordered(op: Any, args: Mapping[str, Any]) -> bool:
     # Nothing says that a custom op is pure, or gives the same result twice.
     if not op._schema.returns or op.namespace not in _PURE_NAMESPACES:
         return True
+    return is_random(op, args)
+
+
+def is_random(op: Any, args: Mapping[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     # Attention and recurrent layers carry the tag for their dropout.
     chance = args.get("dropout_p", args.get("dropout", 1))
     training = args.get("train", args.get("training")) is not False
-    return training and chance != 0
+    idle = op._schema.name in _DROPOUTS and not args["p"]
+    return training and chance != 0 and not idle

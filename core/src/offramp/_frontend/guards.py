@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
 from offramp._frontend.ranges import symbolic_sizes
-from offramp._frontend.symbols import FUNCTIONS
+from offramp._frontend.symbols import FUNCTIONS, NotInteger, from_sympy
 from offramp._frontend.warn import warn
 from offramp._ir.dims import Dim, Sym, apply, evaluate
 from offramp._ir.values import Value
@@ -38,11 +38,14 @@ def guards_of(
     """`names` are those of the positional arguments, and `inputs` the flat ones of a call."""
     if not exported._guards_code:
         return []
-    args, kwargs = pytree.tree_unflatten(range(len(inputs)), exported.call_spec.in_spec)
+    # A class such as transformers' `Cache` flattens to its tensors, and would hide other leaves.
+    stand_ins = [torch.empty(0) if isinstance(item, Value) else item for item in inputs]
+    args, kwargs = pytree.tree_unflatten(stand_ins, exported.call_spec.in_spec)
     by_name = {**dict(zip(names, args, strict=True)), **kwargs}
+    by_identity = {id(stand_in): item for stand_in, item in zip(stand_ins, inputs, strict=True)}
     sources = {f"L['flat_args'][{position}]": item for position, item in enumerate(inputs)}
-    for path, position in pytree.tree_flatten_with_path(by_name)[0]:
-        sources[f"L{pytree.keystr(path)}"] = inputs[position]
+    for path, leaf in pytree.tree_flatten_with_path(by_name)[0]:
+        sources[f"L{pytree.keystr(path)}"] = by_identity.get(id(leaf), leaf)
     sizes: dict[str, Dim] = {}
     for source, item in sources.items():
         if isinstance(item, Value):
@@ -81,15 +84,15 @@ def _by_flat_names(code: str, arguments: Mapping[str, Any]) -> str:
     return re.sub(r"L\['(\w+)'\]\[(?:(\d+)|'(\w+)')\]", flat, code)
 
 
-def _about_strides(exported: ExportedProgram) -> set[str]:
+def _about_strides(exported: ExportedProgram) -> dict[str, Any]:
     """The guards that a size is not 1, which PyTorch's kernels add while they work out strides.
 
     Those of the model's own code stay. So do all in a program that was loaded from a file, which
-    no longer knows where they came from.
+    no longer knows where they came from. Each is given as code, with its size.
     """
     shapes = next((size.shape_env for size in symbolic_sizes(exported)), None)
     if shapes is None:
-        return set()
+        return {}
     printer = ShapeGuardPythonPrinter(
         shapes.var_to_sources, lambda s: s.name, shapes.var_to_sources
     )
@@ -101,7 +104,17 @@ def _about_strides(exported: ExportedProgram) -> set[str]:
             path = getattr(location, "filename", str(location))
             (kernels if path.startswith(_KERNEL_CODE) else model).append(guard.expr)
     known = shapes.var_to_sources.keys()
-    return {printer.doprint(e) for e in kernels if e not in model and e.free_symbols <= known}
+    needless = [e for e in kernels if e not in model and e.free_symbols <= known]
+    return {printer.doprint(e): shapes.replace(e.lhs) for e in needless}
+
+
+def sizes_assumed_not_one(exported: ExportedProgram) -> list[Dim]:
+    """The derived sizes that a call may make 1, although export traced as if they were not."""
+    sizes = []
+    for expression in _about_strides(exported).values():
+        with suppress(NotInteger):
+            sizes.append(from_sympy(expression))
+    return list(dict.fromkeys(sizes))
 
 
 def _parse(code: str, sizes: Mapping[str, Dim]) -> Dim:

@@ -8,13 +8,13 @@ import torch
 from torch import fx
 
 from offramp._errors import OfframpError
-from offramp._frontend.calls import CHECKS, aten, bind, literal, value_of
+from offramp._frontend.calls import CHECKS, aten, bind, is_random, literal, value_of
 from offramp._frontend.control import Flow, flow_of, wrapped_call
 from offramp._frontend.emitter import Emitter, nested_like
 from offramp._frontend.mutation import out_of_place
 from offramp._frontend.numbers import compute_numbers_as_tensors
 from offramp._frontend.origins import origin_of
-from offramp._frontend.strides import import_strided
+from offramp._frontend.strides import dim_orders, import_strided
 from offramp._frontend.symbols import SYMBOLIC, NotInteger, depends_on_data, from_sympy
 from offramp._frontend.weights import constant_of
 from offramp._ir.dims import Dim, Sym
@@ -93,7 +93,11 @@ class Importer:
             return import_strided(node, bind(op, args, kwargs), known, self._emitter, origin)
         if op._schema.is_mutable:
             op = out_of_place(op) or op
-        return self._emitter.call(op, bind(op, args, kwargs), example, origin)
+        bound = bind(op, args, kwargs)
+        result = self._emitter.call(op, bound, example, origin)
+        if op.namespace == "aten" and is_random(op, bound):
+            self._emitter.graph.nodes[-1].args.update(dim_orders(node))
+        return result
 
     def _size(self, op: Any, args: Any, example: Any, origin: Origin) -> Any:
         """The result of arithmetic on the inputs' sizes, which needs no node; else None."""

@@ -1,7 +1,7 @@
 """An exported program as a graph, with its calling convention and its state."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec,
 from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
+from offramp._frontend.aliasing import StrideUse, layout_of
 from offramp._frontend.calls import value_of
 from offramp._frontend.guards import guards_of
 from offramp._frontend.importer import Importer
 from offramp._frontend.ranges import example_sizes, squeeze_guards, symbol_ranges
 from offramp._frontend.retrace import without_mutation
+from offramp._frontend.small_sizes import Corner, refuse_failing_sizes, with_guard
 from offramp._frontend.symbols import dim_of
 from offramp._frontend.trees import tree_of, varies
 from offramp._frontend.warn import warn
@@ -37,6 +39,12 @@ class Model:
     sizes: dict[str, int]
     # A tensor or a number for each of the graph's inputs, unless the export kept none.
     examples: list[Any] | None
+    # The flat arguments and results of a call: values, sizes and literals.
+    arguments: list[Any] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    # The sizes at which the module's Python code takes a branch with other results than the
+    # graph's, and what a call is told. The signature refuses them.
+    branches: dict[Corner, str] = field(default_factory=dict)
 
 
 class _Inputs:
@@ -116,45 +124,66 @@ def import_program(original: ExportedProgram, positional: tuple[str, ...] | None
     bound = inputs.bound_symbols()
     sizes = example_sizes(original, bound)
     guards = [*importer.guards, *guards_of(original, names, user, sizes), *squeeze_guards(graph)]
+    strides = StrideUse(original.graph_module, sizes)
+    fakes = {
+        node.name: node.meta.get("val") for node in original.graph.find_nodes(op="placeholder")
+    }
+    examples = _examples(original, inputs.user)
     signature = Signature(
         arguments=Tree("dict", args.children + kwargs.children, (*names, *kwargs.keys)),
         positional=positional if positional and positional[: len(names)] == names else names,
         results=tree_of(call.out_spec, iter(results)),
         mutated=tuple(mutated),
-        symbols=symbol_ranges(original, graph, bound, sizes),
+        symbols=symbol_ranges(original, bound),
         guards=tuple(dict.fromkeys(guard for guard in guards if isinstance(guard, Sym))),
         integers=tuple(
             (inputs.position(name), str(item))
             for name, item in inputs.user.items()
             if isinstance(item, Sym)
         ),
+        layouts=tuple(
+            layout_of(position, fakes[name], *strides.inputs[name], sizes)
+            for position, name in enumerate(inputs.values)
+            if name in strides.inputs and isinstance(fakes[name], torch.Tensor)
+        ),
+        repeats=_repeats(list(inputs.values), examples or []),
     )
-    examples = _examples(original, inputs.user)
+    for guard, reason in strides.guards:
+        signature = with_guard(signature, guard, reason)
+    signature = refuse_failing_sizes(signature, graph, sizes)
     if examples is not None:
         examples += [inputs.tensors[name].detach() for name in inputs.state]
-    return Model(graph, signature, inputs.initial, sizes, examples)
+    return Model(graph, signature, inputs.initial, sizes, examples, user, results)
 
 
 def _argument_names(names: Sequence[str] | None, count: int) -> tuple[str, ...]:
     return tuple(names[:count]) if names else tuple(f"arg{i}" for i in range(count))
 
 
+def flat_examples(exported: ExportedProgram) -> list[Any]:
+    args, kwargs = exported.example_inputs
+    order = exported.call_spec.in_spec.child(1).context
+    return pytree.tree_leaves((args, {name: kwargs[name] for name in order}))
+
+
 def _examples(exported: ExportedProgram, user: Mapping[str, Any]) -> list[Any] | None:
     if exported.example_inputs is None:
         return None
-    args, kwargs = exported.example_inputs
-    order = exported.call_spec.in_spec.child(1).context
-    flat = pytree.tree_leaves((args, {name: kwargs[name] for name in order}))
-    examples = {name: item for name, item in zip(user, flat, strict=True) if varies(user[name])}
-    _warn_of_repeats(examples)
-    return list(examples.values())
+    pairs = zip(user.values(), flat_examples(exported), strict=True)
+    return [example for item, example in pairs if varies(item)]
 
 
-def _warn_of_repeats(examples: Mapping[str, Any]) -> None:
-    first_name: dict[int, str] = {}
-    for name, item in examples.items():
-        if isinstance(item, torch.Tensor) and first_name.setdefault(id(item), name) != name:
+def _repeats(names: Sequence[str], examples: Sequence[Any]) -> tuple[tuple[int, int], ...]:
+    """The positions of inputs that were given one tensor, which export reads from one of them."""
+    seen: dict[int, int] = {}
+    pairs = []
+    for position, item in enumerate(examples):
+        first = seen.setdefault(id(item), position)
+        if isinstance(item, torch.Tensor) and first != position:
+            pairs.append((first, position))
             warn(
-                f"the program was exported with one tensor as both {first_name[id(item)]!r} and "
-                f"{name!r}, so it reads only one of them; export it with distinct tensors"
+                f"the program was exported with one tensor as both {names[first]!r} and "
+                f"{names[position]!r}, so it reads only one of them, and calls must pass equal "
+                "ones; export it with distinct tensors"
             )
+    return tuple(pairs)

@@ -1,16 +1,15 @@
 """The sizes that an export holds for: each symbol's range, and its value in the example call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from offramp._frontend.readers.table import axis_of
 from offramp._frontend.symbols import depends_on_data
-from offramp._ir.dims import Dim, Sym, apply, evaluate, symbols
+from offramp._ir.dims import Dim, Sym, apply
 from offramp._ir.executable import Symbol
-from offramp._ir.graph import Graph, Node, leaves
+from offramp._ir.graph import Graph, leaves
 
 _UNBOUNDED = 2**62
 
@@ -42,16 +41,13 @@ def _named_by_user(exported: ExportedProgram) -> set[str]:
     }
 
 
-def symbol_ranges(
-    exported: ExportedProgram, graph: Graph, bound: frozenset[str], sizes: Mapping[str, int]
-) -> tuple[Symbol, ...]:
+def symbol_ranges(exported: ExportedProgram, bound: frozenset[str]) -> tuple[Symbol, ...]:
     """Export traces as if no size were 0 or 1, and reports 2 where it was given no minimum.
 
-    Those two sizes are allowed unless the user ruled them out, or a shape would be wrong.
+    Those two sizes are allowed unless the user ruled them out.
     """
     ranges = {str(name): limits for name, limits in exported.range_constraints.items()}
     named = _named_by_user(exported)
-    suspects = [node for node in graph.nodes if node.op == "aten.slice.Tensor"]
     found = []
     for name in sorted(bound):
         minimum, maximum = 0, None
@@ -59,25 +55,8 @@ def symbol_ranges(
             lower, upper = int(max(ranges[name].lower, 0)), ranges[name].upper
             minimum = 0 if lower == 2 and name not in named else lower
             maximum = int(upper) if upper < _UNBOUNDED else None
-        for small in range(minimum, 2):
-            if not all(_shape_holds(node, {**sizes, name: small}) for node in suspects):
-                minimum = small + 1
         found.append(Symbol(name, minimum, maximum))
     return tuple(found)
-
-
-def _shape_holds(node: Node, sizes: Mapping[str, int]) -> bool:
-    """Whether a slice has the length that the export says, at these sizes."""
-    x, output = node.args["self"], node.results()[0]
-    axis = axis_of(node.args["dim"], x.rank)
-    terms = [x.shape[axis], output.shape[axis], *(node.args[k] for k in ("start", "end", "step"))]
-    if len(list(node.values())) > 1 or not symbols(terms) <= sizes.keys():
-        return True
-    try:
-        size, length, *limits = (None if x is None else evaluate(x, sizes) for x in terms)
-        return len(range(size or 0)[slice(*limits)]) == length
-    except (ValueError, ZeroDivisionError):
-        return False
 
 
 def squeeze_guards(graph: Graph) -> Iterator[Dim]:

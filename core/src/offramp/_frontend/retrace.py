@@ -63,15 +63,15 @@ def _hides_effects(node: fx.Node) -> bool:
     declared = op._schema.is_mutable or any(result.alias_info for result in op._schema.returns)
     if declared or "dropout" in op.name() or not op.has_kernel_for_dispatch_key(_COMPOSITE):
         return False
-    operands = {storage for operand in node.all_input_nodes for storage in _storages(operand)}
+    operands = {storage for operand in node.all_input_nodes for storage in storages(operand)}
     return (
         op._schema.name in _MAY_GIVE_VIEWS
         or updates_statistics(op, bind(op, node.args, node.kwargs))
-        or not operands.isdisjoint(_storages(node))
+        or not operands.isdisjoint(storages(node))
     )
 
 
-def _storages(node: fx.Node) -> list[int]:
+def storages(node: fx.Node) -> list[int]:
     tensors = [x for x in flatten(node.meta.get("val")) if isinstance(x, torch.Tensor)]
     return [x.untyped_storage()._cdata for x in tensors if torch._C._has_storage(x)]
 

@@ -1,16 +1,20 @@
-"""Imports `as_strided`, which reads memory, into a graph whose values have no strides."""
+"""Imports the ops that go by memory, `as_strided` and random ones, into a graph without strides."""
 
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from offramp._errors import OfframpError
-from offramp._frontend.calls import aten
+from offramp._frontend.calls import aten, bind
 from offramp._frontend.emitter import Emitter
 from offramp._frontend.symbols import dim_of
 from offramp._ir.graph import Origin
+from offramp._runtime.interpreter import DIM_ORDER, GAPS
 
 # These copy when they have to, and a copy is contiguous or of another dtype.
 _MAY_COPY = ("aten::contiguous", "aten::reshape", "aten::flatten", "aten::to")
@@ -47,6 +51,25 @@ def import_strided(
         return emitter.call(node.target, args, node.meta["val"], origin)
     written = emitter.call(node.target, args, laid_out, origin)
     return permute(written, tuple(order.index(axis) for axis in range(len(order))), base)
+
+
+def dim_orders(node: fx.Node) -> dict[str, Any]:
+    """Extra arguments that give a random op's operands the layout that they have in eager mode."""
+    orders: dict[str, Any] = {}
+    for name, operand in bind(node.target, node.args, node.kwargs).items():
+        example = operand.meta.get("val") if isinstance(operand, fx.Node) else None
+        if isinstance(example, torch.Tensor):
+            strides = [optimization_hint(stride) for stride in example.stride()]
+            # An axis that is expanded or of size 1 keeps its place.
+            free = [a for a, size in enumerate(example.shape) if strides[a] and dim_of(size) != 1]
+            moved = dict(zip(free, sorted(free, key=lambda axis: -strides[axis]), strict=True))
+            if list(moved.values()) != free:
+                orders[DIM_ORDER + name] = tuple(moved.get(a, a) for a in range(example.ndim))
+            if node.target is aten.normal_functional.default:
+                sizes = [optimization_hint(size) for size in example.shape]
+                span = 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+                orders |= {GAPS: True} if span > math.prod(sizes) else {}
+    return orders
 
 
 def _viewed(node: fx.Node) -> fx.Node | None:

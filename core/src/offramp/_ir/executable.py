@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from offramp._ir.dims import Sym
+from offramp._ir.dims import Dim, Sym
 from offramp._ir.summary import Summary
 from offramp._ir.values import Value
 from offramp._ir.weights import Weights
@@ -43,6 +43,28 @@ class Symbol:
     maximum: int | None = None
 
 
+# From the weakest to the strictest.
+LAYOUT_KINDS = ("order", "strides", "offset")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the input at a flat position must share with the example, and why.
+
+    | kind | must match, on the axes that are longer than 1 |
+    |---|---|
+    | order | the order of `strides`, which count elements |
+    | strides | `strides` |
+    | offset | `strides`, and the storage offset `offset` |
+    """
+
+    position: int
+    kind: str
+    strides: tuple[Dim, ...]
+    offset: int = 0
+    reason: str = ""
+
+
 @dataclass(frozen=True)
 class Signature:
     """How a call maps to the flat values of the main block.
@@ -63,6 +85,11 @@ class Signature:
     guards: tuple[Sym, ...] = ()
     # For an input that is a dynamic Python int: its flat position, and the symbol that it binds.
     integers: tuple[tuple[int, str], ...] = ()
+    # For each of the first guards: what goes wrong in a call that fails it.
+    reasons: tuple[str, ...] = ()
+    layouts: tuple[Layout, ...] = ()
+    # Pairs of flat positions that the export was given one tensor for. They must be equal.
+    repeats: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

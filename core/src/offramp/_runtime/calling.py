@@ -13,6 +13,7 @@ from offramp._ir.executable import Executable
 from offramp._ir.values import BIT_DTYPES, SCALAR_DTYPES, Array, storage_dtype
 from offramp._runtime import trees
 from offramp._runtime.arrays import dense
+from offramp._runtime.layouts import check_inputs
 from offramp._runtime.sizes import bind_sizes
 
 _REMEMBERED_SHAPES = 256
@@ -35,6 +36,7 @@ class Convention:
             for v in self._inputs
         ]
         self._takes_tensors = any(value.dtype not in SCALAR_DTYPES for value in self._inputs)
+        self._checks_inputs = bool(signature.layouts or signature.repeats)
         self._sizes: dict[tuple[Any, ...], Mapping[str, int]] = {}
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
@@ -69,6 +71,8 @@ class Convention:
             if len(self._sizes) >= _REMEMBERED_SHAPES:
                 self._sizes.clear()
             sizes = self._sizes[key] = bind_sizes(self._signature, self._inputs, arrays)
+        if self._checks_inputs:
+            check_inputs(self._signature, leaves, arrays, sizes)
         return arrays, sizes, as_torch
 
     def results(self, arrays: list[Any], as_torch: bool) -> Any:

@@ -50,6 +50,10 @@ WRAPPERS = ("higher_order.auto_functionalized", "higher_order.auto_functionalize
 # These address their operand's memory, which the graph defines as contiguous and all its own.
 STRIDED_OPS = tuple(f"aten.as_strided{kind}.default" for kind in ("", "_copy", "_scatter"))
 _READS_MEMORY = re.compile(r"\w+\.(as_strided|view_as_complex|view(_copy)?\.dtype|view_of_dtype)")
+# A random op's operand NAME gets its axes in memory in the order of the argument "$order.NAME".
+DIM_ORDER = "$order."
+# Set on `normal_` of a tensor with gaps, for which PyTorch draws by another algorithm.
+GAPS = "$gaps"
 # Kernels that leave it to the public op above them to check shapes and axes.
 _TRUSTS_SHAPES = re.compile(r"aten\.(_fft_|_?native_batch_norm|_batch_norm_|_weight_norm_interf)")
 
@@ -102,6 +106,13 @@ def _operator_function(op: Any) -> Callable[[Arguments], Any]:
     def guarded(args: Arguments) -> Any:
         if lay_out:
             args = _map_tensors(lay_out, args)
+            for key in [key for key in args if key.startswith(DIM_ORDER)]:
+                name, order = key.removeprefix(DIM_ORDER), args.pop(key)
+                laid_out = torch.empty_permuted(args[name].shape, order, dtype=args[name].dtype)
+                args[name] = laid_out.copy_(args[name])
+            if args.pop(GAPS, False) and op is torch.ops.aten.normal_functional.default:
+                x = args.pop("self")
+                return x.new_empty_strided(x.shape, [2 * s for s in x.stride()]).normal_(**args)
         for statistic in ("running_mean", "running_var"):
             # Norms in training mode write to these, although their schemas do not say so.
             if args.get(statistic) is not None:

@@ -36,6 +36,9 @@ def bind_sizes(
         names = sorted(dims.symbols([dim]) & sizes.keys())
         return " and ".join(f"{describe(sources[name])} ({name})" for name in names)
 
+    for guard, reason in zip(signature.guards, signature.reasons, strict=False):
+        if _evaluate(guard, sizes) == 0:
+            raise InputError(f"{because(guard)}, which this program cannot take: {reason}")
     for symbol in signature.symbols:
         size = sizes.get(symbol.name, symbol.minimum)
         if size < symbol.minimum or (symbol.maximum is not None and size > symbol.maximum):
