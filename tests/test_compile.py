@@ -66,7 +66,8 @@ def test_options_are_lowers_and_the_plan_names_modules_and_lines(plans):
     for exclusion in "blocks.0.1", nn.GELU:
         assert_close(compiled(model, exclude_modules=[exclusion], threads=1)(x), model(x))
         assert owners(plans()[-1]) == ["xnnpack", "torch", "xnnpack"]
-    assert "self.blocks[0](x).sigmoid()" in plans()[-1].partitions[-1].nodes[-1].source
+    line = Net.forward.__code__.co_firstlineno + 1
+    assert plans()[-1].partitions[-1].nodes[-1].source == f"test_compile.py:{line}"
     for name, words in ("backend", "options are backends"), ("calibration", "fullgraph=True"):
         with pytest.raises(Exception, match=words):
             compiled(model, **{name: []})(x)
@@ -98,6 +99,60 @@ def test_a_change_of_weights_is_noticed(change, plans):
     assert list(map(owners, plans())) == [["xnnpack"]] * 2
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_smallest_unmarked_write_to_a_large_weight_is_noticed(inference, plans):
+    with torch.inference_mode(inference), torch.no_grad():
+        model, ids = nn.Embedding(1000, 128).eval(), torch.tensor([7, 300])
+        fast, array = compiled(model), model.weight.detach().numpy()
+        fast(ids)
+        model.weight.data[7, 5] = 5
+        assert_close(fast(ids), model(ids), rtol=0, atol=0)
+        array.view(np.uint32)[300, 77] ^= 1
+        for _ in range(2):
+            assert_close(fast(ids), model(ids), rtol=0, atol=0)
+    assert len(plans()) == 3
+
+
+def test_a_write_to_a_strided_weight_is_noticed():
+    model, x = nn.Linear(32, 4).eval(), torch.randn(2, 32)
+    model.weight = nn.Parameter(torch.randn(4, 64)[:, ::2])
+    fast = compiled(model)
+    fast(x)
+    model.weight.data[2, 9] += 5
+    assert_close(fast(x), model(x))
+
+
+def test_a_write_to_a_weight_that_dynamo_froze_is_noticed():
+    model, x = mlp(), torch.randn(2, 32)
+    with torch._inductor.config.patch(freezing=True):
+        fast = compiled(model)
+        fast(x)
+        model[0].weight[7, 9] += 5
+        assert_close(fast(x), model(x))
+
+
+def test_without_compare_weights_only_versions_are_checked(plans):
+    model, x = mlp(), torch.randn(2, 32)
+    fast = compiled(model, compare_weights=False)
+    before = fast(x)
+    model[0].weight.data[7, 9] += 5
+    assert_close(fast(x), before)
+    torch.autograd.graph.increment_version(model[0].weight)
+    assert_close(fast(x), model(x))
+    assert len(plans()) == 2
+    with pytest.raises(Exception, match="must be True or False"):
+        compiled(model, compare_weights="no")(x)
+
+
+def test_a_later_input_may_be_a_view_of_a_weight():
+    model = nn.Module()
+    model.rows = nn.Buffer(torch.zeros(2, 3))
+    fast = compiled(lambda x: x.add_(1) + model.rows.sum())
+    assert fast(torch.zeros(3)).tolist() == [1, 1, 1]
+    with pytest.warns(UserWarning, match="shares memory"):
+        assert fast(model.rows[0]).tolist() == [4, 4, 4]
+
+
 def test_inference_mode(plans):
     with torch.inference_mode():
         model, x = mlp(), torch.randn(2, 32)
@@ -108,7 +163,8 @@ def test_inference_mode(plans):
     assert len(plans()) == 2
 
 
-def test_a_cache_that_one_graph_updates_in_inference_mode_is_seen_by_the_next():
+@pytest.mark.parametrize("compare", [True, False])
+def test_a_cache_that_one_graph_updates_in_inference_mode_is_seen_by_the_next(compare):
     class Cache(nn.Module):
         def __init__(self):
             super().__init__()
@@ -120,7 +176,7 @@ def test_a_cache_that_one_graph_updates_in_inference_mode_is_seen_by_the_next():
             return self.rows.sum(0) + x
 
     with torch.inference_mode():
-        fast, x = compiled(Cache()), torch.ones(1, 2048)
+        fast, x = compiled(Cache(), compare_weights=compare), torch.ones(1, 2048)
         assert [fast(x, torch.tensor([row])).unique().item() for row in (3, 4)] == [2, 3]
 
 

@@ -29,7 +29,7 @@ _OPTIONS = [
     name
     for name, parameter in inspect.signature(lower).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name not in _UNAVAILABLE
-]
+] + ["compare_weights"]
 
 # A weight or a float becomes an input after this many changes in a row, with few calls between.
 _MOST_CHANGES = 3
@@ -45,18 +45,25 @@ def offramp(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """The backend. `options` are `lower`'s. `mode` tunes Inductor, and means nothing here."""
+    """The backend. `mode` tunes Inductor, and means nothing here.
+
+    `options` are `lower`'s, and `compare_weights`: whether each call compares every weight with
+    what was lowered, to notice writes through `.data` or NumPy. The default is True.
+    """
     options = dict(options or {})
     for name in options:
         if name not in _OPTIONS:
             advice = _UNAVAILABLE.get(name, f"the options are {', '.join(_OPTIONS)}")
             raise OfframpError(f"torch.compile cannot take the option {name!r}: {advice}")
+    compare = options.pop("compare_weights", True)
+    if not isinstance(compare, bool):
+        raise OfframpError(f"compare_weights must be True or False, not {compare!r}")
     if reason := obstacle(module, examples):
         _fall_back(reason, options)
         return module.forward
     if options.get("calibration") is not None:
         options["calibration"] = graph_inputs(options["calibration"], examples)
-    return _Compiled(CapturedGraph(module, examples), options).call
+    return _Compiled(CapturedGraph(module, examples), options, compare).call
 
 
 def _fall_back(reason: str, options: Mapping[str, Any]) -> None:
@@ -73,12 +80,13 @@ class _Lowered:
     passed: list[int]
     snapshot: Snapshot
     round: int
+    writes: bool = False
     calls: int = 0
 
 
 class _Compiled:
-    def __init__(self, graph: CapturedGraph, options: Mapping[str, Any]) -> None:
-        self._graph, self._options = graph, options
+    def __init__(self, graph: CapturedGraph, options: Mapping[str, Any], compare: bool) -> None:
+        self._graph, self._options, self._compare = graph, options, compare
         self._weights, self._floats = graph.weights, graph.floats
         # By the identities of the weights and the values of the floats.
         self._lowered: dict[tuple[Any, ...], _Lowered] = {}
@@ -112,15 +120,25 @@ class _Compiled:
     def _current(self, args: Sequence[Any]) -> _Lowered:
         key = self._key(args)
         lowered = self._lowered.get(key)
-        if lowered and lowered.snapshot.holds([args[position] for position in self._weights]):
+        aliased = lowered and lowered.writes and self._aliased(args)
+        if lowered and not aliased and lowered.snapshot.holds(self._frozen(args)):
             return lowered
         self._retire(key)
         self._thaw_restless(key)
-        program, passed = self._lower(args)
-        key, weights = self._key(args), [args[position] for position in self._weights]
-        snapshot = Snapshot(weights, lambda _: self._retire(key))
-        lowered = self._lowered[key] = _Lowered(program, passed, snapshot, self._round)
+        lowered = self._lower(args)
+        self._lowered[self._key(args)] = lowered
         return lowered
+
+    def _frozen(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        return [*(args[position] for position in self._weights), *self._graph.attributes]
+
+    def _aliased(self, args: Sequence[Any]) -> list[int]:
+        """The weights that share memory with an input, since a write to that must reach them."""
+        memory = {
+            p: a.untyped_storage().data_ptr() for p, a in enumerate(args) if torch.is_tensor(a)
+        }
+        given = {memory[position] for position in memory.keys() - set(self._weights)} - {0}
+        return [position for position in self._weights if memory[position] in given]
 
     def _retire(self, key: tuple[Any, ...]) -> None:
         """Drop the program of weights that were changed or freed, and note which they were."""
@@ -129,7 +147,8 @@ class _Compiled:
         if lowered and lowered.round == self._round:
             self._round += 1
             if lowered.calls < _FEW_CALLS:
-                self._changes.update(self._weights[index] for index in lowered.snapshot.changed())
+                changed = set(lowered.snapshot.changed())
+                self._changes.update(p for index, p in enumerate(self._weights) if index in changed)
             else:
                 self._changes.clear()
 
@@ -160,31 +179,29 @@ class _Compiled:
             self._weights = [position for position in self._weights if position not in thawed]
             self._floats = [position for position in self._floats if position not in thawed]
 
-    def _lower(self, args: Sequence[Any]) -> tuple[Program | None, list[int]]:
-        # A write to an input must reach the weight that it is a view of.
-        memory = {
-            p: a.untyped_storage().data_ptr() for p, a in enumerate(args) if torch.is_tensor(a)
-        }
-        given = {memory[position] for position in memory.keys() - set(self._weights)} - {0}
-        self._thaw(position for position in self._weights if memory[position] in given)
-
+    def _lower(self, args: Sequence[Any]) -> _Lowered:
+        self._thaw(self._aliased(args))
+        # Taken first, so that the next call notices what another thread writes meanwhile.
+        key = self._key(args)
+        snapshot = Snapshot(self._frozen(args), lambda _: self._retire(key), self._compare)
         frozen = {*self._weights, *self._floats}
         with torch.inference_mode(False), torch.no_grad():
             try:
                 exported = self._graph.export(args, frozen)
                 # Apart from `lower`, whose other errors are about the options, and are raised.
-                mutated = list(import_program(exported).state)
+                imported = import_program(exported)
+                mutated = [int(name.removeprefix("weight")) for name in imported.state]
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 _fall_back(f"it does not export ({cause})", self._options)
-                return None, []
+                return _Lowered(None, [], snapshot, self._round)
             if mutated:
                 # The module keeps its own state: the program writes to it as to any input.
-                self._thaw(int(name.removeprefix("weight")) for name in mutated)
+                self._thaw(mutated)
                 return self._lower(args)
             options, passed = dict(self._options), self._graph.passed(frozen)
             if calls := options.get("calibration"):
                 options["calibration"] = [[call.get(p, args[p]) for p in passed] for call in calls]
             program = lower(exported, **options)
         _log.info("torch.compile lowered a graph. %s", program.plan)
-        return program, passed
+        return _Lowered(program, passed, snapshot, self._round, bool(imported.signature.mutated))

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ class CapturedGraph:
     Attributes:
         weights: The positions of parameters and buffers.
         parameters: Those of parameters alone.
+        attributes: The tensors that the graph holds itself, as when Inductor's `freezing` is set.
         floats: Those of Python floats, which Dynamo passes as tensors if they may vary.
         finish: From the graph's inputs and the program's results to the graph's results.
         grad_mode: What the graph leaves `torch.is_grad_enabled()` at, if it sets that.
@@ -66,6 +68,9 @@ class CapturedGraph:
         switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         self.grad_mode: bool | None = switches[-1].args[0] if switches else None
 
+        held = [attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")]
+        tensors = [*filter(torch.is_tensor, held), *module.parameters(), *module.buffers()]
+        self.attributes: list[torch.Tensor] = list(dict.fromkeys(tensors))
         self.weights: list[int] = []
         self.parameters = {p for p, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)}
         self.floats: list[int] = []
