@@ -1,18 +1,23 @@
 """The calling convention of real exports, after a save and a load."""
 
 import collections
+import dataclasses
+import enum
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 import offramp
 from cases import net
 from offramp import OfframpError
+from offramp._runtime.fixed import digest
 from support import as_module, assert_close
 
 Bounds = collections.namedtuple("Bounds", "lowest highest")
@@ -97,3 +102,125 @@ def test_sizes_and_ordered_dicts_keep_their_classes(dynamic, reloaded, monkeypat
     monkeypatch.delitem(sys.modules, "torch")
     shape, _ = program(array, (2, 2))
     assert type(shape) is tuple and shape == array.shape
+
+
+Pooling = enum.Enum("Pooling", "MEAN MAX")
+Level = enum.IntEnum("Level", "LOW HIGH")
+Unit = enum.Enum("Unit", {"METRE": "m", "FOOT": "ft"}, type=str)
+Sides = enum.Flag("Sides", "LEFT RIGHT")
+
+
+@pytest.mark.parametrize(
+    ("member", "others"),
+    [
+        (Pooling.MAX, [Pooling.MEAN, Level.HIGH, 2, "MAX", enum.Enum("Pooling", "MAX").MAX]),
+        (Level.HIGH, [Level.LOW, 2]),
+        (Unit.FOOT, [Unit.METRE, "ft"]),
+        (Sides.LEFT | Sides.RIGHT, [Sides.LEFT, Sides(0)]),
+        (Sides(0), [Sides.LEFT, None]),
+    ],
+)
+def test_an_enum_is_fixed_checked_and_returned(member, others, reloaded):
+    # The write has the program retraced.
+    module = net(lambda m, x, how: (x[0].add_(1) if how["a"][0] is member else x, how["a"][0]))
+    program = reloaded(module, torch.ones(2, 2), {"a": [member]})
+    result, returned = program(torch.ones(2, 2), how={"a": [member]})
+    assert result.tolist() == [2, 2]
+    assert returned is member
+    for other in others:
+        with pytest.raises(OfframpError, match=rf"how.*fixed it at '{type(member).__name__}\."):
+            program(torch.ones(2, 2), {"a": [other]})
+
+
+def test_an_enum_keyword_without_torch(tmp_path):
+    module = net(lambda m, x, *, level: (x * level, level)).eval()
+    shapes = {"x": {0: Dim("n")}, "level": None}
+    args, kwargs = (torch.ones(2),), {"level": Level.HIGH}
+    offramp.lower(module, args, kwargs, dynamic_shapes=shapes).save(tmp_path / "m.offramp")
+    script = (
+        "import enum, sys, numpy, offramp\n"
+        "program, x = offramp.load(sys.argv[1]), numpy.ones(3, 'f')\n"
+        "print(*program(x, level='Level.HIGH'))\n"
+        "print(program(x, level=enum.IntEnum('Level', 'LOW HIGH').HIGH)[0], 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "m.offramp"]
+    assert (
+        subprocess.check_output(command, text=True) == "[2. 2. 2.] Level.HIGH\n[2. 2. 2.] False\n"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    gain: object
+
+
+class Tagged(dict):
+    def __init__(self, tag, **fields):
+        super().__init__(fields)
+        self.tag = tag
+
+
+pytree.register_constant(Settings)
+pytree.register_pytree_node(
+    Tagged,
+    lambda t: ([t["x"]], t.tag),
+    lambda fields, tag: Tagged(tag, x=fields[0]),
+    flatten_with_keys_fn=lambda t: ([(pytree.MappingKey("x"), t["x"])], t.tag),
+)
+
+
+def adding(number):
+    return lambda x: x + number
+
+
+@pytest.mark.parametrize(
+    ("make", "others"),
+    [
+        (lambda: 0.5, [3.0, "0.5"]),
+        (lambda: 2, [2.0, True]),
+        (lambda: frozenset("abc"), [frozenset("ab")]),
+        (lambda: (torch.float16, Pooling.MAX), [(torch.int8, Pooling.MAX), (torch.float16, 2)]),
+        (lambda: Settings(Path("a")), [Settings(Path("b"))]),
+        (lambda: torch.relu, [torch.tanh, np.tanh]),
+    ],
+)
+def test_a_registered_constant_is_checked(make, others, reloaded):
+    x = torch.ones(2)
+    program = reloaded(net(lambda m, x, settings: (x + 1, settings)), x, Settings(make()))
+    assert_close(program(x, Settings(make())), (x + 1, Settings(make())))
+    for other in others:
+        with pytest.raises(OfframpError, match=r"'settings' must be a \S*Settings that differs"):
+            program(x, Settings(other))
+
+
+def test_digests_see_contents_that_repr_does_not():
+    def table(last):
+        return np.append(np.zeros(5000), last)
+
+    for make in adding, table, lambda n: torch.from_numpy(table(n)), torch.nn.LeakyReLU:
+        assert digest(make(1)) == digest(make(1)) != digest(make(2))
+
+
+@pytest.mark.parametrize(("tag", "other"), [(["x"], ["y"]), (torch.int8, torch.int16)])
+def test_the_context_of_a_registered_mapping_is_checked(tag, other, reloaded):
+    x = torch.ones(2)
+    program = reloaded(net(lambda m, t: t["x"] * len(str(t.tag))), Tagged(tag, x=x))
+    assert_close(program(Tagged(tag, x=x)), x * len(str(tag)))
+    with pytest.raises(OfframpError, match="the export fixed the rest"):
+        program(Tagged(other, x=x))
+
+
+def test_the_order_of_a_dict_matters_only_if_the_model_iterates_over_it(reloaded):
+    given = {"input": torch.ones(1), "other": torch.zeros(1)}
+    turned = dict(reversed(given.items()))
+    for by_name in lambda m, d: d["input"] - d["other"], lambda m, d: torch.sub(**d):
+        assert reloaded(net(by_name), given)(turned).tolist() == [1]
+    for in_order in (
+        lambda m, d: torch.cat([*d.values()]),
+        lambda m, d: torch.cat([d[key] for key in d]),
+        lambda m, d: torch.cat(pytree.tree_leaves(d)),
+    ):
+        program = reloaded(net(in_order), given)
+        assert program(given).tolist() == [1, 0]
+        with pytest.raises(OfframpError, match="'d' must have its keys in the exported order"):
+            program(turned)

@@ -11,6 +11,8 @@ from torch.export import ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
+from offramp._frontend.state.tracing import export_with_state
+from offramp._frontend.trees import hide_enums
 from offramp._frontend.warn import warn
 from offramp._frontend.weights import require_dense
 
@@ -31,18 +33,34 @@ def export(
             "training; call model.eval() first"
         )
     given = tuple(args or ()), dict(kwargs or {})
-    examples = pytree.tree_map(own_tensor, given)
+    examples = hide_enums(pytree.tree_map(own_tensor, given))
     try:
         if isinstance(dynamic_shapes, ShapesCollection):
             # It knows tensors by identity, and the examples are copies.
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *given)
         # Under the caller's autocast, export would record its dtypes but not its casts.
         with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
-            # torch's own recurrent layers set this off.
-            warnings.filterwarnings("ignore", r"The tensor attributes? self\S*\._flat_weights")
-            return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+            # `export_with_state` finds out whether such an assignment matters.
+            warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
+            return export_with_state(
+                model, lambda: torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+            )
+    except OfframpError:
+        raise
     except Exception as error:
         raise OfframpError(_explanation(error)) from error
+
+
+def require_no_lost_data(exported: ExportedProgram) -> None:
+    """Refuse a user's own export if it dropped an assignment to `.data`."""
+    # This is all that `tensor.data = ...` leaves in the graph.
+    trace = torch.ops.aten._has_compatible_shallow_copy_type.default
+    for node in exported.graph.find_nodes(op="call_function", target=trace):
+        if node.args[0] is not node.args[1]:
+            raise OfframpError(
+                f"the model assigns to the .data of {node.args[0].name!r}, and torch.export "
+                "dropped that. Lower the module itself, or write to the tensor with copy_()"
+            )
 
 
 def _check_request(model: object, args: object, kwargs: object) -> None:

@@ -17,10 +17,14 @@ from typing import Any
 
 from offramp._ir.executable import Tree
 from offramp._ir.graph import Named
+from offramp._runtime import fixed
 
 # The names that the tree of a tuple and that of a dict may carry.
 SIZE = "torch.Size"
 ORDERED_DICT = "collections.OrderedDict"
+
+# The contexts that JSON cannot hold, of the results that this process has lowered, by their digest.
+CONTEXTS: dict[str, Any] = {}
 
 
 class Record(dict[Any, Any]):
@@ -101,16 +105,28 @@ def instance(tree: Tree, children: list[Any]) -> Any:
         # The class may have changed since the export, or may not take NumPy arrays. PyTorch's own
         # way to read a context imports the modules that it names, so only plain JSON is used.
         with contextlib.suppress(Exception):
-            return node.unflatten_fn(children, json.loads(tree.literal))
+            digested = fixed.is_digest(tree.literal)
+            context = CONTEXTS[tree.literal] if digested else json.loads(tree.literal)
+            return node.unflatten_fn(children, context)
     return Record(zip(tree.keys, children, strict=True))
 
 
-def fields(tree: Tree, given: Any) -> Sequence[Any] | None:
-    """What an argument holds, if it is of the registered class and has the exported context."""
-    node = _registered(tree.name)
-    if not node or node.type is not type(given):
+def registered_name(kind: Any) -> str:
+    pytree = sys.modules["torch.utils._pytree"]
+    registered = pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
+    if registered and registered.serialized_type_name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
+        return str(registered.serialized_type_name)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def fields(tree: Tree, given: Any) -> tuple[Sequence[Any], bool] | None:
+    """What an argument of the registered class holds, and whether it has the exported context."""
+    pytree = sys.modules.get("torch.utils._pytree")
+    node = pytree.SUPPORTED_NODES.get(type(given)) if pytree else None
+    if not node or registered_name(node.type) != tree.name:
         return None
     children, context = node.flatten_fn(given)
-    if tree.literal is not None and json.dumps(context, default=repr) != tree.literal:
-        return None
-    return list(children)
+    try:
+        return list(children), tree.literal in (None, fixed.context_text(context))
+    except TypeError:
+        return list(children), tree.literal is None

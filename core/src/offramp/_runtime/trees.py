@@ -12,7 +12,7 @@ import numpy as np
 from offramp._errors import InputError
 from offramp._ir.executable import Signature, Tree
 from offramp._ir.graph import Named
-from offramp._runtime import classes
+from offramp._runtime import classes, fixed
 
 
 def plain_arity(signature: Signature) -> int:
@@ -63,7 +63,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind == "leaf":
         return next(leaves)
     if tree.kind == "literal":
-        return classes.literal(tree.literal)
+        return fixed.member_of(tree) if tree.name else classes.literal(tree.literal)
     children = [unflatten(child, leaves) for child in tree.children]
     match tree.kind:
         case "tuple":
@@ -92,13 +92,13 @@ def _collect(tree: Tree, given: Any, path: str, leaves: list[Any]) -> None:
     if tree.kind == "leaf":
         leaves.append(given)
     elif tree.kind == "literal":
-        if not _same_literal(given, tree.literal):
+        if not (fixed.is_member(tree, given) if tree.name else _same_literal(given, tree.literal)):
             raise InputError(
                 f"input {path!r} is {reprlib.repr(given)}, but the export fixed it at "
                 f"{reprlib.repr(tree.literal)}. To vary it, export it as a tensor"
             )
     else:
-        children = _children(tree, given)
+        children = _children(tree, given, path)
         if children is None or len(children) != len(tree.children):
             holds = f"with {list(tree.keys)}" if tree.keys else f"of {len(tree.children)}"
             raise InputError(
@@ -124,12 +124,26 @@ def _same_literal(given: Any, exported: Any) -> bool:
     )
 
 
-def _children(tree: Tree, given: Any) -> Sequence[Any] | None:
+def _children(tree: Tree, given: Any, path: str) -> Sequence[Any] | None:
     """What `given` holds, in the tree's order; or None if it is another kind of thing."""
-    if tree.kind == "object" and (fields := classes.fields(tree, given)) is not None:
-        return fields
+    if tree.kind == "object" and (found := classes.fields(tree, given)):
+        fields, as_exported = found
+        if as_exported:
+            return fields
+        raise InputError(
+            f"input {path!r} must be a {tree.name} that differs from the exported one only in its "
+            f"tensors, since the export fixed the rest, not {reprlib.repr(given)}. Pass what "
+            "varies as a tensor, or lower the model for each value"
+        )
     if isinstance(given, Mapping) and tree.kind in ("dict", "object"):
-        return [given[key] for key in tree.keys] if given.keys() == set(tree.keys) else None
+        if given.keys() != set(tree.keys):
+            return None
+        if tree.name == classes.ORDERED_DICT and tuple(given) != tree.keys:
+            raise InputError(
+                f"input {path!r} must have its keys in the exported order, {list(tree.keys)}, "
+                "since the model may depend on it"
+            )
+        return [given[key] for key in tree.keys]
     if isinstance(given, tuple | list) and tree.kind not in ("dict", "object"):
         renamed = tree.keys and getattr(given, "_fields", tree.keys) != tree.keys
         return None if renamed else given
