@@ -84,7 +84,8 @@ def test_ends_of_the_range(function, numbers, reruns):
 def test_usual_values_stay_on_xnnpack(reruns):
     def forward(m, x):
         y = m.conv(x).relu()
-        masked = y.masked_fill(y == 0, -INF)
+        heat = y.sigmoid()
+        masked = y.masked_fill((y == 0) | (heat == heat.amax()), -INF)
         return (
             masked,
             F.normalize(y),
@@ -97,6 +98,12 @@ def test_usual_values_stay_on_xnnpack(reruns):
     program = lowered(module, x)
     for each in (x, x * 0, x.relu()):
         assert_close(program(each), module(each))
+    assert not reruns
+
+
+def test_a_norm_of_a_tiny_input_needs_no_check(reruns):
+    module, x = nn.LayerNorm(3), tensor([1.0, 1e-40, 0])
+    assert_close(lowered(module, x)(x), module(x))
     assert not reruns
 
 

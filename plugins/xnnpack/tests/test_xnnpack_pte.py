@@ -279,6 +279,16 @@ def test_long_means_over_dynamic_sizes():
     )
 
 
+def test_a_long_sum_over_a_dynamic_size():
+    assert_delegated(
+        exact(lambda x: (x.sum(0), x.mean(0), x.sum())),
+        randn(5, 2),
+        more=[(torch.full((n, 2), 0.1),) for n in (1, 9, 3_000_001)],
+        dynamic_shapes=(({0: Dim.DYNAMIC(max=4_000_000)},),),
+        tolerance=1e-5,
+    )
+
+
 def test_denormal_numbers(tmp_path):
     assert_runs(lambda x: x.log() * 2, torch.rand(2), more=[(torch.tensor([1e-40, 1.0]),)])
     with pytest.raises(offramp.OfframpError, match="denormal number"):

@@ -25,9 +25,10 @@ class XnnpackPteWriter(PteWriter):
         for op in graph.ops:
             if has_denormal_number(op):
                 raise OfframpError(
-                    f"node {op.origin!r} uses a denormal number (below 1.2e-38), which ExecuTorch's "
-                    "XNNPACK delegate takes for zero. Use a larger one, or keep that node and those "
-                    "that read its result off xnnpack with `exclude_modules` or `exclude_ops`"
+                    f"node {op.origin!r} uses a denormal number (below 1.2e-38), which "
+                    "ExecuTorch's XNNPACK delegate takes for zero. Use a larger one, or keep that "
+                    "node and those that read its result off xnnpack with `exclude_modules` or "
+                    "`exclude_ops`"
                 )
             for piece in composed(op):
                 payload.add(piece)

@@ -47,8 +47,9 @@ _TO_THE_END = 2**30
 # A sum here is a matmul or a pooling, which adds in sequence. With more terms it must go in stages.
 _MOST_TERMS = 1024
 _MOST_UNSTAGED_TERMS = 8192
-# A mean over dynamic sizes first adds up blocks of so many cells, so many times over.
-_BLOCK, _BLOCK_STAGES = 9, 5
+# A dynamic size is summed in blocks of so many cells. A mean pools what a few stages leave, and
+# a sum takes enough of them to leave one cell of any size.
+_BLOCK, _MEAN_STAGES, _SUM_STAGES = 9, 5, 10
 
 
 def _refuse(what: str) -> NoReturn:
@@ -174,13 +175,13 @@ class _Pieces:
         count = math.prod(x.shape[axis] for axis in axes)
         if count == 1 and not x.quantization:
             return x
-        if name != "mean" and isinstance(count, Sym):
-            _refuse(f"has no {name} over a dynamic axis")
+        if name == "max" and isinstance(count, Sym):
+            _refuse("has no max over a dynamic axis")
         others = [axis for axis in range(x.rank) if axis not in axes]
-        if isinstance(count, Sym) and len(axes) == 2 and others:
+        if name == "mean" and isinstance(count, Sym) and len(axes) == 2 and others:
             return self._average(self.transpose(x, (*others[:-1], *axes, others[-1])))
         start, end = axes[0], axes[-1] + 1
-        if end - start > len(axes) or (name == "sum" and end < x.rank):
+        if end - start > len(axes) or (name == "sum" and end < x.rank and isinstance(count, int)):
             x, start, end = self.transpose(x, (*others, *axes)), len(others), x.rank
         if name != "max" and end == x.rank and isinstance(count, int) and not x.quantization:
             weight = 1 / count if name == "mean" else 1
@@ -193,6 +194,8 @@ class _Pieces:
             return self._average(x)
         if isinstance(after, Sym):
             _refuse(f"has no {name} before a dynamic axis")
+        if name == "sum":
+            return self._pooled(self._block_sums(x, _SUM_STAGES))
         window = {"kernel": (count, 1), "stride": (1, 1), "dilation": (1, 1), "padding": (0,) * 4}
         return self.emit("max_pooling_2d", [x], (before, 1, 1, after), **window)
 
@@ -209,16 +212,16 @@ class _Pieces:
         ones = self.clamp(first, 1, 1)
         # A NaN in the first channel must not reach the others. XNNPACK's exp of NaN is 0.
         ones = self.clamp(self.apply("exp", ones), 1, 1)
-        total, count = (self._pooled(self._block_sums(cells)) for cells in (x, ones))
+        total, count = (self._pooled(self._block_sums(cells, _MEAN_STAGES)) for cells in (x, ones))
         return self.apply("divide", total, count)
 
-    def _block_sums(self, x: Value) -> Value:
+    def _block_sums(self, x: Value, stages: int) -> Value:
         channels = int(x.shape[3])
         long = [isinstance(size, Sym) or size > 1 for size in x.shape[1:3]]
         kernel = (3, 3) if all(long) else tuple(_BLOCK if flag else 1 for flag in long)
         weight = Value.of(np.ones((channels, *kernel, 1), np.float32))
         window = {"padding": (0, kernel[1] - 1, kernel[0] - 1, 0), "stride": kernel}
-        for _ in range(_BLOCK_STAGES):
+        for _ in range(stages):
             size = [(n + k - 1) // k for n, k in zip(x.shape[1:3], kernel, strict=True)]
             shape = x.shape[0], *size, channels
             x = self.emit(

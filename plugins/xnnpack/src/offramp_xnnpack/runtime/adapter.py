@@ -26,6 +26,7 @@ class XnnpackAdapter(RuntimeAdapter):
         super().__init__(delegate, settings)
         self._payload = delegate.graph()
         self._graph = expand_winograd(self._payload)
+        self._output_count = len(self._graph.outputs)
         check_types(self._graph)
         self._dynamic = any(op.is_dynamic for op in self._graph.ops)
         self._networks: OrderedDict[Hashable, Network] = OrderedDict()
@@ -49,7 +50,7 @@ class XnnpackAdapter(RuntimeAdapter):
             network = self._only
         if not self._hazards.in_inputs(inputs):
             results = network.run(inputs)
-            if len(results) == len(self._graph.outputs) or math.isfinite(results.pop().item()):
+            if len(results) == self._output_count or math.isfinite(results.pop().item()):
                 return results
         return self._run_reference(inputs, sizes)
 

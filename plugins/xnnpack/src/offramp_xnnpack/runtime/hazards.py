@@ -1,8 +1,8 @@
 """Finds where XNNPACK could give a wrong result on extreme values, and checks for those in a call.
 
 XNNPACK flushes denormal numbers to zero, and a few kernels and rewrites mishandle NaN and infinity.
-The values at such places are summed into one more output, the alarm, which is finite if all is well.
-If it is not, the adapter runs the call again on `reference.py`. Most graphs need few checks or none.
+The values at such places are summed into one more output, the alarm. Unless that is finite, the
+adapter runs the call again on `reference.py`. Most graphs need few checks or none.
 """
 
 import enum
@@ -30,7 +30,9 @@ _STEPS = {"sign": (0,), "floor": (0,), "ceiling": (0,), "modulus": (0, 1), "atan
 _POLES = {"log": (0,), "divide": (1,), "pow": (0,)}
 _WHOLE_NUMBERS = {"sign", "floor", "ceiling", "bankers_rounding", "convert"}
 _DECAYING = {"exp", "softmax", "sigmoid"}
-_SHRINKING = {"multiply", "divide", "square", "pow", "reduce_sum_squared", "reduce_mean_squared"}
+_SHRINKING = _DECAYING | {
+    *("multiply", "divide", "square", "pow", "reduce_sum_squared", "reduce_mean_squared")
+}
 
 
 class Check(enum.Enum):
@@ -43,8 +45,8 @@ class _Underflow(enum.IntEnum):
     """Whether a zero in a value may stand for a denormal."""
 
     NEVER = 0
-    OF_PRODUCTS = 1
-    LIKELY = 2
+    BY_ARITHMETIC = 1
+    OF_A_CONSTANT = 2
 
 
 class Hazards:
@@ -70,6 +72,13 @@ class Hazards:
         for op, value, least in sensitive:
             if levels[value] >= least:
                 self._checks[value, Check.AWAY_FROM_ZERO] = op
+        # Before the others, such as `p == p.max()`, only the exponentials themselves are checked.
+        exposed = self._sources(
+            [v for _, v, least in sensitive if least > _Underflow.BY_ARITHMETIC]
+        )
+        for value, op in self._writers.items():
+            if value in exposed and self._decays(op):
+                self._checks[value, Check.AWAY_FROM_ZERO] = op
         floats = [i for i, value in enumerate(graph.inputs) if value.dtype == "float32"]
         self._scanned = [i for i in floats if graph.inputs[i] in sources]
         self._sampled = [i for i in floats if i not in self._scanned]
@@ -78,9 +87,8 @@ class Hazards:
         """Whether an input has tiny numbers that matter, or seems to have no others."""
         for position in self._sampled:
             x = inputs[position]
-            if x.size and 0 < abs(x.item(0) or x.item(-1)) < _SAFE:
-                if np.abs(x).max() < _SAFE:
-                    return True
+            if x.size and 0 < abs(x.item(0) or x.item(-1)) < _SAFE and np.abs(x).max() < _SAFE:
+                return True
         for position in self._scanned:  # noqa: SIM110 (a generator would slow small calls)
             if _has_tiny(inputs[position], _TINY):
                 return True
@@ -104,6 +112,11 @@ class Hazards:
             graph.inputs, (*graph.outputs, alarm), (*after.get(None, ()), *ops, *writer.ops)
         )
 
+    def _decays(self, op: Op) -> bool:
+        """The visitor's `exp` is the square of XNNPACK's."""
+        source = self._writers.get(op.inputs[0], op) if op.type == "square" else op
+        return source.type in _DECAYING and op.outputs[0].dtype == "float32"
+
     def _sources(self, values: list[Value]) -> set[Value]:
         """These values, and those from which a denormal could reach them."""
         found = set()
@@ -117,12 +130,12 @@ class Hazards:
     def _underflow(self, value: Value, levels: Mapping[Value, _Underflow]) -> _Underflow:
         op = self._writers.get(value)
         if op is None:
-            return _Underflow.LIKELY if _is_denormal_constant(value) else _Underflow.NEVER
+            return _Underflow.OF_A_CONSTANT if _is_denormal_constant(value) else _Underflow.NEVER
         if _absorbs_denormals(op):
-            return _Underflow.OF_PRODUCTS if op.type in PACKING else _Underflow.NEVER
-        if op.type in _DECAYING or has_denormal_number(op):
-            return _Underflow.LIKELY
-        own = _Underflow.OF_PRODUCTS if op.type in _SHRINKING else _Underflow.NEVER
+            return _Underflow.BY_ARITHMETIC if op.type in PACKING else _Underflow.NEVER
+        if has_denormal_number(op):
+            return _Underflow.OF_A_CONSTANT
+        own = _Underflow.BY_ARITHMETIC if op.type in _SHRINKING else _Underflow.NEVER
         return max(own, *(levels[operand] for operand in op.inputs))
 
 
@@ -176,7 +189,7 @@ def _sensitive_operands(op: Op) -> list[tuple[Op, Value, _Underflow]]:
     """
     if op.type in _POLES or op.type in _STEPS:
         pole = op.type in _POLES and (op.type != "pow" or (_number(op.inputs[-1]) or 0) < 0)
-        least = _Underflow.OF_PRODUCTS if pole else _Underflow.LIKELY
+        least = _Underflow.BY_ARITHMETIC if pole else _Underflow.OF_A_CONSTANT
         positions = (_STEPS | _POLES)[op.type]
         operands = [value for i, value in enumerate(op.inputs) if i in positions]
         return [(op, value, least) for value in operands]
@@ -184,7 +197,7 @@ def _sensitive_operands(op: Op) -> list[tuple[Op, Value, _Underflow]]:
         for factor, other in zip(op.inputs, reversed(op.inputs), strict=True):
             size = abs(_number(factor) or 1)
             if size > 1 / _TINY or size < _SMALLEST_NORMAL:
-                return [(op, other if size > 1 else factor, _Underflow.LIKELY)]
+                return [(op, other if size > 1 else factor, _Underflow.OF_A_CONSTANT)]
     return []
 
 
@@ -221,10 +234,8 @@ def _summed(writer: Writer, x: Value, check: Check) -> Value:
     if check is Check.AWAY_FROM_ZERO:  # Overflows below 3e-31.
         x = writer.emit("divide", [writer.number(1e8), x], x.shape or (1,))
     elif check is Check.MODERATE_ANGLE:  # Overflows above 2e11.
-        x, name = (
-            writer.emit("multiply", [x, writer.number(1e8)], x.shape or (1,)),
-            "reduce_sum_squared",
-        )
+        x = writer.emit("multiply", [x, writer.number(1e8)], x.shape or (1,))
+        name = "reduce_sum_squared"
     elif not x.rank:
         return writer.reshape(x, (1,))
     total = writer.emit(name, [x], (1,) * x.rank, axes=tuple(range(x.rank)), keep_dims=True)

@@ -9,7 +9,7 @@ from offramp_xnnpack.visitors.tensor import Tensor
 
 def _inverse_std(variance: Tensor, eps: float) -> Tensor:
     """As in PyTorch, a variance that has overflowed gives NaN, and not a plausible zero."""
-    return (variance + (variance * 0 + eps)) ** -0.5
+    return (variance + variance * 0 + eps) ** -0.5
 
 
 def _affine(x: Tensor, weight: Value | None, bias: Value | None = None) -> Tensor:
@@ -51,16 +51,18 @@ def group_norm(node: ops.GroupNorm, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
     batch, *spatial, channels = x.shape
     width = int(channels) // node.groups
-    x = x.reshape((batch, math.prod(spatial), channels))
+    if not graph.for_pte or len(spatial) != 2:  # ExecuTorch cannot split a dynamic size again.
+        x = x.reshape((batch, math.prod(spatial), channels))
+    axes = range(1, x.rank - 1)
 
     def per_group(per_channel: Tensor) -> Tensor:
         """Each group's mean, for each of its channels: whole rows broadcast fastest."""
         groups = per_channel.reshape((batch, node.groups, width))
         return reduced(groups, "mean", [2]).expand(groups.shape).reshape(per_channel.shape)
 
-    centred = x - per_group(reduced(x, "mean", [1]))
-    centred = centred - per_group(reduced(centred, "mean", [1]))  # As in `layer_norm`.
-    variance = per_group(reduced(centred, "mean_squared", [1]))
+    centred = x - per_group(reduced(x, "mean", axes))
+    centred = centred - per_group(reduced(centred, "mean", axes))  # As in `layer_norm`.
+    variance = per_group(reduced(centred, "mean_squared", axes))
     # PyTorch's instance norm has its own kernel, which does give zeros on overflow.
     scale = (variance + node.eps) ** -0.5 if width == 1 else _inverse_std(variance, node.eps)
     _affine(centred * _affine(scale, node.weight), None, node.bias).store(node.output)
