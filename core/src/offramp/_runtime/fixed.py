@@ -106,10 +106,10 @@ def _parts(item: Any) -> Any:
         return item.__code__, item.__defaults__, item.__kwdefaults__, cells
     if isinstance(item, types.CodeType):
         return item.co_code, item.co_consts, item.co_names
-    if isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ())):
-        from offramp._runtime.tensors import to_array
-
-        return str(item.dtype), to_array(item)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(item, torch.Tensor):
+        flat = item.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        return str(item.dtype), tuple(item.shape), flat.view(torch.uint8).numpy(force=True)
     if isinstance(item, np.ndarray):
         data = item.tolist() if item.dtype.hasobject else hashlib.sha256(item.tobytes()).digest()
         return item.dtype.str, item.shape, data

@@ -1,6 +1,5 @@
 """The Python state that a module can reach: what changed in it, and how to put it back."""
 
-import copy
 import enum
 import functools
 import io
@@ -19,10 +18,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch._subclasses.fake_tensor import FakeTensor
 
-from offramp._frontend.state.numbering import written_by
+from offramp._frontend.state import contents
 from offramp._frontend.state.unknown import Unknown
 
 ABSENT: Any = object()
@@ -31,7 +29,6 @@ _NOT_STATE = (
     *(types.ModuleType, enum.Enum, io.IOBase, logging.Filterer, Unknown, FakeTensor),
     *(threading.Thread, threading.Condition, threading.Event, queue.Queue),
 )
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -127,7 +124,8 @@ class Snapshot:
                     yield record.slot(key), before, after
         yield from ((record.slot(key), ABSENT, ABSENT) for now, record, key in self._empty if now)
         for record in self._opaque:
-            if record.parent and _differs(record) and not _is_traced(record):
+            held = record.holder, record.saved
+            if record.parent and contents.differs(*held) and not contents.is_traced(*held):
                 yield record.parent, ABSENT, ABSENT
 
     def restore(self) -> None:
@@ -147,8 +145,9 @@ class Snapshot:
                     record.slot(key).set(old.get(key, ABSENT))
         for table, _, _ in self._empty:
             table.clear()
-        for record in filter(_differs, self._opaque):
-            _put_back(record.holder, record.saved)
+        for record in self._opaque:
+            if contents.differs(record.holder, record.saved):
+                contents.put_back(record.holder, record.saved)
 
     def _visit(self, item: Any, name: str, slot: Slot | None) -> None:
         kind = type(item)
@@ -163,11 +162,11 @@ class Snapshot:
         elif issubclass(kind, torch.Tensor):
             # Export swaps a module's parameters and buffers for fakes, but may write to others.
             swapped = slot and self._seen.get(slot.identity) is _MEMBERS
-            if kind is torch.Tensor and not swapped and _is_dense(item):
+            if kind is torch.Tensor and not swapped and contents.is_dense(item):
                 self._record_contents(item, name, slot)
             else:
                 del self._seen[id(item)]
-        elif issubclass(kind, (set, bytearray, np.ndarray, *_GENERATORS)):
+        elif issubclass(kind, (set, bytearray, np.ndarray, *contents.GENERATORS)):
             if not issubclass(kind, (np.memmap, random.SystemRandom)):
                 self._record_contents(item, name, slot)
         elif issubclass(kind, tuple):
@@ -237,7 +236,7 @@ class Snapshot:
         self._pending += [(each, "", None) for key in names for each in self._methods.pop(key, ())]
 
     def _record_contents(self, item: Any, name: str, slot: Slot | None) -> None:
-        saved = self._copies[id(item)] if id(item) in self._copies else _contents(item)
+        saved = self._copies[id(item)] if id(item) in self._copies else contents.save(item)
         self._opaque.append(_Record(item, name, slot, False, saved))
 
     def _record(self, record: _Record) -> None:
@@ -301,67 +300,3 @@ def _identical(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
 def _equal_scalars(old: Any, new: Any) -> bool:
     comparable = type(old) in _SCALARS or type(old) in (torch.dtype, torch.device)
     return comparable and type(old) is type(new) and repr(old) == repr(new)
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    special = tensor.is_nested or tensor.is_quantized
-    return tensor.is_cpu and tensor.layout is torch.strided and not special
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _is_traced(record: _Record) -> bool:
-    """Whether the graph has a write to the tensor. It has in-place ops, but none through NumPy."""
-    tensor, mode = record.holder, get_proxy_mode()
-    if not isinstance(tensor, torch.Tensor):
-        return False
-    if tensor.is_inference() and mode:  # It has no version.
-        tracer: Any = mode.tracer
-        written = [x for node in tracer.graph.nodes for x in written_by(node) if x.op == "get_attr"]
-        return any(operator.attrgetter(str(x.target))(tracer.root) is tensor for x in written)
-    return bool(_version(tensor) != record.saved[0])
-
-
-def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes from the tensor's first element to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start, count = int(tensor.storage_offset()), last + 1 if tensor.numel() else 0
-    whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-    return whole[start * tensor.itemsize : (start + count) * tensor.itemsize]
-
-
-def _contents(item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
-        with disable_proxy_modes_tracing(), unset_fake_temporarily():
-            return _version(item), np.from_dlpack(_memory(item)).tobytes()
-    if isinstance(item, np.ndarray):
-        return item.tobytes(), item.copy() if item.dtype.hasobject else None
-    if isinstance(item, _GENERATORS):
-        state = item.bit_generator.state if isinstance(item, np.random.Generator) else None
-        state = state or item.__getstate__()
-        return repr(state), state
-    return copy.copy(item)
-
-
-def _differs(record: _Record) -> bool:
-    now = _contents(record.holder)
-    if isinstance(record.holder, torch.Tensor):
-        return bool(now[1] != record.saved[1])
-    return bool(now[0] != record.saved[0] if isinstance(now, tuple) else now != record.saved)
-
-
-def _put_back(item: Any, saved: Any) -> None:
-    if isinstance(item, torch.Tensor):
-        _memory(item).copy_(torch.frombuffer(bytearray(saved[1]), dtype=torch.uint8))
-    elif isinstance(item, np.ndarray):
-        old = np.frombuffer(saved[0], item.dtype) if saved[1] is None else saved[1]
-        item[...] = old.reshape(item.shape)
-    elif isinstance(item, np.random.Generator):
-        item.bit_generator.state = saved[1]
-    elif isinstance(item, _GENERATORS):
-        item.__setstate__(saved[1])  # type: ignore[union-attr]
-    else:
-        item.clear()
-        (item.update if isinstance(item, set) else item.extend)(saved)

@@ -42,6 +42,9 @@ class Branches:
 class Unknown:
     """Whatever is computed from it is unknown too. What needs its value raises `DependsError`."""
 
+    _name: str
+    _branches: Branches
+
     def __init__(self, name: str, branches: Branches) -> None:
         vars(self).update(_name=name, _branches=branches)
 
