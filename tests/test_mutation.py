@@ -94,6 +94,7 @@ FUNCTIONS = {
     "dropout": on_the_input_through(lambda x: F.dropout(x, training=False)),
     "dropout_in_place": on_the_input_through(lambda x: F.dropout1d(x, 0.5, False, True)),
     "einsum": on_the_input_through(lambda x: torch.einsum("ij->ji", x)),
+    "foreach": lambda x: (torch._foreach_add_([x, x.sin()], 1), x * 2)[1],
     "unbind": on_the_input_through(lambda x: x.unbind()[1]),
 }
 

@@ -90,6 +90,7 @@ ROWS = {
     "narrow": (lambda x: x.narrow(0, 0, 2) * 2, [0, 1]),
     "topk": (lambda x: x.topk(2, 0)[0] * 2, [0, 1]),
     "tail": (lambda x: x[1:] * 2, [0]),
+    "length_of_a_slice": (lambda x: x.sum(0) + x[:2].shape[0], [0, 1]),
     "maximum": (lambda x: x.amax(0), [0]),
     "contiguous": (write_to_transposed_copy(torch.Tensor.contiguous), [1]),
     "reshape": (write_to_transposed_copy(lambda y: y.reshape(-1)), [1]),
@@ -175,13 +176,6 @@ def test_a_buffer_that_only_the_other_branch_writes():
     assert not module.offset.any()
     with pytest.raises(offramp.InputError, match="another branch"):
         program(randn(1, 3))
-
-
-def test_a_pte_file_cannot_refuse_a_branch(tmp_path):
-    pytest.importorskip("executorch")
-    module, shapes = as_module(ROWS["greater"][0]), (({0: Dim("batch", max=8)},),)
-    with pytest.raises(offramp.OfframpError, match=r"another branch.*min=2"):
-        offramp.to_pte(module, (randn(3, 2),), dynamic_shapes=shapes, path=tmp_path / "m.pte")
 
 
 def test_a_dynamic_int():

@@ -131,8 +131,6 @@ def make_plan(
         raise OfframpError('calibration and max_error need a scheme: add quantize="int8"')
     excluded = Exclusions(exclude_ops, exclude_modules, model)
     imported = prepare(model, args, kwargs, dynamic_shapes, excluded)
-    if pte:
-        _require_one_branch(imported)
     # `export` warns of other modules by their mode. The conformance kit means its training ops.
     if isinstance(model, ExportedProgram | torch.fx.GraphModule) and not keep_all:
         warn_of_training(model.graph_module if isinstance(model, ExportedProgram) else model)
@@ -173,16 +171,6 @@ def prepare(
     for rewrite in (fold_batch_norms, fuse_layers):
         rewrite(imported.graph, lambda node: bool(excluded(node)))
     return imported
-
-
-def _require_one_branch(model: Model) -> None:
-    """ExecuTorch's runtime checks no guard, so it would take the traced branch at a size of 1."""
-    for corner, problem in model.branches.items():
-        if all(value == 1 for _, value in corner):
-            raise OfframpError(
-                f"a .pte file cannot refuse a dynamic size of 1, and {problem}. If no call has "
-                "that size, say so with Dim(name, min=2, max=...)"
-            )
 
 
 def _for_pte(targets: Sequence[Target], named: bool) -> list[Target]:

@@ -1,5 +1,6 @@
 """Translates the nodes of an fx graph without mutation into ours."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,6 +39,8 @@ class Importer:
 
     def __init__(self, inputs: Sequence[Value], is_body: bool = False) -> None:
         self.guards: list[Dim] = []
+        # Also those that nothing reads: the model may have used the length of one.
+        self.slices: list[Node] = []
         self._is_body = is_body
         self._emitter = Emitter()
         self._emitter.graph.inputs = list(inputs)
@@ -47,6 +50,9 @@ class Importer:
     def finish(self, outputs: Sequence[Any]) -> Graph:
         graph = self._emitter.graph
         graph.outputs = [self._emitter.value(output, Origin("output")) for output in outputs]
+        self.slices = [
+            dataclasses.replace(node) for node in graph.nodes if node.op == "aten.slice.Tensor"
+        ]
         drop_dead_nodes(graph)
         compute_numbers_as_tensors(graph)
         for node in graph.nodes:

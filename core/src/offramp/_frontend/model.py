@@ -150,7 +150,7 @@ def import_program(original: ExportedProgram, positional: tuple[str, ...] | None
     )
     for guard, reason in strides.guards:
         signature = with_guard(signature, guard, reason)
-    signature = refuse_failing_sizes(signature, graph, sizes)
+    signature = refuse_failing_sizes(signature, Graph(nodes=graph.nodes + importer.slices), sizes)
     if examples is not None:
         examples += [inputs.tensors[name].detach() for name in inputs.state]
     return Model(graph, signature, inputs.initial, sizes, examples, user, results)

@@ -96,7 +96,9 @@ def needs_retracing(node: fx.Node) -> bool:
         return False
     if not op._schema.is_mutable:
         return updates_statistics(op, args)
-    return out_of_place(op) is None or not _is_private(args["self"]) or _promotes(node)
+    if out_of_place(op) is None or not isinstance(args["self"], fx.Node):
+        return True
+    return not _is_private(args["self"]) or _promotes(node)
 
 
 def _promotes(node: fx.Node) -> bool:

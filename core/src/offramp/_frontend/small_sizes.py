@@ -24,7 +24,7 @@ Corner = frozenset[tuple[Dim, int]]
 # These take operands of any size, as pointwise ops do.
 _ANY_SIZE = re.compile(
     r"aten\.(linear|matmul|permute|transpose|unsqueeze|_to_copy|layer_norm|softmax|embedding|full"
-    r"|scaled_dot_product_attention|flatten|sum|mean)\."
+    r"|scaled_dot_product_attention|flatten|sum|mean|var|std|var_mean|std_mean)\."
 )
 # Their meta kernels check less than their CPU kernels do.
 _NEEDS_DATA = re.compile(r"index|gather|scatter|take|pad")
