@@ -232,6 +232,20 @@ def test_a_size_that_the_export_does_not_hold_for_is_an_error(path):
 
 
 @slow
+def test_sizes_that_must_go_together_are_checked(path):
+    module = net(lambda m, x, y, z: x.sum(0) + y.sum((0, 1)) / y.shape[1] + z.sum() / z.shape[0])
+    n, k = Dim("n", max=9), Dim("k", max=4)
+    shapes = {0: n}, {1: n}, {0: 2 * k}
+    write(module, randn(4, 3), randn(2, 4, 3), randn(4), path=path, dynamic_shapes=shapes)
+    for size in 1, 9:
+        args = randn(size, 3), randn(2, size, 3), randn(6)
+        assert_close(load(path)(*args), [module(*args)])
+    for first, second, third in (4, 5, 4), (5, 4, 4), (4, 4, 5):
+        with pytest.raises(RuntimeError):
+            load(path)(randn(first, 3), randn(2, second, 3), randn(third))
+
+
+@slow
 def test_the_trial_compares_mutated_inputs_and_exact_integers(path, monkeypatch):
     def forward(x, y, count):
         y.add_(1)

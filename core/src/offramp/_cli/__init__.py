@@ -30,7 +30,7 @@ _FLAGS = {
 class _Commands(click.Group):
     """Imports only the subcommand that is asked for, and keeps errors to a line or two."""
 
-    def main(self, *args: Any, standalone_mode: bool = True, **settings: Any) -> Any:  # type: ignore[override]
+    def main(self, *args: Any, standalone_mode: bool = True, **settings: Any) -> Any:
         settings["obj"] = SimpleNamespace(exits=standalone_mode)
         return super().main(*args, standalone_mode=standalone_mode, **settings)  # type: ignore[call-overload]
 

@@ -12,8 +12,9 @@ from typing import TextIO
 def stdout_to_stderr(until_exit: bool = False) -> Iterator[TextIO]:
     """Send to stderr what Python, native code and child processes print. Yields the real stdout."""
     stdout = sys.stdout
+    replaced = stdout is None or id(stdout) != id(sys.__stdout__)  # As by a test runner.
     with contextlib.redirect_stdout(sys.stderr):
-        if stdout is None or stdout is not sys.__stdout__:  # Its caller has replaced it.
+        if replaced:
             yield stdout
             return
         _flush(stdout)

@@ -73,7 +73,7 @@ def _examples(model: object, args: object, kwargs: object) -> dict[str, Any]:
             inputs = model.graph.find_nodes(op="placeholder")
             return {node.name: node.meta.get("val") for node in inputs if node.name in names}
         args, kwargs = model.example_inputs
-    examples = {}
+    examples: dict[str, Any] = {}
     for group, given in ("args", args), ("kwargs", kwargs):
         # Not every registered class gives its fields' names.
         try:

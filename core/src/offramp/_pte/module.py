@@ -15,9 +15,10 @@ from offramp._ir.dims import evaluate
 from offramp._ir.executable import Tree
 from offramp._ir.values import Value
 from offramp._lowering.recording import Claim
-from offramp._pte import guards, shapes
+from offramp._pte import shapes
 from offramp._pte.calls import Body, Delegated, Flow
 from offramp._pte.delegates import LoweredBackendModule, Results
+from offramp._pte.guards import SizeCheck
 from offramp._pte.kernels import call_node, nodes_of
 from offramp._runtime.interpreter import materialize
 from offramp._runtime.tensors import to_tensor
@@ -66,8 +67,8 @@ class _Program(torch.nn.Module):
         self.state = [f"{_STATE}{i}" for i in range(len(model.state))]
         for name, value in zip(self.state, model.state.values(), strict=True):
             self.register_buffer(name, _tensor(value).clone())
-        self.conditions = guards.conditions_of(model.signature) if whole else []
-        if self.conditions:
+        self.check = SizeCheck(model.signature, main.inputs) if whole else None
+        if self.check:
             # Writing the check's result to state keeps it from being dropped as dead code.
             self.register_buffer(_CHECKED, torch.zeros(1, dtype=torch.int64))
 
@@ -86,8 +87,8 @@ class _Program(torch.nn.Module):
         sizes: dict[str, Any] = {}
         shapes.bind(self.main.inputs, inputs, sizes)
         shapes.relate(self.main.inputs, inputs, sizes)
-        if self.conditions:
-            getattr(self, _CHECKED).copy_(guards.checked(self.conditions, sizes))
+        if self.check:
+            getattr(self, _CHECKED).copy_(self.check.trace(inputs, sizes))
         constants = {value: getattr(self, name) for value, name in self.constants.items()}
         outputs = self._run(self.main, [*inputs, *state], _Scope(constants, sizes))
         if not self.whole:
