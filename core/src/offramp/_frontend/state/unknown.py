@@ -33,7 +33,7 @@ class Branches:
     """
 
     def __init__(self, taken: Mapping[Any, bool] | None = None) -> None:
-        self.taken = dict(taken or {})
+        self.taken: dict[Any, bool] = dict(taken or {})
         self.used: set[str] = set()
         self.needed: set[str] = set()
         self.tests = 0
@@ -62,7 +62,7 @@ class Unknown:
         return self._derive()
 
     def __bool__(self) -> bool:
-        branches: Branches = self._derive()._branches
+        branches = self._derive()._branches
         branches.tests += 1
         if branches.tests > _MOST_TESTS:  # A loop that it bounds.
             self._refuse()
