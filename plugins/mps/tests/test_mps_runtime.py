@@ -14,9 +14,9 @@ from torch.export import Dim
 import offramp
 import support
 from offramp.sdk import EngineError, FormatError, InputError, Serializer, Value
-from offramp_mps import frameworks, simulator
+from offramp_mps import binding, simulator
 
-NATIVE = frameworks.availability().native
+NATIVE = binding.availability().native
 FP16 = offramp.backend("mps", fp16=True)
 
 
@@ -191,7 +191,7 @@ def test_fp16_leaves_what_needs_float32s_range():
 @pytest.fixture
 def mac(monkeypatch):
     if not NATIVE:
-        monkeypatch.setattr(frameworks, "native", simulator.frameworks)
+        monkeypatch.setattr(binding, "native", simulator.frameworks)
 
 
 def test_export_native(mac, tmp_path):

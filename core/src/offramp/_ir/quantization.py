@@ -1,4 +1,4 @@
-"""How integers stand for reals, and the arithmetic that every engine's plugin needs for them."""
+"""Quantization parameters, and the arithmetic that plugins need for them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Quantization:
     between is block-wise. `bits` may be less than the dtype's width; the data is not packed.
 
     An op that writes the value must keep it within `minimum` and `maximum`, which are None where
-    the dtype's own limit is meant. A ReLU or clamp before the rounding has been folded into them.
+    the dtype's own limit is meant. A ReLU or clamp before the quantize has been folded into them.
     """
 
     scale: NDArray[Any]
@@ -40,23 +40,27 @@ class Quantization:
     def is_same_as(self, other: Quantization) -> bool:
         """Whether both are per tensor and alike, so that moving integers between them is a copy."""
 
-        def facts(how: Quantization) -> tuple[object, ...]:
-            return how.scale.item(), how.zero_point.item(), how.bits, how.minimum, how.maximum
+        def key(q: Quantization) -> tuple[object, ...]:
+            return q.scale.item(), q.zero_point.item(), q.bits, q.minimum, q.maximum
 
-        return self.is_per_tensor and other.is_per_tensor and facts(self) == facts(other)
+        return self.is_per_tensor and other.is_per_tensor and key(self) == key(other)
+
+    def integer_range(self, dtype: str) -> tuple[int, int]:
+        """`minimum` and `maximum`, with the limits of `dtype` in place of None."""
+        limits = np.iinfo(dtype)
+        low = limits.min if self.minimum is None else self.minimum
+        return low, limits.max if self.maximum is None else self.maximum
 
     def quantize(self, real: NDArray[Any], dtype: str) -> NDArray[Any]:
         """The nearest integers, with ties to even."""
-        limits = np.iinfo(dtype)
-        low = limits.min if self.minimum is None else self.minimum
-        high = limits.max if self.maximum is None else self.maximum
+        low, high = self.integer_range(dtype)
         scale, zero_point = (_spread(part, real.shape) for part in (self.scale, self.zero_point))
         with np.errstate(all="ignore"):
             rounded = np.rint(real * (1 / scale)) + zero_point
             return np.asarray(np.clip(rounded, low, high)).astype(dtype)
 
     def dequantize(self, integers: NDArray[Any]) -> NDArray[np.float32]:
-        """The reals that the integers stand for."""
+        """The real values of quantized integers."""
         scale, zero = (_spread(part, integers.shape) for part in (self.scale, self.zero_point))
         return np.asarray(np.subtract(integers, zero, dtype=np.float32) * scale)
 

@@ -18,7 +18,7 @@ class Op:
     """One vendor operation. To change one, use `dataclasses.replace`.
 
     Attributes:
-        type: Its name, in the vendor's words.
+        type: The vendor's name for the operation.
         inputs: The values that it reads, constants included.
         outputs: The values that it writes.
         attributes: Each is None, a bool, an int, a float, a string, a `Sym`, or a tuple of those.
@@ -61,7 +61,7 @@ class Subgraph:
     def readers(self) -> dict[Value, list[Op]]:
         """Every value, with the operations that read it: in order, and once for each operand.
 
-        Before you fuse a value away, see too that it is not one of `outputs`.
+        Before fusing a value away, also check that it is not in `outputs`.
         """
         readers: dict[Value, list[Op]] = {value: [] for value in self.inputs}
         for op in self.ops:
@@ -79,13 +79,51 @@ class Subgraph:
                 kept.append(op)
         return replace(self, ops=tuple(reversed(kept)))
 
+    def without_copies(self, reshape: str) -> Subgraph:
+        """The graph, pruned, with chains of reshapes joined and no-op reshapes removed.
+
+        `reshape` is the type of the vendor's reshape: it has one operand and one result, and never
+        changes an element or a scale. A copy stays if it reads a constant, or if both its ends are
+        among the graph's inputs and outputs.
+        """
+        sources: dict[Value, Value] = {}
+        joined = []
+        for op in self.ops:
+            if op.type == reshape:
+                sources[op.outputs[0]] = source = sources.get(op.inputs[0], op.inputs[0])
+                op = replace(op, inputs=(source,))
+            joined.append(op)
+
+        boundary = {*self.inputs, *self.outputs}
+        renamed: dict[Value, Value] = {}
+
+        def current(value: Value) -> Value:
+            return current(renamed[value]) if value in renamed else value
+
+        kept = []
+        for op in replace(self, ops=tuple(joined)).pruned().ops:
+            if op.type == reshape and op.inputs[0].shape == op.outputs[0].shape:
+                source, result = current(op.inputs[0]), op.outputs[0]
+                if not source.is_constant and not {source, result} <= boundary:
+                    old, new = (source, result) if result in boundary else (result, source)
+                    renamed[old] = new
+                    continue
+            kept.append(op)
+        ops = (
+            replace(
+                op, inputs=tuple(map(current, op.inputs)), outputs=tuple(map(current, op.outputs))
+            )
+            for op in kept
+        )
+        return replace(self, ops=tuple(ops))
+
     def interpret(
         self, inputs: Sequence[Array], compute: Callable[[Op, list[Array]], Any]
     ) -> list[Array]:
-        """Run the operations one by one, as a simulator does, and give what `run` must return.
+        """Run the operations one by one, as a simulator does, and return what `run` must.
 
         `compute(op, operands)` gives the result, or a list or tuple of them, and may give a view of
-        an operand. Each array is let go after its last use. NumPy's warnings about infinities and
+        an operand. Each array is freed after its last use. NumPy's warnings about infinities and
         NaN are off, and the outputs are copied into their declared dtypes.
         """
         import numpy as np

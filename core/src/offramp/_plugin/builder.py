@@ -1,4 +1,4 @@
-"""The scratch pad that a visitor writes on. Its recording is what gets serialized."""
+"""Records the vendor operations that a visitor emits. They are what gets serialized."""
 
 from __future__ import annotations
 
@@ -122,18 +122,18 @@ class Builder:
         if input.quantization is None or weight.quantization is None:
             self.refuse("an integer bias needs a quantized input and weight")
         scale = input.quantization.scale.reshape(1) * weight.quantization.scale.reshape(-1)
-        how = Quantization(scale=scale, zero_point=np.zeros(1, np.int32), bits=32)
+        qparams = Quantization(scale=scale, zero_point=np.zeros(1, np.int32), bits=32)
         real = np.zeros(int(weight.shape[0])) if bias is None else bias.data
         integers = np.rint(real / scale.astype(np.float64))
         # The accumulator must still have room for the products.
         self.require(np.all(np.abs(integers) < 2**30), "the bias does not fit 32 bits at its scale")
-        return Value("int32", integers.shape, integers.astype(np.int32), quantization=how)
+        return Value("int32", integers.shape, integers.astype(np.int32), quantization=qparams)
 
     def visit(self, view: View) -> None:
-        """Record what this backend's visitors make of `view`, or refuse as they do.
+        """Run this backend's visitors on `view` and record their operations, or refuse with them.
 
-        Extensions count among them, and so does the caller: pass a view that it would not pass on
-        again. An image in `view` is (N, C, *spatial), even if the caller is `channels_last`.
+        They include extensions and the calling visitor, so avoid a view on which that would recurse
+        forever. An image in `view` is (N, C, *spatial), even if the caller is `channels_last`.
         """
         self._ops += self._visit(view)
 

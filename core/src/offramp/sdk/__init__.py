@@ -1,4 +1,4 @@
-"""All that a plugin imports.
+"""The public API for plugins.
 
 `hookspecs` has the functions that a plugin implements, `ops` the views that its visitors receive,
 and `kernels` NumPy kernels for a simulator.
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
     from offramp._ir.dims import Dim, Sym, broadcast_shapes, evaluate
+    from offramp._ir.dtypes import FLOAT16_MAX
     from offramp._ir.executable import Compiled
     from offramp._ir.quantization import Quantization, pack_int4
     from offramp._ir.subgraph import Op, Subgraph
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
     from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
     from offramp._plugin.hookspecs import hookimpl
     from offramp._plugin.pte import PteDelegate, PteWriter
+    from offramp._plugin.tensor import Tensor
     from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
     from offramp.sdk import hookspecs, kernels, ops
 
 __all__ = [
+    "FLOAT16_MAX",
     "Array",
     "Availability",
     "Backend",
@@ -50,6 +53,7 @@ __all__ = [
     "Serializer",
     "Subgraph",
     "Sym",
+    "Tensor",
     "Value",
     "Weights",
     "broadcast_shapes",
@@ -64,9 +68,10 @@ __all__ = [
 ]
 
 # Each name is imported on first use, so that listing backends does not even need NumPy.
-_HOMES = {
+_MODULES = {
     "_errors": ("EngineError", "FormatError", "InputError", "OfframpError", "Refused"),
     "_ir.dims": ("Dim", "Sym", "broadcast_shapes", "evaluate"),
+    "_ir.dtypes": ("FLOAT16_MAX",),
     "_ir.executable": ("Compiled",),
     "_ir.quantization": ("Quantization", "pack_int4"),
     "_ir.subgraph": ("Op", "Subgraph"),
@@ -78,6 +83,7 @@ _HOMES = {
     "_plugin.delegate": ("Delegate", "OpTime", "RunSettings", "RuntimeAdapter", "Serializer"),
     "_plugin.hookspecs": ("hookimpl",),
     "_plugin.pte": ("PteDelegate", "PteWriter"),
+    "_plugin.tensor": ("Tensor",),
     "_plugin.visitor": ("NodeVisitor", "register_node_visitor", "visitors_in"),
 }
 
@@ -91,8 +97,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in ("hookspecs", "kernels", "ops"):
             return importlib.import_module(f"offramp.sdk.{name}")
-        for home, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"offramp.{home}"), name)
+                globals()[name] = getattr(importlib.import_module(f"offramp.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'offramp.sdk' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The whole contract between the core and a plugin.
+"""The hooks that a plugin implements.
 
 A backend's entry point, in the group `offramp.backends.v1` and under the backend's name, is a
 module with these functions, each marked `@hookimpl`. An implementation may leave out arguments

@@ -1,4 +1,4 @@
-"""The op views that visitors target. Each view's docstring fixes its meaning.
+"""The op views that visitors target. Each view's docstring defines its meaning.
 
 These hold for all of them:
 
@@ -9,11 +9,11 @@ These hold for all of them:
   operands of a layer.
 - Images always have a batch axis: (N, C, *spatial), with one to three spatial axes. `kernel`,
   `stride`, `padding` and `dilation` have one entry for each spatial axis. A backend that takes
-  only two can refuse the rest: the core lifts one axis to two.
+  only two can refuse the rest: the core rewrites 1-D as 2-D.
 - For a visitor that declares `channels_last`, `input` and `output` (and no other field) are
   (N, *spatial, C).
-- The names listed for a `function` or a `mode` are all that it will ever be. A later release
-  says new things with new views, or with new fields that have defaults.
+- The names listed for a `function` or a `mode` are final. Later releases add only new views, or
+  new fields that have defaults.
 """
 
 from offramp._ir.graph import Named

@@ -69,10 +69,12 @@ def apply(graph: Builder, type: str, *inputs: Value | float, dtype: str = "float
     return result
 
 
-def extreme(graph: Builder, type: str, inputs: Sequence[Value], output: Value, **how: Any) -> None:
-    """A max pool, or a reduction to the largest or smallest.
+def extreme(
+    graph: Builder, type: str, inputs: Sequence[Value], output: Value, **attributes: Any
+) -> None:
+    """A max pool, or a max or min reduction.
 
-    These operators drop NaN, and a pool turns -inf into the lowest float. So they run again, on
+    These operators drop NaN, and a pool turns -inf into the lowest float. So they run again on
     flags: 2 for NaN, 1 for any other but -inf, and 0 for -inf.
     """
     x, *rest = inputs
@@ -80,8 +82,8 @@ def extreme(graph: Builder, type: str, inputs: Sequence[Value], output: Value, *
     flags = apply(graph, "Cast", apply(graph, "Greater", x, -np.inf, dtype="bool"))
     flags = apply(graph, "Where", apply(graph, "IsNaN", x, dtype="bool"), 2, flags)
     plain, flag = graph.value(output.shape), graph.value(output.shape)
-    compute(graph, type, inputs, plain, **how)
-    compute(graph, type.replace("Min", "Max"), [flags, *rest], flag, **how)
+    compute(graph, type, inputs, plain, **attributes)
+    compute(graph, type.replace("Min", "Max"), [flags, *rest], flag, **attributes)
     plain = apply(graph, "Where", apply(graph, "Less", flag, 1, dtype="bool"), -np.inf, plain)
     has_nan = apply(graph, "Greater", flag, 1, dtype="bool")
     compute(graph, "Where", [has_nan, graph.constant(np.nan), plain], output)
@@ -149,11 +151,11 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
     if type != "ReduceSum":
         extreme(graph, type, [node.input, axes], node.output, keepdims=node.keepdim)
         return
-    # ONNX Runtime may add one element at a time, which in float32 stalls at 2 ** 24 ones.
+    # ONNX Runtime may add one element at a time, and a float32 sum of ones stops at 2 ** 24.
     graph.require(node.input.dtype == "float32", f"dtype={node.input.dtype}: sums are of float32")
     wide = apply(graph, "Cast", node.input, dtype="float64")
     total = graph.emit(type, [wide, axes], node.output.shape, keepdims=node.keepdim)
-    if node.function == "mean":  # ReduceMean of nothing gives 0, not NaN.
+    if node.function == "mean":  # ReduceMean of an empty tensor gives 0, not NaN.
         count = integers(graph, [math.prod(node.input.shape[axis] for axis in node.axes)])
         count = apply(graph, "Cast", graph.reshape(count, ()), dtype="float64")
         total = apply(graph, "Div", total, count, dtype="float64")
@@ -161,7 +163,7 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
 
 
 def sigmoid(node: ops.Unary, graph: Builder) -> None:
-    """ONNX Runtime's Sigmoid loses results below 1e-7, which a logarithm would then show."""
+    """ONNX Runtime's Sigmoid is inaccurate below 1e-7, which a later logarithm would magnify."""
     denominator = apply(graph, "Add", apply(graph, "Exp", apply(graph, "Neg", node.input)), 1)
     compute(graph, "Reciprocal", [denominator], node.output)
 
@@ -192,7 +194,7 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
 
 @register_node_visitor
 def where(node: ops.Where, graph: Builder) -> None:
-    """ONNX Runtime's Where turns -0.0 into 0.0 in its first choice, so each is the second once."""
+    """ONNX Runtime's Where turns -0.0 into 0.0 in its true branch, so use two false branches."""
     graph.require(node.output.dtype == "float32", f"dtype={node.output.dtype}: takes only float32")
     otherwise = apply(graph, "Xor", node.condition, graph.constant(True, "bool"), dtype="bool")
     sides = (otherwise, node.if_true), (node.condition, node.if_false)
@@ -201,7 +203,7 @@ def where(node: ops.Where, graph: Builder) -> None:
 
 @register_node_visitor(target="prims.offramp_causal_mask.default")
 def causal_mask(node: ops.Call, graph: Builder) -> None:
-    """A selection keeps a NaN in a later key from earlier queries, which an addition does not."""
+    """Unlike an additive mask, Where keeps a NaN in a later key out of earlier queries."""
     hidden = apply(graph, "Less", node["mask"], 0, dtype="bool")
     compute(graph, "Where", [hidden, node["mask"], node["scores"]], node.output)
 

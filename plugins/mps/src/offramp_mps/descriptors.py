@@ -1,4 +1,4 @@
-"""MPSGraph's descriptors for windows, from an operation's attributes.
+"""MPSGraph's convolution and pooling descriptors, from an operation's attributes.
 
 Attributes list the slowest axis first, and `padding` is before and after for each axis in turn.
 Descriptors name the fastest axis, X, first.
@@ -46,7 +46,7 @@ def convolution(api: Any, window: Mapping[str, Any]) -> Any:
 
 
 def depthwise(api: Any, window: Mapping[str, Any]) -> Any:
-    """For the 3-D operation, whose first spatial axis is the batch, under a kernel of size 1."""
+    """For the 3-D operation, whose first spatial axis is the batch, with kernel size 1."""
     descriptor = getattr(api.MPSGraphDepthwiseConvolution3DOpDescriptor, _DEPTHWISE)(
         [1, *window["strides"]],
         [1, *window["dilations"]],

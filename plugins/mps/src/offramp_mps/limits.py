@@ -1,6 +1,6 @@
 """Sizes at which MPSGraph aborts or gives wrong results.
 
-Fixed sizes are held against these when a model is lowered, and dynamic ones when it is called.
+Fixed sizes are checked when a model is lowered, and dynamic ones when it is called.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from offramp.sdk import Dim, Op
 
 MAX_RANK = 16
-# Reductions, scans, sorts and matrix products reach only the last four axes.
+# Reductions, scans, sorts and matmuls work only on the last four axes.
 KERNEL_RANK = 4
-# Matrix products with a longer side are wrong on some GPUs and releases, without an error.
-PRODUCT_TILE = 32768
+# Matmuls with a larger dimension are wrong on some GPUs and releases, without an error.
+MATMUL_TILE = 32768
 
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_KERNEL = 255
 _MAX_BATCH = 65535
-_MAX_CONVOLVED = 65536
+_MAX_CONV_OUTPUT = 65536
 _CONVOLUTIONS = ("convolution", "convolutionDataGradient", "depthwiseConvolution")
 
 
@@ -28,7 +28,7 @@ def _above(limit: int, *sizes: Dim) -> bool:
 
 
 def exceeded(op: Op) -> str | None:
-    """The limit that the operation's known sizes pass, if there is one."""
+    """A message if the operation's fixed sizes exceed a limit, or None."""
     for value in (*op.inputs, *op.outputs):
         if value.rank > MAX_RANK:
             return f"rank {value.rank}: MPSGraph takes at most {MAX_RANK} axes"
@@ -40,6 +40,6 @@ def exceeded(op: Op) -> str | None:
             return f"kernel {list(kernel)}: MPSGraph is wrong for sides above {_MAX_KERNEL}"
         if _above(_MAX_BATCH, shape[0]):
             return f"batch {shape[0]}: MPSGraph convolves at most {_MAX_BATCH} images"
-        if _above(_MAX_CONVOLVED, *shape):
-            return f"output {list(shape)}: macOS 14 convolves no size above {_MAX_CONVOLVED}"
+        if _above(_MAX_CONV_OUTPUT, *shape):
+            return f"output {list(shape)}: macOS 14 convolves no size above {_MAX_CONV_OUTPUT}"
     return None

@@ -1,4 +1,4 @@
-"""Runs a partition on MPSGraph. The same code runs on a Mac and over the simulator."""
+"""Runs a partition on MPSGraph. The same code runs on a Mac and on the simulator."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ from offramp.sdk import (
     Subgraph,
     Value,
 )
-from offramp_mps import frameworks
-from offramp_mps.graph import compile_graph, shape_of
-from offramp_mps.specialize import specialize
+from offramp_mps import binding
+from offramp_mps.compiler import compile_graph, shape_of
+from offramp_mps.sizing import specialize
 
 # A graph is compiled for each set of dynamic sizes, and may hold its own copy of the weights.
-KEPT_GRAPHS = 4
+CACHED_GRAPHS = 4
 
 
 class MpsRuntime(RuntimeAdapter):
@@ -33,13 +33,13 @@ class MpsRuntime(RuntimeAdapter):
 
             self._apple = simulator.frameworks()
         else:
-            self._apple = frameworks.native()
+            self._apple = binding.native()
         if "queue" not in settings.shared:
             with self._apple.objc.autorelease_pool():
                 settings.shared["device"] = self._apple.device()
                 settings.shared["queue"] = settings.shared["device"].newCommandQueue()
         self._constants: dict[Value, Any] = {}
-        self._prepared = functools.lru_cache(KEPT_GRAPHS)(self._prepare)
+        self._prepared = functools.lru_cache(CACHED_GRAPHS)(self._prepare)
 
     def _prepare(self, sizes: frozenset[tuple[str, int]]) -> "_Prepared":
         graph = specialize(self._graph, dict(sizes))
@@ -69,13 +69,13 @@ def _storage(value: Value) -> np.dtype[Any]:
 class _Buffer:
     """Memory that the CPU and the GPU share. `array` is valid only while this object lives."""
 
-    def __init__(self, apple: frameworks.Frameworks, device: Any, value: Value) -> None:
+    def __init__(self, apple: binding.Frameworks, device: Any, value: Value) -> None:
         shape, length = shape_of(value), int(value.numel) * _storage(value).itemsize
         shared = apple.metal.MTLResourceStorageModeShared
         fits = length <= device.maxBufferLength()
         self._buffer = device.newBufferWithLength_options_(length, shared) if fits else None
         if self._buffer is None:
-            raise EngineError(f"the GPU has no room for a {value}; use smaller inputs")
+            raise EngineError(f"the GPU has too little memory for a {value}; use smaller inputs")
         memory = self._buffer.contents().as_buffer(length)
         self.array = np.frombuffer(memory, _storage(value)).reshape(shape)
         self.data = apple.graph.MPSGraphTensorData.alloc().initWithMTLBuffer_shape_dataType_(
@@ -88,7 +88,7 @@ class _Prepared:
 
     def __init__(
         self,
-        apple: frameworks.Frameworks,
+        apple: binding.Frameworks,
         device: Any,
         graph: Subgraph,
         constants: dict[Value, Any],

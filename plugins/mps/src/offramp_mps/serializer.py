@@ -4,16 +4,15 @@ import dataclasses
 
 import numpy as np
 
-from offramp.sdk import Op, Serializer, Subgraph, Value, Weights
-from offramp_mps.vocabulary import FLOAT16_MAX
+from offramp.sdk import FLOAT16_MAX, Op, Serializer, Subgraph, Value, Weights
 
 
 class MpsSerializer(Serializer):
     def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
-        return super().serialize(_in_half(graph) if self.options.fp16 else graph, weights)
+        return super().serialize(_to_fp16(graph) if self.options.fp16 else graph, weights)
 
 
-def _gains_from_half(op: Op) -> bool:
+def _runs_in_fp16(op: Op) -> bool:
     """Whether it holds weights or does heavy arithmetic. Norms and softmax need float32's range."""
     if op.type == "gather":
         return op.inputs[0].is_constant and op.inputs[0].rank == 2
@@ -29,7 +28,7 @@ def _overflows(value: Value) -> bool:
     return bool(np.any(((data > FLOAT16_MAX) | (data < -FLOAT16_MAX)) & np.isfinite(data)))
 
 
-def _in_half(graph: Subgraph) -> Subgraph:
+def _to_fp16(graph: Subgraph) -> Subgraph:
     """x, w -> op -> y   becomes   cast(x), half(w) -> op -> cast -> y"""
     ops: list[Op] = []
     halves: dict[Value, Value] = {}
@@ -46,7 +45,7 @@ def _in_half(graph: Subgraph) -> Subgraph:
 
     for op in graph.ops:
         result = op.outputs[0]
-        if result.dtype != "float32" or not _gains_from_half(op) or any(map(_overflows, op.inputs)):
+        if result.dtype != "float32" or not _runs_in_fp16(op) or any(map(_overflows, op.inputs)):
             ops.append(op)
             continue
         inputs = tuple(half(value, op.origin) for value in op.inputs)

@@ -1,11 +1,9 @@
-"""The dtypes and the simple operations that a payload may name, in MPSGraph's words.
+"""The dtypes and the simple operations that a payload may name, by their MPSGraph names.
 
-`checks.py` has the rule for each of these, and for the operations that take more arguments.
+`validation.py` has the rule for each of these, and for the operations that take more arguments.
 """
 
-FLOAT16_MAX = 65504.0
-
-# PyTorch's name for each, and the end of its `MPSDataType` constant.
+# PyTorch's dtype names, each with the suffix of its `MPSDataType` constant.
 DATA_TYPES = {
     "bool": "Bool",
     "uint8": "UInt8",
@@ -25,7 +23,7 @@ INTEGER = INDEX | {"uint8", "int8", "int16"}
 FLOAT = frozenset({"float16", "float32"})
 NUMBER = INTEGER | FLOAT
 
-_REAL_FUNCTIONS = (
+_FLOAT_FUNCTIONS = (
     *("sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("exponent", "exponentBase2", "logarithm", "logarithmBase2", "logarithmBase10"),
@@ -39,7 +37,7 @@ _COMPARISONS = (
 
 # NAMEWithTensor:name:, and the dtypes that each takes.
 UNARY = {
-    **dict.fromkeys(_REAL_FUNCTIONS, FLOAT),
+    **dict.fromkeys(_FLOAT_FUNCTIONS, FLOAT),
     **dict.fromkeys(("absolute", "negative", "sign"), NUMBER - {"uint8"}),
     "bitwiseNOT": INTEGER,
     "not": BOOL,
@@ -57,7 +55,7 @@ BINARY = {
     **dict.fromkeys(("logicalAND", "logicalOR", "logicalXOR"), BOOL),
 }
 
-GIVES_BOOL = frozenset({*_COMPARISONS, "isNaN", "isInfinite", "signbit"})
+RETURNS_BOOL = frozenset({*_COMPARISONS, "isNaN", "isInfinite", "signbit"})
 
 # NAMEWithTensor:axes:name:. Reduced axes stay, with size 1.
 REDUCTIONS = {

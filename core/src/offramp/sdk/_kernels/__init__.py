@@ -1,1 +1,1 @@
-"""The kernels. `offramp.sdk.kernels` is their public face."""
+"""The implementations of `offramp.sdk.kernels`."""

@@ -1,4 +1,4 @@
-"""Kernels for activations, normalization and ranking."""
+"""Kernels for activations, normalization and top-k."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from offramp._ir.values import Array
 
 
 def wide(x: Array) -> Array:
-    """In float32, unless it is wider already."""
+    """`x` upcast to at least float32."""
     return x.astype(np.result_type(x.dtype, np.float32), copy=False)
 
 
@@ -36,7 +36,7 @@ def sigmoid(x: Array) -> Array:
 
 @functools.cache
 def _erfc_coefficients() -> Array:
-    # erfc(z) * exp(z * z) is smooth in t = 2 / (2 + z). Past z = 14, float32 holds erfc as 0.
+    # erfc(z) * exp(z * z) is smooth in t = 2 / (2 + z). Past z = 14, erfc is 0 in float32.
     t = np.linspace(2 / 16, 1, 200)
     return np.polyfit(t, [math.erfc(z) * math.exp(z * z) for z in 2 / t - 2], 12)
 

@@ -1,4 +1,4 @@
-"""Kernels that work across the spatial axes of an image."""
+"""Convolution, pooling, resize and depth-to-space kernels."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _Padding: TypeAlias = Sequence[tuple[int, int]] | None
 
 
 class _Windows:
-    """Where a kernel's cells fall on a padded image."""
+    """The geometry of a sliding window over a padded image."""
 
     def __init__(
         self, kernel: Sequence[int], stride: _Sizes, padding: _Padding, dilation: _Sizes
@@ -39,7 +39,7 @@ class _Windows:
         return counts
 
     def taps(self, padded: Array) -> Iterator[Array]:
-        """For each cell of the kernel, in C order, a view of what it sees in every window."""
+        """For each kernel position, in C order, a view of its input element in every window."""
         counts = self.counts(padded)
         for cell in np.ndindex(*self.kernel):
             axes = zip(cell, self.dilation, self.stride, counts, strict=True)
@@ -67,7 +67,7 @@ def conv(
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ValueError(f"weight {weight.shape} in {groups} groups does not fit input {x.shape}")
     windows = _Windows(weight.shape[2:], stride, padding, dilation)
-    # BLAS rounds the edges of a matrix in another way, so in float32 a flat image gets ripples.
+    # BLAS rounds a matrix's edges differently, so in float32 equal inputs give unequal outputs.
     padded = windows.pad(x.astype(np.float64))
     counts = windows.counts(padded)
     columns = np.stack(list(windows.taps(padded)), axis=2)
@@ -117,7 +117,7 @@ def avg_pool(
     dilation: _Sizes = None,
     count_padding: bool = False,
 ) -> Array:
-    """Each window's mean. Padded cells are zeros if `count_padding`, and otherwise left out."""
+    """Each window's mean. Padding counts as zeros if `count_padding`, and is otherwise left out."""
     windows = _Windows(kernel, stride, padding, dilation)
     total: Array = functools.reduce(np.add, windows.taps(windows.pad(x.astype(np.float64))))
     counted = windows.pad(np.ones((1, 1, *x.shape[2:]), total.dtype), count_padding)
@@ -133,7 +133,7 @@ def max_pool(
     padding: _Padding = None,
     dilation: _Sizes = None,
 ) -> Array:
-    """Each window's maximum. Padded cells never win, and NaN always does."""
+    """Each window's maximum. Padding is ignored, and NaN propagates."""
     windows = _Windows(kernel, stride, padding, dilation)
     lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     return functools.reduce(np.maximum, windows.taps(windows.pad(x, lowest)))
@@ -192,7 +192,7 @@ def resize_linear(
         if count == x.shape[axis]:
             continue
         sources = _sources(x.shape[axis], count, align_corners, half_pixel)
-        # Past the last cell both neighbours are that cell. A share of 0 would spoil an infinity.
+        # Past the last element both neighbours are that element. A weight of 0 makes inf NaN.
         sources = sources.clip(0)
         low = sources.astype(np.intp)
         share = _along((sources - low).astype(result.dtype), axis, x.ndim)

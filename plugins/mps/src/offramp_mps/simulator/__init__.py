@@ -1,25 +1,25 @@
-"""A simulator of MPSGraph that stands in PyObjC's place, below the runtime adapter.
+"""A simulator of MPSGraph that replaces PyObjC, below the runtime adapter.
 
-It is as strict as it knows how to be. `bridge` holds every call against Apple's declarations.
+It is deliberately strict. `bridge` checks every call against Apple's declarations.
 `arithmetic`, `movement` and `images` raise where MPSGraph would abort, and compute the rest in
-NumPy. Where Apple leaves a behaviour open, they take the reading that is least like PyTorch's.
+NumPy. Where Apple leaves a behaviour undocumented, they choose the one least like PyTorch's.
 """
 
 import contextlib
 from types import SimpleNamespace
 
-from offramp_mps.frameworks import OLDEST_MACOS, Frameworks
+from offramp_mps.binding import OLDEST_MACOS, Frameworks
 from offramp_mps.simulator import arithmetic, bridge, execution, images, movement
 
 __all__ = ["frameworks"]
 
 
 class _ObjectiveCError(Exception):
-    """`objc.error`, which stands for an NSException."""
+    """`objc.error`, which wraps an NSException."""
 
 
 def frameworks(macos: tuple[int, int] = (OLDEST_MACOS, 0)) -> Frameworks:
-    """The modules of a Mac with that release."""
+    """Simulated PyObjC modules for a release of macOS."""
     methods = execution.METHODS | arithmetic.METHODS | movement.METHODS | images.METHODS
     mac = bridge.Mac(macos, methods)
     device = mac.new("MTLDevice", maxBufferLength=2**33)

@@ -1,4 +1,4 @@
-"""MPSGraph's elementwise operations, reductions and matrix product."""
+"""MPSGraph's elementwise operations, reductions and matmul."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -32,8 +32,8 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else a // b
 
 
-def _widely(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A sum in float64. NumPy adds rows one by one, whose error a GPU's tree of sums lacks."""
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Accumulate in float64: NumPy's sequential sum is less accurate than a GPU's tree sum."""
 
     def compute(x: Array, axis: Any, **options: Any) -> Any:
         return function(x, axis, np.float64 if x.dtype.kind == "f" else None, **options)
@@ -84,7 +84,7 @@ _BINARY: _Table = {
         **_COMPARISONS,
     },
     FLOATS: {
-        # `np.power` takes a square root for a lone exponent of 0.5, which is wrong at -inf.
+        # `np.power` takes a square root for a scalar exponent of 0.5, which is wrong at -inf.
         "power": lambda a, b: np.float_power(a, b).astype(a.dtype),
         "atan2": np.arctan2,
         "maximumWithNaNPropagation": np.maximum,
@@ -95,7 +95,7 @@ _BINARY: _Table = {
 }
 _REDUCTIONS: _Table = {
     (*FLOATS, *INDICES): {
-        "reductionSumWithTensor": _widely(np.sum),
+        "reductionSumWithTensor": _in_float64(np.sum),
         "reductionProductWithTensor": np.prod,
         "reductionMaximumWithTensor": np.fmax.reduce,
         "reductionMinimumWithTensor": np.fmin.reduce,
@@ -103,11 +103,11 @@ _REDUCTIONS: _Table = {
     FLOATS: {
         "reductionMaximumPropagateNaNWithTensor": np.max,
         "reductionMinimumPropagateNaNWithTensor": np.min,
-        "meanOfTensor": _widely(np.mean),
+        "meanOfTensor": _in_float64(np.mean),
     },
 }
 _SCANS: _Table = {
-    (*FLOATS, *INDICES): {"cumulativeSum": _widely(np.cumsum), "cumulativeProduct": np.cumprod},
+    (*FLOATS, *INDICES): {"cumulativeSum": _in_float64(np.cumsum), "cumulativeProduct": np.cumprod},
     FLOATS: {"softMax": kernels.softmax},
 }
 
@@ -243,7 +243,7 @@ _method("bottomKWithSourceTensor:axis:k:")(functools.partial(_top_k, False))
 
 
 @_method("matrixMultiplicationWithPrimaryTensor:secondaryTensor:")
-def _matrix_product(graph: Object, a: Object, b: Object) -> Object:
+def _matmul(graph: Object, a: Object, b: Object) -> Object:
     (*left, rows, inner), (*right, depth, columns) = shape(a), shape(b)
     require(inner == depth, "the contracting dimensions differ")
     require(max(rows, inner, columns) <= 2**15, "a side above 32768 gives wrong results")

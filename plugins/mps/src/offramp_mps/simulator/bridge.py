@@ -1,4 +1,4 @@
-"""Objects that answer only to the selectors, argument types and constants that Apple declares.
+"""Objects that accept only the selectors, argument types and constants that Apple declares.
 
 The two tables beside this file were generated from PyObjC's scan of the macOS 26.5 SDK.
 """
@@ -15,7 +15,7 @@ from typing import Any
 from offramp.sdk import EngineError
 
 Row = dict[str, str]
-# Implementations by class and selector. Each takes the receiver, then the arguments but `name:`.
+# Implementations by class and selector. Each takes the receiver, then all arguments except `name:`.
 Methods = dict[tuple[str, str], Callable[..., Any]]
 
 _NULLABLE = {"name", "gammaTensor", "betaTensor", "targetOperations", "executionDescriptor"}
@@ -29,7 +29,7 @@ _EXACT = {"BOOL": bool, "double": float, "float": float, "NSString *": str, "NSN
 
 
 class Violation(EngineError):
-    """A call that a Mac would reject or abort on, or that the simulator cannot follow."""
+    """A call that a Mac would reject or abort on, or that the simulator does not implement."""
 
     def __init__(self, complaint: str) -> None:
         super().__init__(f"MPSGraph simulator: {complaint}")
@@ -50,7 +50,7 @@ _ENUMS = _table("mpsgraph-enums.tsv")
 
 
 class Constant(int):
-    """An enum's value that remembers its enum, so that one cannot pass for another's."""
+    """An enum constant that records its enum, so that mixing up two enums is caught."""
 
     enum: str
     name: str
@@ -102,7 +102,7 @@ class Object:
             raise Violation(f"a Mac would abort in {selector}: {error}") from error
 
     def _by_convention(self, selector: str, labels: list[str], arguments: tuple[Any, ...]) -> Any:
-        """Initializers, factories, setters and getters, which only keep properties."""
+        """Initializers, factories, setters and getters, which only store and return properties."""
         if self._kind != "instance":
             names = [_lower(label.rpartition("With")[2]) for label in labels]
             return self.mac.new(self.class_name, **dict(zip(names, arguments, strict=True)))

@@ -24,15 +24,15 @@ _method = functools.partial(graph_method, METHODS)
 _EDGES = {"X": ("Left", "Right"), "Y": ("Top", "Bottom"), "Z": ("Front", "Back")}
 
 
-def _is(constant: Constant, ending: str) -> None:
+def _require_constant(constant: Constant, ending: str) -> None:
     require(constant.name.endswith(ending), f"{constant.name} is not simulated here")
 
 
 def _window(descriptor: Object, axes: str) -> dict[str, Any]:
     """A descriptor as the kernels' arguments. `axes` names its axes, the slowest first."""
     fields = descriptor.fields
-    _is(fields["paddingStyle"], "Explicit")
-    _is(fields["dataLayout"], "NCHW" if len(axes) == 2 else "NCDHW")
+    _require_constant(fields["paddingStyle"], "Explicit")
+    _require_constant(fields["dataLayout"], "NCHW" if len(axes) == 2 else "NCDHW")
     require(not fields.get("ceilMode"), "ceilMode is not simulated")
     return {
         "stride": [fields[f"strideIn{axis}"] for axis in axes],
@@ -41,7 +41,7 @@ def _window(descriptor: Object, axes: str) -> dict[str, Any]:
     }
 
 
-def _counts(sizes: Sequence[int], kernel: Sequence[int], window: dict[str, Any]) -> list[int]:
+def _output_sizes(sizes: Sequence[int], kernel: Sequence[int], window: dict[str, Any]) -> list[int]:
     require(min(*kernel, *window["stride"], *window["dilation"]) > 0, "a size of zero")
     axes = zip(sizes, kernel, window["stride"], window["dilation"], window["padding"], strict=True)
     return [len(range(0, size + sum(edges) - (k - 1) * d, s)) for size, k, s, d, edges in axes]
@@ -50,12 +50,12 @@ def _counts(sizes: Sequence[int], kernel: Sequence[int], window: dict[str, Any])
 def _convolved(
     axes: str, source: Sequence[int], weights: Object, descriptor: Object
 ) -> tuple[list[int], dict[str, Any]]:
-    _is(descriptor.fields["weightsLayout"], "OIHW" if len(axes) == 2 else "OIDHW")
+    _require_constant(descriptor.fields["weightsLayout"], "OIHW" if len(axes) == 2 else "OIDHW")
     window, groups = _window(descriptor, axes), descriptor.fields["groups"]
     (batch, channels, *sizes), (filters, depth, *kernel) = source, shape(weights)
     require(channels == depth * groups and filters % groups == 0, "the channels do not match")
     require(max(kernel) < 256, "a kernel side of 256 or more gives wrong results")
-    return [batch, filters, *_counts(sizes, kernel, window)], {**window, "groups": groups}
+    return [batch, filters, *_output_sizes(sizes, kernel, window)], {**window, "groups": groups}
 
 
 def _convolution(
@@ -71,7 +71,7 @@ def _data_gradient(
 ) -> Object:
     forward, window = _convolved(axes, sizes, weights, descriptor)
     require(tuple(forward) == shape(x), "the gradient does not have the forward result's shape")
-    # The cells at the far end that no forward window reaches.
+    # Trailing elements that no window of the forward convolution covers.
     unread = [
         (size + sum(window["padding"][i]) - (k - 1) * window["dilation"][i] - 1)
         % window["stride"][i]
@@ -96,7 +96,7 @@ for _axes in ("YX", "ZYX"):
 def _depthwise(graph: Object, x: Object, weights: Object, descriptor: Object) -> Object:
     """One of four axes holds the channels, in the weights too. The other three are spatial."""
     fields = descriptor.fields
-    _is(fields["paddingStyle"], "Explicit")
+    _require_constant(fields["paddingStyle"], "Explicit")
     require(len(shape(x)) == len(shape(weights)) == 4, "only rank 4 is simulated")
     axis, edges = fields.get("channelDimensionIndex", -4) % 4, fields["paddingValues"]
     window = {
@@ -107,7 +107,7 @@ def _depthwise(graph: Object, x: Object, weights: Object, descriptor: Object) ->
     sizes, kernel = list(shape(x)), list(shape(weights))
     channels = sizes.pop(axis)
     require(kernel.pop(axis) == channels, "the channels do not match")
-    sizes = _counts(sizes, kernel, window)
+    sizes = _output_sizes(sizes, kernel, window)
     sizes.insert(axis, channels)
 
     def compute(a: Array, w: Array) -> Any:
@@ -122,7 +122,7 @@ def _pool(
 ) -> Object:
     kernel = descriptor.fields["kernelHeight"], descriptor.fields["kernelWidth"]
     window, source = _window(descriptor, "YX"), kind(FLOATS, x)
-    sizes = (*shape(x)[:2], *_counts(shape(x)[2:], kernel, window))
+    sizes = (*shape(x)[:2], *_output_sizes(shape(x)[2:], kernel, window))
     return node(graph, result or source, sizes, lambda a: pool(a, kernel, **window), x)
 
 
@@ -144,15 +144,15 @@ def _max_pool(graph: Object, x: Object, descriptor: Object) -> Object:
 @_method("maxPooling2DReturnIndicesWithSourceTensor:descriptor:")
 def _max_pool_with_indices(graph: Object, x: Object, descriptor: Object) -> tuple[Object, Object]:
     require("returnIndicesMode" in descriptor.fields, "returnIndicesMode is not set")
-    _is(descriptor.fields["returnIndicesMode"], "GlobalFlatten2D")
+    _require_constant(descriptor.fields["returnIndicesMode"], "GlobalFlatten2D")
     if "returnIndicesDataType" in descriptor.fields:
-        _is(descriptor.fields["returnIndicesDataType"], "TypeInt32")
+        _require_constant(descriptor.fields["returnIndicesDataType"], "TypeInt32")
     indices = _pool(graph, x, descriptor, _without_nan(kernels.max_pool_indices), "Int32")
     return _max_pool(graph, x, descriptor), indices
 
 
 def _resized(x: Object, size: Sequence[int], layout: Constant) -> tuple[int, ...]:
-    _is(layout, "NCHW")
+    _require_constant(layout, "NCHW")
     require(len(shape(x)) == 4 and len(size) == 2, "it takes rank 4, and a height and a width")
     return (*shape(x)[:2], *size)
 
@@ -167,7 +167,7 @@ def _resize(
     corners: bool,
     layout: Constant,
 ) -> Object:
-    _is(mode, "Bilinear")
+    _require_constant(mode, "Bilinear")
     compute = functools.partial(
         kernels.resize_linear, size=size, align_corners=corners, half_pixel=centre
     )
@@ -184,7 +184,7 @@ def _resize_nearest(
     corners: bool,
     layout: Constant,
 ) -> Object:
-    _is(rounding, "RoundPreferCeil" if centre or corners else "ModeFloor")
+    _require_constant(rounding, "RoundPreferCeil" if centre or corners else "ModeFloor")
     kind(INDICES, size_tensor)
     fields = size_tensor.fields
     require(fields["compute"] and not fields["operands"], "only a constant size is simulated")

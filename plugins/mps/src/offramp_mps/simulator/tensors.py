@@ -17,10 +17,10 @@ NUMBERS = (*INTEGERS, *FLOATS)
 ANY = ("Bool", "BFloat16", *NUMBERS)
 
 
-def require(condition: object, complaint: str) -> None:
-    """One of MPSGraph's assertions. The bridge adds the selector to the complaint."""
+def require(condition: object, message: str) -> None:
+    """One of MPSGraph's assertions. The bridge adds the selector to the message."""
     if not condition:
-        raise ValueError(complaint)
+        raise ValueError(message)
 
 
 def graph_method(methods: Methods, selector: str) -> Callable[[_F], _F]:
@@ -57,7 +57,7 @@ def kind(allowed: Collection[str], *tensors: Object) -> str:
 
 
 def check_axes(tensor: Object, axes: Sequence[int], *, minor: bool = False) -> None:
-    """With `minor`, for the kernels that reach only the last four axes."""
+    """With `minor`, for the kernels that work only on the last four axes."""
     rank = len(shape(tensor))
     require(len(set(axes)) == len(axes) > 0 and set(axes) <= set(range(rank)), f"axes {axes}")
     require(not minor or min(axes) >= rank - 4, "this kernel supports only the last four axes")
@@ -73,7 +73,7 @@ def node(
     """A new tensor of `graph`. Without `compute` it is a placeholder."""
     require(len(sizes) <= 16 and min(sizes, default=0) > 0, f"no tensor has shape {list(sizes)}")
     require(np.prod(sizes, dtype=object) < 2**31, "a tensor has more elements than INT_MAX")
-    # An identity, not the graph itself: a cycle would keep the weights alive after `close`.
+    # The graph's id, not the graph: a cycle would keep the weights alive after `close`.
     identity = graph.fields.setdefault("identity", object())
     require(all(x.fields["graph"] is identity for x in operands), "a tensor of another graph")
     graph.fields["count"] = graph.fields.get("count", 0) + 1

@@ -1,1 +1,1 @@
-"""One module for each family of ops. `tensor.py` is the notation that they are written in."""
+"""One module for each family of ops. They are written with the `Tensor` in `tensor.py`."""

@@ -1,9 +1,9 @@
-"""Ops that move or make elements."""
+"""Shape operations, padding, `full` and `arange`."""
 
 import numpy as np
 
 from offramp.sdk import Builder, Dim, ops, register_node_visitor
-from offramp_mps.visitors.tensor import Tensor, concat, pad
+from offramp_mps.visitors.tensor import Tensor, pad
 
 
 @register_node_visitor
@@ -13,7 +13,11 @@ def reshape(node: ops.Reshape, graph: Builder) -> None:
 
 @register_node_visitor
 def permute(node: ops.Permute, graph: Builder) -> None:
-    Tensor(graph, node.input).permute(node.axes).store(node.output)
+    # Not `Tensor.permute`, which would store a transposed copy of a large constant.
+    x = Tensor(graph, node.input)
+    if list(node.axes) != sorted(node.axes):
+        x = x.op("transpose", shape=node.output.shape, permutation=node.axes)
+    x.store(node.output)
 
 
 @register_node_visitor
@@ -44,7 +48,7 @@ def split(node: ops.Split, graph: Builder) -> None:
 
 @register_node_visitor
 def concatenate(node: ops.Concat, graph: Builder) -> None:
-    concat([Tensor(graph, value) for value in node.inputs], node.axis).store(node.output)
+    Tensor.concat([Tensor(graph, value) for value in node.inputs], node.axis).store(node.output)
 
 
 @register_node_visitor
@@ -74,7 +78,7 @@ def pad_(node: ops.Pad, graph: Builder) -> None:
     for axis, (before, after) in enumerate(node.padding):
         first = [_border(x, node.mode, axis, before, leading=True)] if before != 0 else []
         last = [_border(x, node.mode, axis, after, leading=False)] if after != 0 else []
-        x = concat([*first, x, *last], axis)
+        x = Tensor.concat([*first, x, *last], axis)
     x.store(node.output)
 
 
@@ -84,13 +88,13 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
     size, count = x.shape[axis], source.shape[axis]
     if node.step == 1:
         end = node.start + count
-        result = concat(
+        result = Tensor.concat(
             [x.slice(axis, 0, node.start), source, x.slice(axis, end, size - end)], axis
         )
     else:
         order = np.arange(int(size))
         order[int(node.start) :: node.step][: int(count)] = int(size) + np.arange(int(count))
-        result = concat([x, source], axis).take(Tensor(graph, graph.constant(order, "int32")), axis)
+        result = Tensor.concat([x, source], axis).take(order, axis)
     result.store(node.output)
 
 
@@ -101,6 +105,6 @@ def full(node: ops.Full, graph: Builder) -> None:
 
 @register_node_visitor
 def arange(node: ops.Arange, graph: Builder) -> None:
-    whole = not isinstance(node.start, float) and not isinstance(node.step, float)
-    steps = Tensor.positions(graph, node.output.shape[0]).to("int64" if whole else "float32")
+    integral = not isinstance(node.start, float) and not isinstance(node.step, float)
+    steps = Tensor.arange(graph, node.output.shape[0]).to("int64" if integral else "float32")
     (steps * node.step + node.start).store(node.output)

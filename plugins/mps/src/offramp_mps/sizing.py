@@ -1,36 +1,36 @@
-"""Turns a payload's graph into one with the sizes of a call, and checks all of it."""
+"""Specializes a payload's graph to the sizes of one call, and validates it."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from offramp.sdk import FormatError, InputError, Op, Subgraph, Value, evaluate
-from offramp_mps import checks, limits
+from offramp_mps import limits, validation
 
 
 def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
-    """A graph that MPSGraph can be given without aborting.
+    """A graph that MPSGraph can compile without aborting.
 
-    It has no dynamic size, and rank 0 is carried as shape [1]. MPSGraph has no empty tensors, so
+    It has no dynamic size, and rank 0 becomes shape [1]. MPSGraph has no empty tensors, so
     no operation touches one, although inputs and outputs may be empty.
     """
 
-    def plain(item: Any) -> Any:
+    def evaluated(item: Any) -> Any:
         try:
             return evaluate(item, sizes)
         except (KeyError, ZeroDivisionError):
             raise FormatError(f"the MPS payload is damaged: {item} has no value") from None
 
     @functools.cache
-    def fixed(value: Value) -> Value:
-        shape = plain(value.shape) or (1,)
+    def sized(value: Value) -> Value:
+        shape = evaluated(value.shape) or (1,)
         if shape == value.shape:
             return value
         return Value(value.dtype, shape, value.data.reshape(shape) if value.is_constant else None)
 
     ops = []
     for op in graph.ops:
-        inputs, outputs = tuple(map(fixed, op.inputs)), tuple(map(fixed, op.outputs))
+        inputs, outputs = tuple(map(sized, op.inputs)), tuple(map(sized, op.outputs))
         if all(0 in value.shape for value in outputs):
             continue
         if op.type == "concat":
@@ -40,9 +40,9 @@ def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
                 f"node {op.origin} gets an empty tensor at these sizes, and MPSGraph has none; "
                 "use larger inputs, or keep the node off this backend with exclude_ops"
             )
-        attributes = {name: plain(attribute) for name, attribute in op.attributes.items()}
+        attributes = {name: evaluated(attribute) for name, attribute in op.attributes.items()}
         ops.append(Op(op.type, inputs, outputs, attributes, op.origin))
-        checks.check(ops[-1])
+        validation.check(ops[-1])
         if reason := limits.exceeded(ops[-1]):
             raise InputError(f"node {op.origin} is too large at these sizes: {reason}")
-    return Subgraph(tuple(map(fixed, graph.inputs)), tuple(map(fixed, graph.outputs)), tuple(ops))
+    return Subgraph(tuple(map(sized, graph.inputs)), tuple(map(sized, graph.outputs)), tuple(ops))

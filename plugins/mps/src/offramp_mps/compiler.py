@@ -9,17 +9,17 @@ import numpy as np
 
 from offramp.sdk import EngineError, Op, Subgraph, Value
 from offramp_mps import descriptors, vocabulary
-from offramp_mps.frameworks import Frameworks
-from offramp_mps.limits import PRODUCT_TILE
+from offramp_mps.binding import Frameworks
+from offramp_mps.limits import MATMUL_TILE
 
 _BINARY = "WithPrimaryTensor_secondaryTensor"
 
 
 @dataclass(frozen=True)
 class Executable:
-    """An `MPSGraphExecutable`, with the values that it takes and gives, in its own order.
+    """An `MPSGraphExecutable`, with its inputs and outputs in the order that it chose.
 
-    `faults` are results that are not zero when the inputs are at fault, each with its message.
+    `faults` maps each error flag, a result that is nonzero for invalid inputs, to its message.
     """
 
     handle: Any
@@ -35,7 +35,7 @@ def shape_of(value: Value) -> list[int]:
 def compile_graph(
     apple: Frameworks, device: Any, graph: Subgraph, constants: dict[Value, Any]
 ) -> Executable:
-    """Compile for a Metal device. `constants` keeps weights as `NSData`, for the next graph."""
+    """Compile for a Metal device. `constants` caches weights as `NSData`, for the next graph."""
     builder = _Builder(apple, constants)
     read = {value for op in graph.ops for value in op.inputs}
     feeds = {builder.placeholder(value): value for value in graph.inputs if value in read}
@@ -79,7 +79,7 @@ class _Builder:
     def call(self, method: str, *arguments: Any) -> Any:
         result = getattr(self.graph, method)(*arguments)
         if result is None:
-            raise EngineError(f"MPSGraph gave nothing for {method.replace('_', ':')}")
+            raise EngineError(f"MPSGraph returned nil for {method.replace('_', ':')}")
         return result
 
     def op(self, method: str, *arguments: Any) -> Any:
@@ -114,14 +114,16 @@ class _Builder:
         value = Value.of(np.array(numbers, dtype))
         return self.constant(value, self.data(value))
 
-    def positions(self, tensor: Any) -> Any:
-        """As int32: Apple does not say which integer type these have."""
+    def as_int32(self, tensor: Any) -> Any:
+        """Apple does not document the integer type of indices and coordinates."""
         return self.op("castTensor_toType", tensor, self.apple.data_type("int32"))
 
     def add(self, op: Op) -> None:
-        made = self.make(op, [self.tensor(value) for value in op.inputs])
-        for value, tensor in zip(op.outputs, made if len(op.outputs) > 1 else [made], strict=True):
-            # A shape that MPSGraph has not worked out yet is nil, or has negative sizes.
+        results = self.make(op, [self.tensor(value) for value in op.inputs])
+        for value, tensor in zip(
+            op.outputs, results if len(op.outputs) > 1 else [results], strict=True
+        ):
+            # A shape that MPSGraph has not inferred yet is nil, or has negative sizes.
             shape = [int(size) for size in tensor.shape() or [-1]]
             if tensor.dataType() != self.apple.data_type(value.dtype) or (
                 min(shape) >= 0 and shape != shape_of(value)
@@ -133,17 +135,17 @@ class _Builder:
             self.tensors[value] = tensor
 
     def make(self, op: Op, inputs: list[Any]) -> Any:
-        """The operation's tensor, or its tensors. Only names in the vocabulary form a selector."""
-        given, shape = op.attributes, shape_of(op.outputs[0])
+        """Add the operation to the MPSGraph. Selectors are built only from known names."""
+        attrs, shape = op.attributes, shape_of(op.outputs[0])
         match op.type:
             case name if name in vocabulary.UNARY:
                 return self.op(f"{name}WithTensor", *inputs)
             case name if name in vocabulary.BINARY:
                 return self.op(f"{name}{_BINARY}", *inputs)
             case name if name in vocabulary.REDUCTIONS:
-                return self.op(f"{name}WithTensor_axes", *inputs, list(given["axes"]))
+                return self.op(f"{name}WithTensor_axes", *inputs, list(attrs["axes"]))
             case name if name in vocabulary.SCANS:
-                return self.op(f"{name}WithTensor_axis", *inputs, given["axis"])
+                return self.op(f"{name}WithTensor_axis", *inputs, attrs["axis"])
             case "select":
                 method = "selectWithPredicateTensor_truePredicateTensor_falsePredicateTensor"
                 return self.op(method, *inputs)
@@ -154,43 +156,41 @@ class _Builder:
                 method = "dequantizeTensor_scaleTensor_zeroPoint_dataType_axis"
                 return self.op(method, *inputs, 0.0, self.apple.data_type("float32"), 0)
             case "guard":
-                self.faults[op.inputs[1]] = f"{given['fault']} in node {op.origin}"
+                self.faults[op.inputs[1]] = f"{attrs['fault']} in node {op.origin}"
                 return self.op("identityWithTensor", inputs[0])
             case "size":
-                return self.integers([given["value"]], "int64")
+                return self.integers([attrs["value"]], "int64")
             case "coordinate":
-                return self.positions(self.op("coordinateAlongAxis_withShape", 0, shape))
+                return self.as_int32(self.op("coordinateAlongAxis_withShape", 0, shape))
             case "mean":
-                return self.op("meanOfTensor_axes", *inputs, list(given["axes"]))
+                return self.op("meanOfTensor_axes", *inputs, list(attrs["axes"]))
             case "variance":
-                return self.op("varianceOfTensor_meanTensor_axes", *inputs, list(given["axes"]))
+                return self.op("varianceOfTensor_meanTensor_axes", *inputs, list(attrs["axes"]))
             case "normalization":
                 method = "normalizationWithTensor_meanTensor_varianceTensor_gammaTensor_betaTensor"
-                return self.op(f"{method}_epsilon", *inputs, None, None, given["epsilon"])
+                return self.op(f"{method}_epsilon", *inputs, None, None, attrs["epsilon"])
             case "topK" | "bottomK":
-                method, axis = f"{op.type}WithSourceTensor_axis_k", given["axis"]
-                values, places = self.op(method, *inputs, axis, shape[axis])
-                return values, self.positions(places)
+                method, axis = f"{op.type}WithSourceTensor_axis_k", attrs["axis"]
+                values, indices = self.op(method, *inputs, axis, shape[axis])
+                return values, self.as_int32(indices)
             case "matrixMultiplication":
                 left, right = inputs
                 depth = int(op.inputs[0].shape[-1])
-                if given["transposeSecondary"]:
+                if attrs["transposeSecondary"]:
                     axes = len(shape) - 2, len(shape) - 1
                     right = self.op("transposeTensor_dimension_withDimension", right, *axes)
-                return self.product(left, right, len(shape), (shape[-2], depth, shape[-1]))
+                return self.matmul(left, right, len(shape), (shape[-2], depth, shape[-1]))
         return self.move(op, inputs, shape)
 
-    def product(self, left: Any, right: Any, rank: int, sizes: tuple[int, int, int]) -> Any:
-        """`left @ right` in tiles of a size that MPSGraph gets right: rows, depth and columns."""
+    def matmul(self, left: Any, right: Any, rank: int, sizes: tuple[int, int, int]) -> Any:
+        """`left @ right` in tiles small enough for MPSGraph to be correct. `sizes` is (M, K, N)."""
 
         def tiles(tensor: Any, axis: int, size: int) -> list[Any]:
-            if size <= PRODUCT_TILE:
+            if size <= MATMUL_TILE:
                 return [tensor]
             method = "sliceTensor_dimension_start_length"
-            starts = range(0, size, PRODUCT_TILE)
-            return [
-                self.op(method, tensor, axis, at, min(PRODUCT_TILE, size - at)) for at in starts
-            ]
+            starts = range(0, size, MATMUL_TILE)
+            return [self.op(method, tensor, axis, at, min(MATMUL_TILE, size - at)) for at in starts]
 
         def joined(pieces: list[Any], axis: int) -> Any:
             return self.op("concatTensors_dimension", pieces, axis) if pieces[1:] else pieces[0]
@@ -206,68 +206,68 @@ class _Builder:
         return joined([joined(band, rank - 1) for band in bands], rank - 2)
 
     def move(self, op: Op, inputs: list[Any], shape: list[int]) -> Any:
-        given = op.attributes
+        attrs = op.attributes
         match op.type:
             case "reshape":
                 return self.op("reshapeTensor_withShape", *inputs, shape)
             case "broadcast":
                 return self.op("broadcastTensor_toShape", *inputs, shape)
             case "transpose":
-                return self.op("transposeTensor_permutation", *inputs, list(given["permutation"]))
+                return self.op("transposeTensor_permutation", *inputs, list(attrs["permutation"]))
             case "slice":
                 starts, ends, steps = [0] * len(shape), list(shape), [1] * len(shape)
-                axis = given["axis"]
-                starts[axis], steps[axis] = given["start"], given["step"]
+                axis = attrs["axis"]
+                starts[axis], steps[axis] = attrs["start"], attrs["step"]
                 ends[axis] = starts[axis] + (shape[axis] - 1) * steps[axis] + 1
                 return self.op("sliceTensor_starts_ends_strides", *inputs, starts, ends, steps)
             case "concat" if len(inputs) == 1:
                 return self.op("identityWithTensor", *inputs)
             case "concat":
-                return self.op("concatTensors_dimension", inputs, given["axis"])
+                return self.op("concatTensors_dimension", inputs, attrs["axis"])
             case "reverse":
-                return self.op("reverseTensor_axes", *inputs, list(given["axes"]))
+                return self.op("reverseTensor_axes", *inputs, list(attrs["axes"]))
             case "depthToSpace":
                 method = "depthToSpace2DTensor_widthAxis_heightAxis_depthAxis_blockSize"
-                block = given["blockSize"]
+                block = attrs["blockSize"]
                 return self.op(f"{method}_usePixelShuffleOrder", *inputs, 3, 2, 1, block, True)
             case "gather":
                 method = "gatherWithUpdatesTensor_indicesTensor_axis_batchDimensions"
-                return self.op(method, *inputs, given["axis"], 0)
+                return self.op(method, *inputs, attrs["axis"], 0)
             case "gatherAlongAxis":
                 method = "gatherAlongAxis_withUpdatesTensor_indicesTensor"
-                return self.op(method, given["axis"], *inputs)
+                return self.op(method, attrs["axis"], *inputs)
             case "scatter":
-                mode = getattr(self.apple.graph, f"MPSGraphScatterMode{given['mode']}")
+                mode = getattr(self.apple.graph, f"MPSGraphScatterMode{attrs['mode']}")
                 method = "scatterWithDataTensor_updatesTensor_indicesTensor_axis_mode"
-                return self.op(method, *inputs, given["axis"], mode)
+                return self.op(method, *inputs, attrs["axis"], mode)
         return self.image(op, inputs, shape)
 
     def image(self, op: Op, inputs: list[Any], shape: list[int]) -> Any:
-        api, given = self.apple.graph, op.attributes
+        api, attrs = self.apple.graph, op.attributes
         convolution = f"convolution{len(shape) - 2}D"
         layout = api.MPSGraphTensorNamedDataLayoutNCHW
         match op.type:
             case "convolution":
                 method = f"{convolution}WithSourceTensor_weightsTensor_descriptor"
-                return self.op(method, *inputs, descriptors.convolution(api, given))
+                return self.op(method, *inputs, descriptors.convolution(api, attrs))
             case "convolutionDataGradient":
                 method = (
                     f"{convolution}DataGradientWithIncomingGradientTensor_weightsTensor_"
                     "outputShape_forwardConvolutionDescriptor"
                 )
-                return self.op(method, *inputs, shape, descriptors.convolution(api, given))
+                return self.op(method, *inputs, shape, descriptors.convolution(api, attrs))
             case "depthwiseConvolution":
                 method = "depthwiseConvolution3DWithSourceTensor_weightsTensor_descriptor"
-                return self.op(method, *inputs, descriptors.depthwise(api, given))
+                return self.op(method, *inputs, descriptors.depthwise(api, attrs))
             case "avgPooling":
-                window = descriptors.pooling(api, given)
-                window.setIncludeZeroPadToAverage_(given["includeZeroPad"])
+                window = descriptors.pooling(api, attrs)
+                window.setIncludeZeroPadToAverage_(attrs["includeZeroPad"])
                 return self.op("avgPooling2DWithSourceTensor_descriptor", *inputs, window)
             case "maxPooling":
-                window = descriptors.pooling(api, given)
+                window = descriptors.pooling(api, attrs)
                 return self.op("maxPooling2DWithSourceTensor_descriptor", *inputs, window)
             case "maxPoolingReturnIndices":
-                window = descriptors.pooling(api, given)
+                window = descriptors.pooling(api, attrs)
                 window.setReturnIndicesMode_(api.MPSGraphPoolingReturnIndicesGlobalFlatten2D)
                 window.setReturnIndicesDataType_(self.apple.data_type("int32"))
                 method = "maxPooling2DReturnIndicesWithSourceTensor_descriptor"
@@ -282,6 +282,6 @@ class _Builder:
                 return self.op(method, *inputs, size, floor, False, False, layout)
             case "resizeBilinear":
                 method = "resizeTensor_size_mode_centerResult_alignCorners_layout"
-                mode, corners = api.MPSGraphResizeBilinear, given["alignCorners"]
+                mode, corners = api.MPSGraphResizeBilinear, attrs["alignCorners"]
                 return self.op(method, *inputs, shape[2:], mode, True, corners, layout)
         raise AssertionError(f"{op.type} has a rule but no call")

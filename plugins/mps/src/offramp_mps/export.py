@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from offramp.sdk import Delegate, EngineError, OfframpError, Subgraph, Value
-from offramp_mps.frameworks import Frameworks
-from offramp_mps.graph import Executable, compile_graph, shape_of
-from offramp_mps.specialize import specialize
+from offramp_mps.binding import Frameworks
+from offramp_mps.compiler import Executable, compile_graph, shape_of
+from offramp_mps.sizing import specialize
 
-# Each platform's constant, and its first release with packages. Unset, the newest is required.
+# Each platform's constant, and its first release with packages. The default is the newest.
 _PLATFORMS = {
     "macOS": ("MPSGraphDeploymentPlatformMacOS", "14.0.0"),
     "iOS": ("MPSGraphDeploymentPlatformIOS", "17.0.0"),
@@ -18,7 +18,7 @@ _PLATFORMS = {
 
 
 def write_package(apple: Frameworks, delegate: Delegate, stem: Path) -> list[Path]:
-    """The package, and a JSON file with the order of its arguments, which a package forgets."""
+    """The package, and a JSON file with its argument order, which a package does not record."""
     graph = delegate.graph()
     if any(op.is_dynamic for op in graph.ops):
         raise OfframpError("an .mpsgraphpackage has fixed sizes: lower without dynamic_shapes")
