@@ -26,7 +26,7 @@ from offramp.sdk import (
 )
 
 LEAF = Tree("leaf")
-NODE = PlanNode("add", "aten.add.Tensor", "block.0", "modèle.py:3: x + y", 6, "offramp-handmade")
+NODE = PlanNode("add", "aten.add.Tensor", "block.0", "modèle.py:3", 6, "offramp-handmade")
 CROSSING = Crossing(0, "float32[3]", 12)
 SUMMARY = Summary(
     (Partition("handmade", (NODE,), (CROSSING,), (CROSSING,), ("a note",)),),

@@ -103,7 +103,7 @@ def test_truncation_during_a_call_kills_no_process(files, tmp_path):
 @pytest.mark.parametrize("name", ["m.pte", "m.PT2", "m.onnx", "weights.bin"])
 def test_save_takes_no_other_format_s_name_or_file(files, name, tmp_path):
     (tmp_path / "weights.bin").write_bytes(b"another kind of file")
-    with pytest.raises(offramp.OfframpError, match=r"Offramp's format|not an Offramp program"):
+    with pytest.raises(offramp.OfframpError, match=r"(hold|not) an Offramp program"):
         offramp.load(files["small"][0]).save(tmp_path / name)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"another kind of file"]
 

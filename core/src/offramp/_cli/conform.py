@@ -78,7 +78,7 @@ def conform(
     with _progress(len(names)) as advance:
         report = testing.conform(chosen, names, progress=advance, **settings)
     if table:  # First, since whatever reads stdout may have gone.
-        write_text(table, report.to_markdown())
+        write_text(table, report.to_markdown(), kinds.TABLE)
     echo_json(report.to_dict()) if as_json else click.echo(report)
     if report.faults:
         sys.exit(1)

@@ -14,6 +14,8 @@ import numpy as np
 
 from offramp._errors import FormatError, OfframpError
 from offramp._format import codec, program, schema
+from offramp._format.kinds import IDENTIFIER as IDENTIFIER
+from offramp._format.kinds import PROGRAM, check_output
 from offramp._format.mapping import MappedFile
 from offramp._format.validate import validate
 from offramp._ir.executable import Executable
@@ -22,16 +24,10 @@ from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights, aligned_copy
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
-IDENTIFIER = b"OFRP"
 MAX_METADATA = 1 << 27
 # A smaller file is copied into memory, so that its short calls need not check the file.
 MAPPED_FROM = 1 << 22
 _CHUNK = 1 << 18
-# What a program must not be saved as, since other tools would take it for theirs.
-_FOREIGN_SUFFIXES = (
-    *(".ckpt", ".gguf", ".npy", ".npz", ".onnx", ".pt", ".pt2", ".pte", ".pth"),
-    *(".safetensors", ".tflite"),
-)
 # The root table's offset, the identifier, the metadata's size and its checksum.
 _HEADER = struct.Struct("<I4sII")
 
@@ -39,7 +35,7 @@ _HEADER = struct.Struct("<I4sII")
 def write(executable: Executable, path: PathLike) -> None:
     """Save a program. Whatever happens, `path` holds either its old contents or the new."""
     name = _name(path)
-    check_destination(name)
+    check_output(name, PROGRAM)
     weights = Weights._of(executable.weights._blocks, executable.weights._checksums)
     with executable.weights._unchanged():
         table, blobs = program.pack(executable, weights)
@@ -63,26 +59,6 @@ def write(executable: Executable, path: PathLike) -> None:
         raise FormatError(f"cannot save {name}: {error}") from None
     except OSError as error:
         raise OfframpError(f"cannot save {name}: {error.strerror or error}") from error
-
-
-def check_destination(name: str) -> None:
-    """Refuse to save a program under another format's suffix, or over another kind of file."""
-    suffix = os.path.splitext(name)[1].lower()
-    if suffix in _FOREIGN_SUFFIXES:
-        advice = "; offramp.to_pte writes ExecuTorch's" if suffix == ".pte" else ""
-        raise OfframpError(
-            f"cannot save {name}: the file would be in Offramp's format, not {suffix}. "
-            f"Name it .offramp{advice}"
-        )
-    # A damaged program may be replaced, if its name says what it is.
-    if suffix != ".offramp" and os.path.isfile(name) and os.access(name, os.R_OK):
-        with open(name, "rb") as file:
-            start = file.read(8)
-        if start and start[4:] != IDENTIFIER:
-            raise OfframpError(
-                f"cannot save {name}: that file exists and is not an Offramp program. "
-                "Choose another name, or delete it first"
-            )
 
 
 def read(path: PathLike, check_weights: bool = True) -> Executable:

@@ -6,7 +6,8 @@ import zipfile
 from typing import NamedTuple
 
 from offramp._errors import OfframpError
-from offramp._format.container import IDENTIFIER, PathLike
+
+IDENTIFIER = b"OFRP"
 
 # The extra file that marks a `.pt2` as a reproducer, and so as no model of the user's.
 REPRODUCER_MARK = "offramp_reproducer"
@@ -41,7 +42,7 @@ _SUFFIXES = {
 }
 
 
-def check_output(path: PathLike, kind: Kind) -> None:
+def check_output(path: str | os.PathLike[str], kind: Kind) -> None:
     """Refuse another format's suffix, and an existing file that is not of this kind.
 
     A file that is of no known kind, as a damaged one is, counts as what its suffix says.
@@ -52,6 +53,11 @@ def check_output(path: PathLike, kind: Kind) -> None:
         raise OfframpError(
             f"cannot write {name}: it would hold {kind.name}, which is not what {suffix} means. "
             f"End its name in {' or '.join(kind.suffixes)}"
+            + (
+                ", or write ExecuTorch's format with offramp.to_pte"
+                if (kind, suffix) == (PROGRAM, ".pte")
+                else ""
+            )
         )
     if not os.path.isfile(name) or not os.path.getsize(name):
         return

@@ -12,7 +12,6 @@ from offramp._frontend.model import Model
 from offramp._ir.executable import Block, Executable
 from offramp._ir.summary import Summary
 from offramp._ir.weights import Weights
-from offramp._quantize.error import relative_l2 as relative_l2
 from offramp._runtime.calling import Convention
 from offramp._runtime.interpreter import to_torch
 

@@ -90,12 +90,13 @@ class Plan:
 
         With what `program.profile(...)` gave, the page sizes and ranks by time as well.
         """
+        from offramp._format.kinds import PAGE
         from offramp._report.files import write_text
         from offramp._report.page import page
 
         text = page(self, profile)
         if path is not None:
-            write_text(path, text)
+            write_text(path, text, PAGE)
         return text
 
     def _repr_html_(self) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from offramp._format.container import PathLike
+from offramp._format.kinds import TRACE
 from offramp._ir.summary import PlanNode, Summary
 from offramp._plugin.delegate import OpTime
 from offramp._report.files import write_text
@@ -153,7 +154,7 @@ class Profile:
         """The call in Chrome's trace format, which Perfetto opens. Also written to `path`."""
         text = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(self._events())})
         if path is not None:
-            write_text(path, text)
+            write_text(path, text, TRACE)
         return text
 
     def _events(self) -> Iterator[dict[str, Any]]:
