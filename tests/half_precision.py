@@ -63,6 +63,8 @@ OTHERS = {
     "l2": lambda x: x * (x * x).sum(-1, keepdim=True).clamp(min=1e-12).rsqrt(),
     "vector_norm": lambda x: linalg.vector_norm(x / 8, dim=-1),
     "written_norm": lambda x: (x / 8).pow(2).sum(-1).sqrt(),
+    "two_sums": lambda x: x / x.square().sum(-1).sum(-1).sqrt()[:, None, None],
+    "hypot": lambda x: ((x[0] / 2) ** 2 + (x[1] / 2) ** 2 + 1e-9).sqrt(),
     "distance": lambda x: F.pairwise_distance(x[0] / 16, x[1] / 16, eps=0),
     "std": lambda x: x.std(-1),
     "std_mean": lambda x: torch.cat(torch.std_mean(x, (1, 2))),
@@ -142,4 +144,20 @@ def assert_zero_rows_hold(backend):
             program(x * 0)
 
 
-CHECKS = [assert_norms_hold, assert_long_sums_hold, assert_exponentials_hold, assert_zero_rows_hold]
+def assert_batch_norm_holds(backend):
+    module = torch.nn.BatchNorm1d(6, eps=1e-12).eval()
+    scales = torch.tensor([1e-4, 1e-3, 1, 300, 1000, 1e4])
+    module.running_var.copy_(scales**2)
+    program = offramp.lower(module, (sample(0),), backends=[backend], simulate=True)
+    assert owners(program) == [backend.name]
+    x = sample(1) * scales[:, None]
+    assert_close(program(x), module(x), 3e-3)
+
+
+CHECKS = [
+    assert_batch_norm_holds,
+    assert_norms_hold,
+    assert_long_sums_hold,
+    assert_exponentials_hold,
+    assert_zero_rows_hold,
+]

@@ -1,6 +1,7 @@
 """The ends of the float range, on the simulator."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import offramp
 from half_precision import CHECKS
-from support import assert_lowers
+from support import assert_lowers, assert_refused
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -33,3 +34,15 @@ def test_a_positive_input_passes_whatever_alpha():
 
 def test_the_float32_simulator_has_float32s_range():
     assert_lowers(lambda x: (x * 2, F.normalize(x, dim=0)), torch.randn(8) * 1e9, backend="enn")
+
+
+def test_a_nan_in_a_later_key_reaches_no_earlier_query():
+    query, key, value = torch.randn(3, 1, 2, 4, 8)
+    key[0, 0, 3, 0] = math.nan
+    attention = partial(F.scaled_dot_product_attention, is_causal=True)
+    assert_lowers(attention, query, key, value, backend="enn")
+
+
+def test_a_constant_beyond_half_precision_is_refused():
+    backend = offramp.backend("enn", simulate_fp16=True)
+    assert_refused(lambda x: x / 1e6, torch.randn(3) * 1e4, backend=backend, reason="65504")

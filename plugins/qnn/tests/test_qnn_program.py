@@ -177,7 +177,7 @@ def test_one_model_over_two_vendors_and_pytorch():
 
 
 def test_the_plan_names_the_node_that_leaves_the_range_of_fp16():
-    model = as_module(lambda x: (x.square() + 1).sqrt())
+    model = as_module(lambda x: x.square() / (x + 1))
     x = torch.full((2, 4), 1000.0)
     program = offramp.lower(model, (x,), backends=["qnn"], simulate=True)
     assert_close(program(x), model(x), TOLERANCE)

@@ -148,7 +148,7 @@ class NormFinder:
                 return view.left
         return None
 
-    def _base(self, value: Value) -> tuple[Value, float] | None:
+    def power_base(self, value: Value) -> tuple[Value, float] | None:
         """`(x, order)` if the value is `abs(x) ** order`, for an order of 1 or 2."""
         view = self.view(value)
         if isinstance(view, Unary) and view.function in ("abs", "square"):
@@ -166,7 +166,7 @@ class NormFinder:
 
     def _reduction(self, node: Node) -> Statistic | None:
         view = view_of(node) if aten_name(node) in ("mean", "sum") else None
-        if not isinstance(view, Reduce) or not (base := self._base(view.input)):
+        if not isinstance(view, Reduce) or not (base := self.power_base(view.input)):
             return None
         gain = 1 if view.function == "mean" else count_of(view.input, view.axes)
         return Statistic(base[0], view.axes, (), order=base[1], power=base[1], gain=gain)
@@ -183,6 +183,8 @@ class NormFinder:
             return _raised(s, _EXPONENTS[view.function])
         if isinstance(view, Clamp) and view.maximum is None and view.minimum is not None:
             return _floored(s, view.minimum)
+        if isinstance(view, Reduce) and view.function in ("mean", "sum"):
+            return _reduced_further(s, view)
         if not isinstance(view, Binary) or view.output.shape != operand.shape:
             return None
         on_left = view.left is operand
@@ -210,7 +212,7 @@ class NormFinder:
 
     def _less_squared_mean(self, s: Statistic, value: Value, other: Value) -> Statistic | None:
         """The variance, written as `mean(x ** 2) - mean(x) ** 2`."""
-        base = self._base(other)
+        base = self.power_base(other)
         fits = s == Statistic(s.source, s.axes, s.nodes) and value.shape == other.shape
         if fits and base and base[1] == 2 and self._is_mean(base[0], s.source, s.axes):
             return replace(s, centred=True)
@@ -285,6 +287,21 @@ def statistic_op(node: Node) -> Statistic | None:
 def _raised(s: Statistic, exponent: float) -> Statistic | None:
     power = s.power * exponent
     return replace(s, power=power, gain=s.gain**exponent) if abs(power) in (1, 2) else None
+
+
+def _reduced_further(s: Statistic, view: Reduce) -> Statistic | None:
+    """As in `x.square().sum(-1).sum(-1)`."""
+    x = s.source
+    if s.centred or s.power != s.order or s.inner_eps or s.outer_eps or s.floor:
+        return None
+    remaining = [axis for axis in range(x.rank) if axis not in s.axes]
+    if view.input.rank == x.rank and lines_up(view.input, x, s.axes):
+        remaining = list(range(x.rank))
+    elif view.input.shape != tuple(x.shape[axis] for axis in remaining):
+        return None
+    axes = tuple(sorted({*s.axes, *(remaining[axis] for axis in view.axes)}))
+    gain = 1 if view.function == "mean" else count_of(view.input, view.axes)
+    return replace(s, axes=axes, gain=s.gain * gain)
 
 
 def _floored(s: Statistic, least: float) -> Statistic | None:

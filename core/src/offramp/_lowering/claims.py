@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from offramp._errors import Refused
 from offramp._frontend.assembler import Assembler
 from offramp._frontend.decompose import Decomposer, same_operand, type_key
+from offramp._frontend.formulas import Formula
 from offramp._frontend.readers import view_of
-from offramp._frontend.rescaling import Formula, Rescaled, formula_for_op, written_out
+from offramp._frontend.rescaling import Rescaled, formula_for_op, written_out
 from offramp._frontend.symbols import depends_on_data
 from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.values import SCALAR_DTYPES, Value, is_float

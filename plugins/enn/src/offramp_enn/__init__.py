@@ -24,8 +24,6 @@ from offramp_enn.options import EnnOptions
 if TYPE_CHECKING:
     from offramp.sdk import Compiled
 
-_LARGEST_HALF = 65504.0
-
 
 def _availability() -> Availability:
     missing = [reason for reason in (binding.missing(), installation.missing()) if reason]
@@ -49,7 +47,7 @@ def offramp_backend() -> Backend:
         description="Samsung Exynos NPUs, through Exynos AI LiteCore",
         options=EnnOptions,
         tolerance=_tolerance,
-        max_magnitude=_LARGEST_HALF,
+        max_magnitude=dtypes.LARGEST,
         priority=20,
         dtypes=dtypes.DTYPES,
         schemes={"int8": Scheme(activations="int8")},

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from offramp.sdk import Op, Value
 
 FLOATS = ("float32", "float16")
+LARGEST = 65504.0
 INDICES = ("int32", "int64")
 # ENN's name for each is the same in upper case.
 DTYPES = (*FLOATS, *INDICES, "int8", "uint8", "int16", "uint16")

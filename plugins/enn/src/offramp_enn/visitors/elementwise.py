@@ -6,9 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_enn.dtypes import FLOATS
+from offramp_enn import installation
+from offramp_enn.dtypes import FLOATS, LARGEST
 from offramp_enn.visitors.common import aligned, assign, combine
 
+# A constant this large stands for infinity, as in an attention mask.
+_MASK_MAGNITUDE = 1e9
 _UNARY = {
     "gelu": "GELU",
     "hardswish": "HARDSWISH",
@@ -101,8 +104,21 @@ def binary(node: ops.Binary, graph: Builder) -> None:
         assign(graph, _prelu(graph, node.left, node.right), node.output)
     else:
         graph.require(node.function in _BINARY, f"ENN has no {node.function}")
+        _require_in_range(graph, node.left, node.right)
         operands = aligned(graph, [node.left, node.right], node.output.rank)
         graph.add(_BINARY[node.function], operands, [node.output])
+
+
+def _require_in_range(graph: Builder, *operands: Value) -> None:
+    """Refuse constants that half precision cannot hold, apart from masks."""
+    if graph.options.simulate_fp16 or not installation.missing():
+        for value in operands:
+            if value.is_constant and value.dtype == "float32":
+                sizes = np.abs(value.data)
+                graph.require(
+                    not np.any((sizes > LARGEST) & (sizes < _MASK_MAGNITUDE)),
+                    f"a constant is too large: half precision ends at {LARGEST:g}",
+                )
 
 
 def _prelu(graph: Builder, x: Value, slope: Value) -> Value:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
+from offramp_enn import installation
 from offramp_enn.shapes import dims
 from offramp_enn.visitors.common import assign, concat, resized, scalar, take
 
@@ -141,3 +142,15 @@ def gather(node: ops.Gather, graph: Builder) -> None:
         )
     shape = resized(x, node.axis, *dims(indices))
     assign(graph, graph.emit("GATHER", [x, indices], shape, axis=node.axis), node.output)
+
+
+@register_node_visitor(target="prims.offramp_causal_mask.default")
+def causal_mask(node: ops.Call, graph: Builder) -> None:
+    """Overwrites the masked scores, so that a NaN in a later key reaches no earlier query."""
+    graph.require(installation.missing(), "the NPU is never given NaN, so adding the mask will do")
+    scores, mask = node["scores"], node["mask"]
+    cells = int(mask.numel)
+    flat = graph.reshape(scores, (scores.numel // cells, cells))
+    never = graph.constant(np.full((flat.fixed_shape[0], 1), -np.inf), scores.dtype)
+    picks = np.where(mask.data.ravel() < 0, cells, np.arange(cells))
+    assign(graph, take(graph, concat(graph, [flat, never], 1), 1, picks), node.output)

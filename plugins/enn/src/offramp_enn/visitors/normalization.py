@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
+from offramp_enn.dtypes import LARGEST
 from offramp_enn.visitors.common import as_image, assign, weights
 
 
@@ -27,6 +28,12 @@ def _rows(graph: Builder, node: ops.LayerNorm | ops.RmsNorm) -> Value:
 
 @register_node_visitor
 def batch_norm(node: ops.BatchNorm, graph: Builder) -> None:
+    # The decomposition folds the variance into a scale, which half precision can hold.
+    variance = weights(graph, variance=node.variance)[0].data
+    graph.require(
+        np.all((variance <= LARGEST) & (variance + node.eps >= 2**-18)),
+        "a variance is beyond half precision's range",
+    )
     x = as_image(graph, node.input)
     vectors = _vectors(
         graph,
