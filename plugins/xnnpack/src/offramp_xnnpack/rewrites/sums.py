@@ -39,6 +39,7 @@ def stage_sums(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None:
         op: pieces
         for op in graph.ops
         if op.type in _STAGERS
+        and 0 not in evaluate(op.outputs[0].shape, sizes)
         and (pieces := in_stages(op, [evaluate(v.shape, sizes) for v in op.inputs]))
     }
     ops = tuple(new for op in graph.ops for new in staged.get(op, [op]))
@@ -118,7 +119,7 @@ def _softmax(writer: _Stages, shapes: Shapes) -> None:
 def _product(writer: _Stages, shapes: Shapes) -> None:
     """A batch of shallow products, which are then summed."""
     op, (left, right, *_) = writer.op, shapes
-    transposed = op.attributes.get("transpose_b", True)
+    transposed = bool(op.attributes.get("transpose_b", True))
     depth, columns = left[-1], right[-1 - transposed]
     if not _exceeds(depth, _NARROW_DEPTH) or op.outputs[0].rank >= MAX_RANK:
         return

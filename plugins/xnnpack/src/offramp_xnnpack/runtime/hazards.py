@@ -206,7 +206,7 @@ def _absorbs_denormals(op: Op) -> bool:
     if op.type in _WHOLE_NUMBERS or op.type in PACKING or op.inputs[0].dtype != "float32":
         return True
     if op.type == "clamp":
-        low, high = op.attributes["output_min"], op.attributes["output_max"]
+        low, high = op.attributes.get("output_min", -1), op.attributes.get("output_max", 1)
         return bool(low >= _SMALLEST_NORMAL or high <= -_SMALLEST_NORMAL or low == high == 0)
     return op.type in ("add", "subtract") and any(
         abs(_number(value) or 0) >= _SAFE for value in op.inputs
