@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from offramp._errors import OfframpError
 from offramp._frontend.batch_norm import fold_batch_norms
-from offramp._frontend.export import export, positional_names
+from offramp._frontend.export import export, positional_names, require_no_lost_data
 from offramp._frontend.fusions import fuse_layers
 from offramp._frontend.model import Model, import_program
 from offramp._frontend.observe import observing
@@ -155,6 +155,7 @@ def prepare(
         imported = import_program(exported, positional_names(model))
         refuse_other_branches(model, exported, imported, observed)
     elif args is None and kwargs is None and dynamic_shapes is None:
+        require_no_lost_data(model)
         imported = import_program(model)
     else:
         raise OfframpError(

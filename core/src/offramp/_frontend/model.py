@@ -1,5 +1,6 @@
 """An exported program as a graph, with its calling convention and its state."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,6 +91,8 @@ def _user_input(node: fx.Node, spec: InputSpec) -> Any:
     example = node.meta.get("val")
     if isinstance(spec.arg, ConstantArgument):
         return spec.arg.value
+    if isinstance(example, enum.Enum):
+        return example
     if isinstance(example, torch.Tensor):
         return value_of(example)
     if isinstance(example, torch.SymInt | int):
