@@ -7,10 +7,21 @@ import offramp
 import support
 from cases import CASES
 
+# The backend of each partition, for the cases that are not one MPS partition.
+PARTITIONS = {
+    "linear_empty_batch": ["torch", "host"],
+    "int_and_bool_promotion": ["host", "mps"],
+    "cond_with_weights": ["mps"] * 3,
+    "while_loop_trip_count": ["mps"] * 4,
+    "custom_op_between_linears": ["mps", "torch", "mps"],
+    "spectrum_front_end": ["torch", "mps"],
+}
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    support.run_case(name, ["mps"])
+    program = support.run_case(name, ["mps"])
+    assert support.owners(program) == PARTITIONS.get(name, ["mps"]), program.plan
 
 
 @pytest.mark.slow

@@ -133,7 +133,7 @@ class Tensor:
         **attributes: Any,
     ) -> Self:
         """A vendor operation on this and `others`, by default with this one's shape and dtype."""
-        inputs = [tensor.value for tensor in (self, *others)]
+        inputs = [self.value, *(tensor.value for tensor in others)]
         result = self.new_value(self.shape if shape is None else shape, dtype or self.dtype)
         return self.deferred(
             self.graph, result, lambda out: self.graph.add(type, inputs, [out], **attributes)

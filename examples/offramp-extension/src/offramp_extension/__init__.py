@@ -36,8 +36,8 @@ def swish(node: ops.Call, graph: Builder) -> None:
 def whole_power(node: ops.Binary, graph: Builder) -> None:
     """`x ** 5` to `x ** 16` by repeated squaring, where the backend uses its scalar `pow` kernel.
 
-    A node that this refuses goes to the backend's own visitors. The error grows with the exponent, to
-    about 1e-6 of the result at 16.
+    A node that this refuses goes to the backend's own visitors. The error grows with the exponent,
+    to about 1e-6 of the result at 16.
     """
     graph.require(node.function == "pow", f"function={node.function!r}: only pow")
     graph.require(node.left.dtype == "float32", f"dtype={node.left.dtype}: only float32")
