@@ -157,8 +157,8 @@ def test_the_check_of_weights_can_be_turned_off(path):
 
 
 def test_a_newer_version_is_named_whatever_else_it_holds(path):
-    handmade.edit(path, lambda table: schema.Header(2))
-    with pytest.raises(FormatError, match=r"format version 2.*upgrade Offramp"):
+    handmade.edit(path, lambda table: schema.Header(3))
+    with pytest.raises(FormatError, match=r"format version 3.*upgrade Offramp"):
         offramp.load(path)
 
 

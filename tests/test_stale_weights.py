@@ -100,7 +100,7 @@ def test_truncation_during_a_call_kills_no_process(files, tmp_path):
     assert subprocess.run(command, timeout=120).returncode == 0
 
 
-@pytest.mark.parametrize("name", ["m.pte", "m.PT2", "m.onnx", "weights.bin"])
+@pytest.mark.parametrize("name", ["m.pte", "m.PT2", "m.safetensors", "weights.bin"])
 def test_save_takes_no_other_format_s_name_or_file(files, name, tmp_path):
     (tmp_path / "weights.bin").write_bytes(b"another kind of file")
     with pytest.raises(offramp.OfframpError, match=r"(hold|not) an Offramp program"):

@@ -37,7 +37,7 @@ _KINDS = (
     Kind("a document or a script", (".md", ".py"), rb"#"),
 )
 _SUFFIXES = {
-    *(".ckpt", ".gguf", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".tflite"),
+    *(".ckpt", ".gguf", ".pt", ".pt2", ".pth", ".safetensors", ".tflite"),
     *(suffix for kind in _KINDS for suffix in kind.suffixes),
 }
 

@@ -32,7 +32,9 @@ class SizeCheck:
     def __init__(self, signature: Signature, inputs: Sequence[Value]) -> None:
         bounded = (s for s in signature.symbols if s.minimum > 1)
         # Each is 0 for a call that the file must refuse.
-        self.conditions = [*signature.guards]
+        # A delegate fails on an empty tensor by itself.
+        not_empty = {1 - apply("==", symbol(s.name), 0) for s in signature.symbols}
+        self.conditions: list[Dim] = [g for g in signature.guards if g not in not_empty]
         self.conditions += [apply("<", s.minimum - 1, symbol(s.name)) for s in bounded]
         axes = [
             (position, axis, dim)

@@ -51,7 +51,8 @@ def nodes_of(claim: Claim) -> tuple[Node, ...]:
 
 def call_node(node: Node, argument: Callable[[Any], Any]) -> list[Any]:
     """The node's flat results, where `argument` makes each of its arguments traceable."""
-    args = {name: argument(item) for name, item in node.args.items()}
+    # Arguments named "$..." order PyTorch's random numbers, which ExecuTorch does not share.
+    args = {name: argument(item) for name, item in node.args.items() if name[0] != "$"}
     namespace, _, name = node.op.partition(".")
     if namespace == "python":
         return [PYTHON_OPS[name](*args.values())]
