@@ -44,7 +44,7 @@ SECTIONS = {
     "generation": generation.generation,
     "pte": pte,
 }
-# The keys of tests/reference_models.py, which is too slow to import here.
+# The keys of benchmarks/reference_models.py, which is too slow to import here.
 MODELS = [
     "mobilenet_v2",
     "resnet50",

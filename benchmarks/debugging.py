@@ -12,7 +12,7 @@ from benchmarks.measure import cost, in_new_process, one_round
 from benchmarks.report import Run, Table, at_most
 
 ROUND_SECONDS = 0.3
-# Where tests/planted_bug.py pads on the wrong side.
+# Where benchmarks/planted_bug.py pads on the wrong side.
 PLANTED = "stages.2.layers.0.layer.1.convolution"
 
 
@@ -62,7 +62,8 @@ def _find_planted_bug(folder: Path) -> dict[str, Any]:
     info = folder / "planted_bug-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: planted-bug\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[offramp.extensions.v1]\nxnnpack = planted_bug\n")
+    entry = "[offramp.extensions.v1]\nxnnpack = benchmarks.planted_bug\n"
+    (info / "entry_points.txt").write_text(entry)
     sys.path.append(str(folder))
 
     module, inputs = models.build("resnet50")

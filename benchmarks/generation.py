@@ -23,10 +23,10 @@ _answer: list[Any] = []
 
 def _lower(folder: Path) -> list[int]:
     """Write a file for each scheme, and return the prompt's tokens."""
-    from examples import chat, lower_chat
     from transformers import AutoTokenizer
 
     import offramp
+    from examples import chat, lower_chat
 
     # Each lowering would otherwise rewrite the cache's updates again, which is most of its time.
     exported = lower_chat.export(lower_chat.pretrained()).run_decompositions({})
@@ -38,9 +38,8 @@ def _lower(folder: Path) -> list[int]:
 
 
 def _open_ours(path: Path, prompt: list[int], threads: int) -> None:
-    from examples import chat
-
     import offramp
+    from examples import chat
 
     _answer.clear()
     program = offramp.load(path, threads=threads)
@@ -54,6 +53,7 @@ def _open_ours(path: Path, prompt: list[int], threads: int) -> None:
 
 def _open_eager(prompt: list[int], threads: int) -> None:
     import torch
+
     from examples import lower_chat
 
     torch.set_num_threads(threads)

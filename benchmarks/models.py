@@ -20,7 +20,7 @@ def build(name: str) -> Example:
         # Export takes a size of 1 for a constant.
         module, inputs = build(name.removesuffix("_dynamic"))
         return module, tuple(torch.cat([tensor, tensor]) for tensor in inputs)
-    from reference_models import MODELS
+    from benchmarks.reference_models import MODELS
 
     return MODELS[name]()
 

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.engines import ENGINES, US, Bind
 from benchmarks.measure import one_round, worker
 from benchmarks.report import Run, Table, at_least, at_most
-from offramp._compare import relative_error
+from offramp._compiler.compare import relative_error
 
 ROUND_SECONDS = 0.15
 

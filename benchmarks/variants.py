@@ -94,23 +94,23 @@ def rebuild_offramp(folder: Path, variants: Iterable[str]) -> float:
     """
     import torch
 
-    from offramp import Program, _api
+    from offramp import Program
+    from offramp._compiler.importer.entry import import_model
+    from offramp._compiler.options import Options
+    from offramp._compiler.passes import run_passes
+    from offramp._compiler.pipeline import build_program, partition_model
+    from offramp._compiler.quantize.replay import quantized_layers
+    from offramp._compiler.targets import vendor_targets
     from offramp._ir.summary import QuantizationReport
-    from offramp._lowering.claims import Policy
-    from offramp._lowering.job import Job
-    from offramp._quantize.quantizer import replay
 
-    def included(_: object) -> None:
-        return None
-
-    model = _api.prepare(torch.export.load(folder / "model.pt2"), None, None, None, included)
-    xnnpack, host = _api._targets(["xnnpack"])
+    model = import_model(torch.export.load(folder / "model.pt2"))
+    options = Options(vendors=vendor_targets(["xnnpack"]))
+    run_passes(model.graph, options.excluded)
     for variant in variants:
         report = QuantizationReport(**json.loads(record_of(folder, variant).read_text())["report"])
-        graph = replay(model.graph, xnnpack.plugin.backend.schemes[report.scheme], report)
-        policy = Policy([xnnpack], host, included)
-        job = Job(dataclasses.replace(model, graph=graph), policy, True, None)
-        Program(job.lower(None)).save(folder / VARIANTS[variant].file)
+        graph = quantized_layers(model.graph, report, options.vendors, options.excluded).graph()
+        plan = partition_model(dataclasses.replace(model, graph=graph), options)
+        Program(build_program(plan, None)[1]).save(folder / VARIANTS[variant].file)
     return _largest_live_set(model.graph) / 2**20
 
 

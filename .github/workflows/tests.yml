@@ -50,6 +50,6 @@ jobs:
       - name: Fail rather than pass on the simulator
         run: python -c "from offramp_mps import binding; print(binding.native().device().name())"
       # In workers, so that an abort inside MPSGraph fails one test and names it.
-      - run: python -m pytest -n 2 --max-worker-restart 100 plugins/mps tests/test_kernels.py
+      - run: python -m pytest -n 2 --max-worker-restart 100 plugins/mps tests/sdk/test_kernels.py
       - run: offramp conform mps
         if: ${{ !cancelled() }}

@@ -11,14 +11,13 @@ from offramp._errors import EngineError, FormatError, InputError, OfframpError, 
 
 if TYPE_CHECKING:
     from offramp._api import lower, partition
-    from offramp._check.compare import check
-    from offramp._check.report import CheckReport, LayerDeviation
+    from offramp._integrations.executorch.api import to_pte
     from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal
     from offramp._plugin.discovery import BackendInfo, ConfiguredBackend, backend, backends
-    from offramp._pte.api import to_pte
-    from offramp._report.plan import Plan
-    from offramp._report.profile import OperatorTime, PartitionTime, Profile
-    from offramp._runtime.program import Program, load
+    from offramp._program import Plan, Program, load
+    from offramp._tools.check.compare import check
+    from offramp._tools.check.report import CheckReport, LayerDeviation
+    from offramp._tools.report.profile import OperatorTime, PartitionTime, Profile
 
 __all__ = [
     "BackendInfo",
@@ -52,14 +51,13 @@ __all__ = [
 # Each name is imported on first use, so that loading and running a file needs no torch.
 _HOMES = {
     "_api": ("lower", "partition"),
-    "_check.compare": ("check",),
-    "_check.report": ("CheckReport", "LayerDeviation"),
+    "_tools.check.compare": ("check",),
+    "_tools.check.report": ("CheckReport", "LayerDeviation"),
     "_ir.summary": ("Crossing", "Partition", "PlanNode", "QuantizationReport", "Refusal"),
     "_plugin.discovery": ("BackendInfo", "ConfiguredBackend", "backend", "backends"),
-    "_pte.api": ("to_pte",),
-    "_report.plan": ("Plan",),
-    "_report.profile": ("OperatorTime", "PartitionTime", "Profile"),
-    "_runtime.program": ("Program", "load"),
+    "_integrations.executorch.api": ("to_pte",),
+    "_tools.report.profile": ("OperatorTime", "PartitionTime", "Profile"),
+    "_program": ("Plan", "Program", "load"),
 }
 
 

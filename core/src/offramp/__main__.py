@@ -1,6 +1,6 @@
 """`python -m offramp` is the `offramp` command."""
 
-from offramp._cli import main
+from offramp._tools.cli import main
 
 if __name__ == "__main__":
     main(prog_name="offramp")

@@ -1,5 +1,18 @@
 """The exceptions that Offramp raises."""
 
+from typing import Literal, TypeAlias
+
+RefusalKind: TypeAlias = Literal[
+    "no_visitor",
+    "unsupported",
+    "excluded",
+    "data_dependent",
+    "not_worthwhile",
+    "ran_in_float",
+    "engine_error",
+    "wrong_result",
+]
+
 
 class OfframpError(Exception):
     """The base of every error that Offramp raises."""
@@ -22,4 +35,11 @@ class EngineError(OfframpError):
 
 
 class Refused(OfframpError):
-    """A visitor cannot express its node exactly. The message is the reason that the plan shows."""
+    """A backend cannot compute a node exactly. The message is the reason that the plan shows.
+
+    `kind` is the `Refusal.kind` that the plan shows. A visitor needs only the default.
+    """
+
+    def __init__(self, *args: object, kind: RefusalKind = "unsupported") -> None:
+        super().__init__(*args)
+        self.kind: RefusalKind = kind

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+import lowering_checks
 import offramp
-import support
 from offramp.sdk import Compiled, EngineError, RunSettings
 from offramp_enn import binding, compiler, litecore
 from offramp_enn.runtime import EnnRuntime
@@ -97,7 +97,7 @@ def test_a_node_that_the_compiler_fails_on_moves(faulty_sdk, lower, fault, reaso
     assert fault.__name__ in refusal.node.op
     assert reason in refusal.reason
     assert program.plan.partitions[0].backend == "enn"
-    support.assert_close(program(x), fault(x.relu()))
+    lowering_checks.assert_close(program(x), fault(x.relu()))
 
 
 def test_a_compiler_that_hangs_is_ended(lower, delegates, fakes, monkeypatch):

@@ -5,26 +5,26 @@ from pathlib import Path
 import pytest
 import torch
 
+import lowering_checks
 import offramp
-import support
 from cases import CASES
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    support.run_case(name, ["enn"])
+    lowering_checks.run_case(name, ["enn"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet_v2", "resnet50", "convnext_tiny", "minilm"])
 def test_reference_model_is_one_partition(name):
-    from reference_models import MODELS
+    from benchmarks.reference_models import MODELS
 
     model, args = MODELS[name]()
     program = offramp.lower(model, args, backends=["enn"], fallback=False, simulate=True)
     assert [partition.backend for partition in program.plan.partitions].count("enn") == 1
     with torch.no_grad():
-        support.assert_close(program(*args), model(*args))
+        lowering_checks.assert_close(program(*args), model(*args))
 
 
 def test_the_readme_example(tmp_path, monkeypatch):

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
+import lowering_checks
 import offramp
-import support
 from cases import net, trained
 
 INF = float("inf")
 
 
 def lowers(function, *args, **options):
-    return support.assert_lowers(function, *args, backend="enn", **options)
+    return lowering_checks.assert_lowers(function, *args, backend="enn", **options)
 
 
 def side_by_side(*layers):
@@ -145,7 +145,7 @@ def test_unary_functions_hold_at_every_scale():
     program = lowers(forward, randn(8))
     for scale in (1e-6, 1.0, 80.0):
         x = torch.linspace(-1, 1, 8) * scale
-        support.assert_close(program(x), forward(x))
+        lowering_checks.assert_close(program(x), forward(x))
 
 
 def test_clamps_keep_infinities():
@@ -250,7 +250,7 @@ def test_casts_and_half_precision():
     ],
 )
 def test_refusals_say_why(function, args, reason):
-    support.assert_refused(function, *args, backend="enn", reason=reason)
+    lowering_checks.assert_refused(function, *args, backend="enn", reason=reason)
 
 
 @pytest.mark.parametrize("index", [5, -1, 2**32])

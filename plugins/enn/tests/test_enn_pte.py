@@ -6,7 +6,7 @@ from torch import nn, randn
 
 import offramp
 import pte_files
-from support import owners
+from lowering_checks import owners
 
 pytestmark = pytest.mark.slow
 

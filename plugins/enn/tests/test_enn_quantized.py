@@ -6,10 +6,10 @@ import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn, randn
 
+import lowering_checks
 import offramp
-import support
 from cases import net
-from quantizing import assert_quantizes, ran_in_float
+from quantization_checks import assert_quantizes, ran_in_float
 
 DECOMPOSED = torch.ops.quantized_decomposed
 
@@ -21,8 +21,8 @@ def rounded(x, scale=0.031, zero_point=3, low=-128, high=127, dtype=torch.int8):
 
 
 def on_integers(function, *args):
-    program = support.assert_lowers(function, *args, backend="enn")
-    assert support.owners(program) == ["enn"]
+    program = lowering_checks.assert_lowers(function, *args, backend="enn")
+    assert lowering_checks.owners(program) == ["enn"]
     return program
 
 
@@ -93,7 +93,7 @@ def test_a_range_narrower_than_int8_is_kept():
     ],
 )
 def test_other_groups_run_in_float_and_say_why(function, reason):
-    program = support.lower_all(function, randn(8), backend="enn")
+    program = lowering_checks.lower_all(function, randn(8), backend="enn")
     assert any(reason in refusal.reason for refusal in ran_in_float(program)), program.plan
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import offramp
-from half_precision import CHECKS
-from support import assert_lowers, assert_refused
+from lowering_checks import assert_lowers, assert_refused
+from norm_spellings import CHECKS
 
 
 @pytest.mark.parametrize("check", CHECKS)

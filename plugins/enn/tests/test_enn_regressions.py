@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-import support
+import lowering_checks
 
 
 def lowers(function, *args):
-    return support.assert_lowers(function, *args, backend="enn")
+    return lowering_checks.assert_lowers(function, *args, backend="enn")
 
 
 def test_average_pool_with_ceil_mode(recorded):
@@ -62,7 +62,7 @@ def test_outputs_keep_their_order_on_the_device(sdk, phone, lower):
         return second - first, first, second
 
     x, y = randn(4), randn(4)
-    support.assert_close(lower(forward, x, y)(x, y), forward(x, y))
+    lowering_checks.assert_close(lower(forward, x, y)(x, y), forward(x, y))
     assert "EnnExecuteModel" in phone.calls
 
 

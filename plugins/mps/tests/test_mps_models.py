@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+import lowering_checks
 import offramp
-import support
 from cases import CASES
 
 # The backend of each partition, for the cases that are not one MPS partition.
@@ -20,8 +20,8 @@ PARTITIONS = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    program = support.run_case(name, ["mps"])
-    assert support.owners(program) == PARTITIONS.get(name, ["mps"]), program.plan
+    program = lowering_checks.run_case(name, ["mps"])
+    assert lowering_checks.owners(program) == PARTITIONS.get(name, ["mps"]), program.plan
 
 
 @pytest.mark.slow
@@ -33,12 +33,12 @@ def test_case(name):
     ],
 )
 def test_reference_model(name):
-    from reference_models import MODELS
+    from benchmarks.reference_models import MODELS
 
     model, args = MODELS[name]()
     program = offramp.lower(model, args, backends=["mps"], simulate=True)
     # An attention mask is prepared on the host, before the partition.
-    assert support.owners(program) in (["mps"], ["host", "mps"])
+    assert lowering_checks.owners(program) in (["mps"], ["host", "mps"])
     assert not program.plan.refusals
     with torch.no_grad():
-        support.assert_close(program(*args), model(*args))
+        lowering_checks.assert_close(program(*args), model(*args))

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn, tensor
 
-import support
+import lowering_checks
 
-assert_lowers = functools.partial(support.assert_lowers, backend="mps")
-assert_refused = functools.partial(support.assert_refused, backend="mps")
+assert_lowers = functools.partial(lowering_checks.assert_lowers, backend="mps")
+assert_refused = functools.partial(lowering_checks.assert_refused, backend="mps")
 NAN, INF = math.nan, math.inf
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn, randn, tensor
 
+import lowering_checks
 import offramp
-import support
-from quantizing import assert_quantizes
+from quantization_checks import assert_quantizes
 
 QUANTIZED = torch.ops.quantized_decomposed
 
@@ -30,7 +30,7 @@ def test_an_embedding_is_small_and_stored_once(scheme, tied, within, share, tmp_
         model[2].weight = model[0].weight
     tokens = tensor([[0, 7, 1023]])
     program = assert_quantizes(model, tokens, scheme=scheme, backend="mps", within=within)
-    assert support.owners(program) == ["mps"]
+    assert lowering_checks.owners(program) == ["mps"]
     program.save(tmp_path / "small.offramp")
     assert (tmp_path / "small.offramp").stat().st_size < share * model[0].weight.nbytes
     with pytest.raises(offramp.OfframpError, match="out of range"):
@@ -50,5 +50,7 @@ def test_quantized_activations_are_rounded_in_the_graph_around_a_float_layer():
         y = nn.functional.linear(rounded(x, 0.01, 120, 0, 255, torch.uint8), real)
         return rounded(y, 0.05, -4, -100, 100, torch.int8)
 
-    program = support.assert_refused(layer, randn(4, 8), backend="mps", reason="ran in float")
-    assert support.owners(program) == ["mps"]
+    program = lowering_checks.assert_refused(
+        layer, randn(4, 8), backend="mps", reason="ran in float"
+    )
+    assert lowering_checks.owners(program) == ["mps"]

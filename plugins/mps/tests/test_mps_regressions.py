@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn, tensor
 
-import support
+import lowering_checks
 
-assert_lowers = functools.partial(support.assert_lowers, backend="mps")
+assert_lowers = functools.partial(lowering_checks.assert_lowers, backend="mps")
 
 
 def test_transposed_and_3d_convolutions_are_not_plain_ones():

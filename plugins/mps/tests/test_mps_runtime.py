@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn, randn, tensor
 from torch.export import Dim
 
+import lowering_checks
 import offramp
-import support
 from offramp.sdk import EngineError, FormatError, InputError, Serializer, Value
 from offramp_mps import binding, simulator
 
@@ -62,11 +62,13 @@ def pool():
 
 def test_the_payload_is_what_runs(edit, pool, tmp_path):
     x = randn(1, 2, 4, 4)
-    support.assert_close(offramp.lower(pool, backends=["mps"], simulate=True)(x), pool.module()(x))
+    lowering_checks.assert_close(
+        offramp.lower(pool, backends=["mps"], simulate=True)(x), pool.module()(x)
+    )
     edit(with_attributes(includeZeroPad=False))
     offramp.lower(pool, backends=["mps"]).save(tmp_path / "edited.offramp")
     edited = offramp.load(tmp_path / "edited.offramp", simulate=True)
-    support.assert_close(edited(x), F.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
+    lowering_checks.assert_close(edited(x), F.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
 
 
 @pytest.mark.parametrize(
@@ -131,15 +133,17 @@ def test_without_a_mac_only_the_simulator_runs(pool, tmp_path):
 )
 def test_an_index_out_of_range_is_an_error(function, bad):
     x, good = randn(4, 3), tensor([1, 2])
-    program = support.assert_lowers(function, x, good, backend="mps")
+    program = lowering_checks.assert_lowers(function, x, good, backend="mps")
     for index in bad:
         with pytest.raises(InputError, match="index is out of range"):
             program(x, tensor([0, index]))
-    support.assert_close(program(x, good), function(x, good))
+    lowering_checks.assert_close(program(x, good), function(x, good))
 
 
 def test_integer_division_by_zero_is_an_error():
-    program = support.assert_lowers(lambda a, b: a // b, tensor([4]), tensor([2]), backend="mps")
+    program = lowering_checks.assert_lowers(
+        lambda a, b: a // b, tensor([4]), tensor([2]), backend="mps"
+    )
     with pytest.raises(InputError, match="division by zero"):
         program(tensor([4]), tensor([0]))
 
@@ -151,12 +155,12 @@ def test_dynamic_sizes_beyond_the_cache_of_graphs():
         return F.scaled_dot_product_attention(keys, keys, keys, is_causal=True)[:, -1]
 
     shapes = (({1: Dim("past", min=0)}, None),)
-    program = support.assert_lowers(
+    program = lowering_checks.assert_lowers(
         step, randn(2, 3, 4), randn(2, 2, 4), backend="mps", dynamic_shapes=shapes
     )
     calls = [(randn(2, length, 4), randn(2, 2, 4)) for length in (5, 0, 1, 2, 9, 5, 5)]
     results = [program(*args) for args in calls]
-    support.assert_close(results, [step(*args) for args in calls])
+    lowering_checks.assert_close(results, [step(*args) for args in calls])
 
 
 def test_dynamic_sizes_that_mpsgraph_cannot_take():
@@ -175,7 +179,7 @@ def test_fp16_halves_the_weights_and_keeps_tied_ones_once(tmp_path):
     model = nn.Sequential(nn.Embedding(512, 64), nn.LayerNorm(64), nn.Linear(64, 512, bias=False))
     model[2].weight = model[0].weight
     tokens = tensor([[1, 5, 511]])
-    program = support.assert_lowers(model, tokens, backend=FP16)
+    program = lowering_checks.assert_lowers(model, tokens, backend=FP16)
     program.save(tmp_path / "half.offramp")
     assert (tmp_path / "half.offramp").stat().st_size < 0.6 * model[0].weight.nbytes
     assert (program(tokens) - model(tokens)).abs().max() > 1e-3
@@ -185,7 +189,7 @@ def test_fp16_leaves_what_needs_float32s_range():
     layers = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Linear(3, 3), nn.LayerNorm(3))
     with torch.no_grad():
         layers[1].weight *= 1e6
-    support.assert_lowers(layers, randn(1, 2, 4, 3), backend=FP16)
+    lowering_checks.assert_lowers(layers, randn(1, 2, 4, 3), backend=FP16)
 
 
 @pytest.fixture

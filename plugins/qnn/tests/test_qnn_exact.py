@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import offramp
-from support import assert_lowers, assert_refused
+from lowering_checks import assert_lowers, assert_refused
 
 COMPARISONS = torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge
 LEAST, GREATEST = -(2**31), 2**31 - 1

@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import offramp
 from cases import CASES
-from support import assert_lowers, assert_refused, run_case
+from lowering_checks import assert_lowers, assert_refused, run_case
 
 lowers = partial(assert_lowers, backend="qnn", verify=False)
 LOWEST = torch.finfo(torch.float32).min

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 import offramp
+from lowering_checks import as_module, assert_close, owners, reloaded
 from offramp._format import container
 from offramp_qnn import installation, worker
 from offramp_qnn.binding.htp import ContextBinary, Port
 from offramp_qnn.compiler import CHILD, target
 from offramp_qnn.options import SOCS, QnnOptions
-from support import as_module, assert_close, owners, reloaded
 
 TOLERANCE = 1e-2
 
@@ -187,7 +187,7 @@ def test_the_plan_names_the_node_that_leaves_the_range_of_fp16():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet_v2", "resnet50", "minilm", "dinov2_small"])
 def test_reference_models_are_one_partition(name):
-    from reference_models import MODELS
+    from benchmarks.reference_models import MODELS
 
     model, args = MODELS[name]()
     program = offramp.lower(model, args, backends=["qnn"], simulate=True)

@@ -14,10 +14,10 @@ from torch import nn, randn
 
 import offramp
 from cases import net
+from lowering_checks import as_module, assert_close, owners
 from offramp_qnn import installation
 from offramp_qnn.binding import abi
 from pte_files import delegates
-from support import as_module, assert_close, owners
 
 pytestmark = pytest.mark.slow
 

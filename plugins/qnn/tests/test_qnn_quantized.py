@@ -4,8 +4,8 @@ import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn
 
-from quantizing import assert_quantizes
-from support import lower_all, owners
+from lowering_checks import lower_all, owners
+from quantization_checks import assert_quantizes
 
 SCHEMES = ["int8", "int16"]
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import randn
 
 import offramp
-from half_precision import CHECKS
-from support import as_module, assert_close, owners, reloaded
+from lowering_checks import as_module, assert_close, owners, reloaded
+from norm_spellings import CHECKS
 
 LOWEST = torch.finfo().min
 

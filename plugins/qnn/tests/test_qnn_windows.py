@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import assert_lowers, assert_refused
+from lowering_checks import assert_lowers, assert_refused
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))]
 CHANNELS = (1, 2, 3, 4, 5, 8, 31, 32, 40, 64)

@@ -4,7 +4,7 @@ import pytest
 import torch.nn.functional as F
 from torch import randn
 
-from support import assert_lowers
+from lowering_checks import assert_lowers
 
 
 def softmaxes(program, *args):

@@ -10,9 +10,9 @@ from torch.export import Dim
 
 import offramp
 from cases import net
+from lowering_checks import as_module, assert_close, owners
 from offramp_xnnpack.runtime import hazards, reference
 from offramp_xnnpack.runtime.nodes import NODES
-from support import as_module, assert_close, owners
 
 INF, NAN = math.inf, math.nan
 

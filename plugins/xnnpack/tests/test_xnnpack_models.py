@@ -14,7 +14,7 @@ NAMES = (
 
 
 def example(name):
-    from reference_models import MODELS  # Importing transformers takes seconds.
+    from benchmarks.reference_models import MODELS  # Importing transformers takes seconds.
 
     return MODELS[name]()
 

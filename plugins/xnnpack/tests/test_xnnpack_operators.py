@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import offramp
 from cases import net
-from support import assert_close, assert_lowers, assert_refused
+from lowering_checks import assert_close, assert_lowers, assert_refused
 
 INF, NAN = math.inf, math.nan
 CONSTANTS = torch.randn(40_000, generator=torch.Generator().manual_seed(0))

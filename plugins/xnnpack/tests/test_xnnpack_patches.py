@@ -7,9 +7,9 @@ import torch
 from torch import nn, randn
 from torch.export import Dim
 
+from lowering_checks import assert_close, assert_lowers, reloaded
 from offramp_xnnpack.rewrites import patches
 from offramp_xnnpack.runtime import packing
-from support import assert_close, assert_lowers, reloaded
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ from torch.export import Dim
 
 import offramp
 from cases import net
-from offramp._lowering.reference import evaluate
+from lowering_checks import as_module, owners
+from offramp._compiler.reference import evaluate
 from pte_files import assert_runs, load
-from quantizing import relative_l2
-from support import as_module, owners
+from quantization_checks import relative_l2
 
 pytestmark = pytest.mark.slow
 
@@ -140,7 +140,9 @@ def quantized(module, x, scheme, path, **options):
     """The file is like the quantized graph's own simulation. Returns the plan."""
     options |= {"backends": ["xnnpack"], "quantize": scheme, "calibration": [(x,)]}
     plan = offramp.to_pte(module.eval(), (x,), path=path, **options)
-    (simulated,) = evaluate(offramp.partition(module, (x,), **options)._job.model.graph, [x], {})
+    (simulated,) = evaluate(
+        offramp.partition(module, (x,), **options)._partitioned.model.graph, [x], {}
+    )
     assert relative_l2(load(path)(x)[0], simulated) < 0.02
     assert plan.quantization.layers
     return plan

@@ -8,8 +8,8 @@ from torch import nn
 
 import offramp
 from cases import net
-from quantizing import assert_quantizes, ran_in_float, relative_l2
-from support import reloaded
+from lowering_checks import reloaded
+from quantization_checks import assert_quantizes, ran_in_float, relative_l2
 
 ops = torch.ops.quantized_decomposed
 WEIGHTS = torch.randint(-127, 128, (4000,), generator=torch.Generator().manual_seed(0)).char()

@@ -18,9 +18,9 @@ from torch.export import Dim
 
 import offramp
 from cases import net
+from lowering_checks import assert_close
 from offramp_xnnpack import binding, selftest
 from offramp_xnnpack.runtime import adapter, packing
-from support import assert_close
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn, randn
 
 from cases import net
-from support import assert_close, assert_lowers, reloaded
+from lowering_checks import assert_close, assert_lowers, reloaded
 
 
 def operators(program, x):

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import offramp
 from cases import net
-from support import as_module, assert_close, owners
+from lowering_checks import as_module, assert_close, owners
 
 
 def lowered(function, *args, dynamic=()):

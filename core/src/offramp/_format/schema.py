@@ -174,6 +174,7 @@ class Refusal(NamedTuple):
     node: int = 0
     backend: str = ""
     reason: str = ""
+    kind: str = ""
 
 
 class Activation(NamedTuple):

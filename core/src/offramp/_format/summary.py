@@ -12,6 +12,15 @@ from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationRepor
 
 # A report spells a node out wherever the plan refers to it.
 MAX_PLAN_TEXT = 1 << 28
+# How the reasons begin in files that store no kind of refusal.
+_KIND_BY_PREFIX = {
+    ("no visitor", "in its decomposition, no visitor"): "no_visitor",
+    ("excluded by",): "excluded",
+    ("its shape depends on data", "it works on Python numbers"): "data_dependent",
+    ("its partition would only move data",): "not_worthwhile",
+    ("ran in float",): "ran_in_float",
+    ("verify", "values reach"): "wrong_result",
+}
 _NOTE_ON_NODE = re.compile(r"at node (\S+) \(")
 
 
@@ -34,7 +43,9 @@ def pack_summary(summary: Summary) -> schema.Summary:
         )
         for p in summary.partitions
     )
-    refusals = tuple(schema.Refusal(number(r.node), r.backend, r.reason) for r in summary.refusals)
+    refusals = tuple(
+        schema.Refusal(number(r.node), r.backend, r.reason, r.kind) for r in summary.refusals
+    )
     tables = tuple(
         schema.PlanNode(n.name, n.op, n.module, n.source, min(n.flops, schema.LARGEST), n.package)
         for n in nodes
@@ -79,7 +90,7 @@ def unpack_summary(table: schema.Summary) -> Summary:
     )
     refused = pick(nodes, [refusal.node for refusal in table.refusals], "node")
     refusals = tuple(
-        Refusal(node, r.backend, without_folders(r.reason))
+        Refusal(node, r.backend, without_folders(r.reason), r.kind or _migrated_kind(r.reason))
         for node, r in zip(refused, table.refusals, strict=True)
     )
     mentioned = [*refused, *(node for partition in partitions for node in partition.nodes)]
@@ -93,3 +104,8 @@ def unpack_summary(table: schema.Summary) -> Summary:
             q.scheme, q.layers, q.float_layers, q.error, q.max_error, ranges
         )
     return Summary(partitions, refusals, report)
+
+
+def _migrated_kind(reason: str) -> str:
+    kinds = (kind for prefixes, kind in _KIND_BY_PREFIX.items() if reason.startswith(prefixes))
+    return next(kinds, "unsupported")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
+from offramp._ir.dims import Sym
+from offramp._ir.liveness import live_steps
 from offramp._ir.values import Value
 
 
@@ -53,7 +57,7 @@ class Node:
     bodies: tuple[Graph, ...] = ()
     # The nodes that were folded into this one.
     absorbed: tuple[Origin, ...] = ()
-    # For a quantized group: the nodes that compute it. Its own `args` then only list its operands.
+    # For several nodes that are claimed as one: those nodes. `args` then only lists the operands.
     members: tuple[Node, ...] = ()
 
     def values(self) -> Iterator[Value]:
@@ -64,28 +68,100 @@ class Node:
         """The distinct operands that are computed at run time."""
         return [value for value in dict.fromkeys(self.values()) if not value.is_constant]
 
+    def sizes(self) -> list[Sym]:
+        """The dynamic sizes among the arguments."""
+        return [leaf for leaf in leaves(tuple(self.args.values())) if isinstance(leaf, Sym)]
+
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
 
 
 @dataclass(eq=False)
 class Graph:
+    """Nodes in topological order.
+
+    `producers` and `users` are built on first use. Once a graph is complete, change it only with
+    `rewrite` and `remove_dead_nodes`, which keep them current.
+    """
+
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        """The node that computes each value. Inputs and constants have none."""
+        return {value: node for node in self.nodes for value in node.results()}
 
-def drop_dead_nodes(graph: Graph) -> None:
-    """Remove the nodes that nothing needs, and set the results that nothing reads to None."""
-    needed = set(graph.outputs)
-    kept = []
-    for node in reversed(graph.nodes):
-        if node.ordered or not needed.isdisjoint(node.outputs):
+    @cached_property
+    def users(self) -> dict[Value, list[Node | None]]:
+        """The nodes that read each computed value, once each. None stands for the caller."""
+        users: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.operands():
+                users[value].append(node)
+        for value in self.outputs:
+            users[value].append(None)
+        return users
+
+    def only_user(self, value: Value) -> Node | None:
+        """The node that reads `value`, if no other does and it is not an output."""
+        users = self.users[value]
+        return users[0] if len(users) == 1 else None
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those inside control flow included."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def rewrite(self, rule: Rule) -> None:
+        """Replace each node for which `rule` gives nodes, in control flow too, and drop dead code.
+
+        The last new node writes the old node's results. It records in `absorbed` the nodes that it
+        made needless, so that the plan still lists them. While the rule runs, `producers` has the
+        replacements made so far, and `users` is as it was at the start.
+        """
+        nodes: list[Node] = []
+        replaced: dict[Node, Node] = {}
+        for node in self.nodes:
+            for body in node.bodies:
+                body.rewrite(rule)
+            if new := rule(self, node):
+                replaced[new[-1]] = node
+                self.producers.update((value, each) for each in new for value in each.results())
+            nodes += new or [node]
+        if not replaced:
+            return
+        producers, self.nodes = self.producers, nodes
+        self.remove_dead_nodes()
+        listed = set(self.nodes)
+        for new_node, old_node in replaced.items():
+            absorbed, pending = [], [old_node]
+            while pending:
+                dead = pending.pop()
+                absorbed += [dead.origin, *dead.absorbed]
+                sources = dict.fromkeys(producers[v] for v in dead.operands() if v in producers)
+                pending += [source for source in sources if source not in listed]
+                listed.update(sources)
+            new_node.absorbed = tuple(o for o in dict.fromkeys(absorbed) if o != new_node.origin)
+
+    def remove_dead_nodes(self) -> None:
+        """Remove the nodes that nothing needs, and set the results that nothing reads to None."""
+        self.nodes = live_steps(
+            self.nodes, self.outputs, Node.values, Node.results, lambda node: node.ordered
+        )
+        read = {*self.outputs, *(value for node in self.nodes for value in node.values())}
+        for node in self.nodes:
             if not node.bodies:
-                node.outputs = tuple(value if value in needed else None for value in node.outputs)
-            needed.update(node.values())
-            kept.append(node)
-    graph.nodes = kept[::-1]
+                node.outputs = tuple(value if value in read else None for value in node.outputs)
+        for index in ("producers", "users"):
+            vars(self).pop(index, None)
+
+
+Rule: TypeAlias = Callable[[Graph, Node], Sequence[Node] | None]
+"""Gives the nodes that replace a node, or None to keep it."""
 
 
 def leaves(argument: Any) -> Iterator[Any]:

@@ -62,11 +62,26 @@ class Partition:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why `backend` did not take `node`. The wording of `reason` is for people, and may change."""
+    """Why `backend` did not take `node`. The wording of `reason` is for people, and may change.
+
+    Programs should test `kind`. Later releases may add kinds.
+
+    | kind | meaning |
+    |---|---|
+    | no_visitor | the backend has no visitor for the op, or for one that it decomposes into |
+    | unsupported | an argument, dtype, rank or size is outside the backend's limits |
+    | excluded | the user sent the node elsewhere |
+    | data_dependent | a shape or a Python number is known only at run time |
+    | not_worthwhile | the node is faster elsewhere |
+    | ran_in_float | the backend runs this quantized node, but without an integer kernel |
+    | engine_error | the vendor's compiler or engine failed on it |
+    | wrong_result | `verify` found its result wrong |
+    """
 
     node: PlanNode
     backend: str
     reason: str
+    kind: str = "unsupported"
 
 
 @dataclass(frozen=True)

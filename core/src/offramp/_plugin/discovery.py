@@ -27,7 +27,7 @@ EXTENSIONS = "offramp.extensions.v1"
 # attention masks and masked scores. It is not an identifier, so no backend has such an option.
 MASKS = "offramp.masks"
 HOST, TORCH = "host", "torch"
-_BUILT_IN = {HOST: "offramp._host", TORCH: "offramp._plugin.torch_backend"}
+_BUILT_IN = {HOST: "offramp._backends.host", TORCH: "offramp._backends.torch"}
 
 
 @functools.cache
@@ -66,6 +66,7 @@ class Plugin:
 
     def __init__(self, entry: EntryPoint) -> None:
         self.name = entry.name
+        self.is_vendor = entry.name not in _BUILT_IN
         self.package = metadata.package(entry)
         self.version = metadata.version(entry)
         with blame(self.package, "loading"):

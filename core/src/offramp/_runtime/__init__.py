@@ -1,1 +1,1 @@
-"""Runs lowered programs. Imports torch only for a `torch` partition or torch inputs."""
+"""Runs lowered programs. It never imports torch."""

@@ -11,7 +11,7 @@ import numpy as np
 from offramp._errors import InputError
 from offramp._ir.executable import Executable
 from offramp._ir.values import BIT_DTYPES, SCALAR_DTYPES, Array, storage_dtype
-from offramp._runtime import trees
+from offramp._runtime import tensors, trees
 from offramp._runtime.arrays import dense
 from offramp._runtime.layouts import check_inputs
 from offramp._runtime.sizes import bind_sizes
@@ -80,7 +80,7 @@ class Convention:
             from_numpy = sys.modules["torch"].from_numpy
             for position, dtype in enumerate(self._results):
                 if dtype in BIT_DTYPES:
-                    arrays[position] = _tensors().to_tensor(arrays[position], dtype)
+                    arrays[position] = tensors.to_tensor(arrays[position], dtype)
                 elif dtype not in SCALAR_DTYPES:
                     arrays[position] = from_numpy(arrays[position])
         tree = self._signature.results
@@ -133,9 +133,9 @@ class Convention:
         """The argument's elements, with its own strides and byte order."""
         value = self._inputs[position]
         if _is_tensor(leaf):
-            found = _tensors().dtype_name(leaf.dtype)
+            found = tensors.dtype_name(leaf.dtype)
             try:
-                array: Array = _tensors().to_array(leaf)
+                array: Array = tensors.to_array(leaf)
             except (RuntimeError, TypeError) as error:
                 raise self._error(position, f"is not a dense tensor with data: {error}") from None
         elif isinstance(leaf, np.ndarray | np.generic):
@@ -152,12 +152,6 @@ class Convention:
                 f"has dtype {found}, but the model was exported for {value.dtype}; convert it",
             )
         return array
-
-
-def _tensors() -> Any:
-    from offramp._runtime import tensors
-
-    return tensors
 
 
 def _is_tensor(leaf: Any) -> bool:

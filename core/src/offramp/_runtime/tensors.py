@@ -1,27 +1,36 @@
-"""Between torch tensors and the NumPy arrays that the runtime passes around."""
+"""Between torch tensors and the NumPy arrays that the runtime passes around.
+
+Whoever has or wants a tensor has imported torch already, so this module does not.
+"""
+
+import sys
+from typing import Any
 
 import numpy as np
-import torch
 
 from offramp._ir.values import BIT_DTYPES, Array
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def to_array(tensor: torch.Tensor) -> Array:
+def to_array(tensor: Any) -> Array:
     """The tensor's elements, with its strides and, where possible, in its memory."""
     bits = BIT_DTYPES.get(dtype_name(tensor.dtype))
     if bits:
-        tensor = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch, bits))
-    return tensor.numpy(force=True)
+        tensor = (
+            tensor.detach().resolve_conj().resolve_neg().view(getattr(sys.modules["torch"], bits))
+        )
+    array: Array = tensor.numpy(force=True)
+    return array
 
 
-def to_tensor(array: Array, dtype: str) -> torch.Tensor:
+def to_tensor(array: Array, dtype: str) -> Any:
     """A tensor in the array's memory. If the array is read-only, nothing may write to it."""
     if not array.flags.writeable:
         array = np.asarray(_Unlocked(array))
+    torch = sys.modules["torch"]
     tensor = torch.from_numpy(array)
     return tensor.view(getattr(torch, dtype)) if dtype in BIT_DTYPES else tensor
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from offramp._errors import OfframpError
+from offramp._torch_internals import pytree
 from offramp.testing._grids import GRIDS, groups
 from offramp.testing._results import AFTER_CONV, GRID, QUANTIZED
 from offramp.testing._sample import Sample, is_image, seeded

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offramp._compare import relative_error
+from offramp._compiler.compare import relative_error
 from offramp._ir.values import Array
+from offramp._torch_internals import pytree, schema_of
 from offramp.testing._sample import Sample
 
 _NOISY_RUNS = 14
@@ -165,7 +165,7 @@ class _HalfPrecision(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))
-        if func.is_view or func._schema.is_mutable:
+        if func.is_view or schema_of(func).is_mutable:
             return results
         return pytree.tree_map_only(Tensor, _on_floats(_in_half), results)
 

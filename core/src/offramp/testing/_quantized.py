@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from offramp._api import make_plan
-from offramp._compare import relative_error
-from offramp._lowering.reference import evaluate
+from offramp._compiler.compare import relative_error
+from offramp._compiler.importer.entry import import_model
+from offramp._compiler.options import Options
+from offramp._compiler.pipeline import build_program, plan_model
+from offramp._compiler.reference import evaluate
+from offramp._compiler.targets import with_whole_graph
 from offramp._plugin.discovery import ConfiguredBackend, plugin
-from offramp._quantize.groups import IN_FLOAT
+from offramp._program import Program
 from offramp.testing._sample import Sample
 from offramp.testing._trial import Finding, Trial, precision_of
 
@@ -37,22 +40,19 @@ class QuantizedTrial(Trial):
 
     def _run_scheme(self, backend: ConfiguredBackend, scheme: str | None) -> list[Finding]:
         calibration = [(self._inputs(),)] if scheme else None
-        plan = make_plan(
-            self.exported,
-            backends=[backend],
-            quantize=scheme,
-            calibration=calibration,
-            keep_all=True,
+        options = Options(
+            vendors=with_whole_graph(backend), quantize=scheme, calibration=calibration
         )
+        plan = plan_model(import_model(self.exported), options)
         expected = [results[0] for results in self.expected]
-        if scheme and plan._job:
-            expected = evaluate(plan._job.model.graph, [x for xs in self._inputs() for x in xs], {})
-        program = plan.lower(simulate=True, verify=False, threads=1)
+        if scheme:
+            expected = evaluate(plan.model.graph, [x for xs in self._inputs() for x in xs], {})
+        program = Program(build_program(plan, verify=False)[1], simulate=True, threads=1)
         actual = [results[0] for results in self._call(program)]
         in_float = {
             self._place(refusal.node.module)[0]: f"{refusal.node.op}: {refusal.reason}"
             for refusal in program.plan.refusals
-            if refusal.backend == backend.name and refusal.reason.startswith(IN_FLOAT)
+            if refusal.backend == backend.name and refusal.kind == "ran_in_float"
         }
         findings = []
         for index, (finding, where) in enumerate(self._placements(program.plan, backend.name)):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind
 
 from offramp._plugin.discovery import ConfiguredBackend, plugin
+from offramp._torch_internals import OpOverload
 from offramp.testing._trial import Trial
 
 _MAX_ELEMENTS = 2000
@@ -51,7 +52,7 @@ def script(trial: Trial, backend: ConfiguredBackend) -> str:
             body.append(f"return {node.args[0]!r}")
         elif node.target is operator.getitem:
             body.append(f"{node} = {node.args[0]}[{node.args[1]}]")
-        elif isinstance(node.target, torch._ops.OpOverload):
+        elif isinstance(node.target, OpOverload):
             arguments = [*map(repr, node.args), *(f"{k}={v!r}" for k, v in node.kwargs.items())]
             body.append(f"{node} = torch.ops.{node.target}({', '.join(arguments)})")
         elif node.op != "placeholder":

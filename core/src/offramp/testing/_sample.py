@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from offramp._runtime.tensors import dtype_name
+from offramp._torch_internals import pytree
 
 # The seed that OpInfo's wrappers of random operators set for themselves.
 SEED = 42

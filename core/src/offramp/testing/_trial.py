@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from offramp._api import make_plan
+from offramp._compiler.importer.entry import import_model
+from offramp._compiler.importer.export import export
+from offramp._compiler.options import Options
+from offramp._compiler.pipeline import Partitioned, build_program, plan_model
+from offramp._compiler.targets import with_whole_graph
+from offramp._compiler.verify.verifier import Verifier, reference_values
 from offramp._errors import OfframpError
-from offramp._frontend.export import export
-from offramp._lowering.reference import reference_values
-from offramp._lowering.veto import Examiner
+from offramp._ir.quantized_nodes import QUANTIZE
 from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend, plugin
-from offramp._quantize.nodes import QUANTIZE
-from offramp._report.plan import Plan
+from offramp._program import Plan, Program
 from offramp._runtime.float_range import unchecked
 from offramp.testing._judge import Precision, Verdict, is_identity, judge
 from offramp.testing._results import Outcome
@@ -70,13 +72,16 @@ class Trial:
             return [self._unless_export_differs(finding, i) for i in range(len(self.samples))]
 
     def _run(self, backend: ConfiguredBackend) -> list[Finding]:
-        plan = make_plan(self.exported, backends=[backend], keep_all=True)
+        partitioned = plan_model(
+            import_model(self.exported), Options(vendors=with_whole_graph(backend))
+        )
+        plan = Plan(partitioned.summary())
         used = any(partition.backend == backend.name for partition in plan.partitions)
         verdicts = None if used else self._without_vendor
         if verdicts is None:
-            program = plan.lower(simulate=True, verify=False, threads=1)
+            program = Program(build_program(partitioned, verify=False)[1], simulate=True, threads=1)
             verdicts = self._verdicts(self._call(program), program.plan, backend)
-            if any(v.unstable for v in verdicts) and _is_right_in_parts(plan, backend):
+            if any(v.unstable for v in verdicts) and _is_right_in_parts(partitioned, backend):
                 excused = Verdict(leniency="rounded before a steep step")
                 verdicts = [excused if verdict.unstable else verdict for verdict in verdicts]
             # A vendor's compiler may have vetoed nodes.
@@ -173,16 +178,14 @@ class Trial:
         return fault
 
 
-def _is_right_in_parts(plan: Plan, backend: ConfiguredBackend) -> bool:
+def _is_right_in_parts(plan: Partitioned, backend: ConfiguredBackend) -> bool:
     """Whether each of the backend's partitions is right on PyTorch's own inputs to it."""
-    job, tolerance = plan._job, precision_of(backend).tolerance
-    if job is None or job.model.examples is None:
+    model, tolerance = plan.model, precision_of(backend).tolerance
+    if model.examples is None:
         return False
-    ours = [part for part in job.region.partitions() if part.backend == backend.name]
-    reference = reference_values(job.region, job.model.examples, job.model.sizes)
-    target = job.targets[backend.name]
-    examiners = (Examiner(part, target, reference, job.model.sizes) for part in ours)
-    return all(examiner.whole_error() <= tolerance for examiner in examiners)
+    ours = [part for part in plan.region.partitions() if part.backend == backend.name]
+    reference = reference_values(plan.region, model.examples, model.sizes)
+    return all(Verifier(part, reference, model.sizes).whole_error() <= tolerance for part in ours)
 
 
 def precision_of(backend: ConfiguredBackend) -> Precision:

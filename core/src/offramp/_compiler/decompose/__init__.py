@@ -1,0 +1,1 @@
+"""Rewrites a node that a backend refuses as simpler ops."""

@@ -1,0 +1,66 @@
+"""Appends nodes to a graph that is being imported."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp._backends.torch.interpreter import flatten
+from offramp._compiler.importer.calls import bind, make_node, value_of
+from offramp._compiler.importer.folding import ConstantFolder
+from offramp._ir.dims import Sym
+from offramp._ir.graph import Graph, Node, Origin, map_leaves
+from offramp._ir.values import Value, storage_dtype
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self._folder = ConstantFolder()
+
+    def add(self, node: Node) -> tuple[Value | None, ...]:
+        """The values that stand for the node's results, which may be earlier ones or constants."""
+        added = self._folder.add(node)
+        if added is node:
+            self.graph.nodes.append(node)
+        return added.outputs if isinstance(added, Node) else added
+
+    def call(self, op: Any, args: dict[str, Any], example: Any, origin: Origin) -> Any:
+        """Add a call whose results are like `example`, and give them in its structure."""
+        outputs = [value_of(item) for item in flatten(example)]
+        # Batch norm gives two empty results, and nobody should have to compute those.
+        empty = [_empty_constant(value) if len(outputs) > 1 else None for value in outputs]
+        computed = [None if known else value for known, value in zip(empty, outputs, strict=True)]
+        made = make_node(op, args, computed, origin)
+        if isinstance(made, Value):
+            return made
+        results = zip(empty, self.add(made), strict=True)
+        return nested_like(example, [known or value for known, value in results])
+
+    def tensor(self, op: Any, result: Value, origin: Origin, /, *args: Any, **kwargs: Any) -> Value:
+        """Add a call of our own making, which has one result."""
+        made = make_node(op, bind(op, args, kwargs), [result], origin)
+        value = made if isinstance(made, Value) else self.add(made)[0]
+        assert value is not None
+        return value
+
+    def value(self, item: Any, origin: Origin, dtype: str | None = None) -> Value:
+        """A value for what may be a number or a dynamic size."""
+        if isinstance(item, Value):
+            return item
+        kind = dtype or ("py_int" if isinstance(item, Sym) else f"py_{type(item).__name__}")
+        result = Value(kind, ())
+        self.graph.nodes.append(Node("python.value", {"value": item}, (result,), origin))
+        return result
+
+
+def _empty_constant(value: Value | None) -> Value | None:
+    if value is None or value.is_dynamic or 0 not in value.shape:
+        return None
+    shape = [int(size) for size in value.shape]
+    return Value(value.dtype, value.shape, np.empty(shape, storage_dtype(value.dtype)))
+
+
+def nested_like(example: Any, flat: Sequence[Value | None]) -> Any:
+    remaining = iter(flat)
+    return map_leaves(lambda _: next(remaining), example)

@@ -1,0 +1,50 @@
+"""Imports a module or an exported program, with the checks that export itself leaves out."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from offramp._compiler.importer.branches import refuse_other_branches
+from offramp._compiler.importer.export import export, positional_names, require_no_lost_data
+from offramp._compiler.importer.model import Model, import_program
+from offramp._compiler.importer.observe import observing
+from offramp._errors import OfframpError
+from offramp._ir.graph import Graph
+from offramp._ir.values import Value
+
+
+def import_model(
+    model: torch.nn.Module | ExportedProgram,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> Model:
+    if not isinstance(model, ExportedProgram):
+        with observing() as observed:
+            exported = export(model, args, kwargs, dynamic_shapes)
+        imported = import_program(exported, positional_names(model))
+        refuse_other_branches(model, exported, imported, observed)
+    elif args is None and kwargs is None and dynamic_shapes is None:
+        require_no_lost_data(model)
+        imported = import_program(model)
+    else:
+        raise OfframpError(
+            "an ExportedProgram already has its inputs and shapes: leave out args, kwargs and "
+            "dynamic_shapes, or pass the module"
+        )
+    # The user may call the model, and so change its state, before the plan is lowered.
+    imported.state = {n: Value(v.dtype, v.shape, v.data.copy()) for n, v in imported.state.items()}
+    _inherit_modules(imported.graph)
+    return imported
+
+
+def _inherit_modules(graph: Graph) -> None:
+    """Export names no module inside control flow. Those nodes get the module that holds it."""
+    for outer in graph.walk():
+        for node in (node for body in outer.bodies for node in body.nodes):
+            if not node.origin.module:
+                module, classes = outer.origin.module, outer.origin.classes + node.origin.classes
+                node.origin = dataclasses.replace(node.origin, module=module, classes=classes)

@@ -1,0 +1,139 @@
+"""Records what a model's Python code asks about sizes and strides while it is exported.
+
+Export assumes that no dynamic size is 0 or 1 and that inputs have the example's strides. It keeps
+no guard for a branch that those assumptions decide, and no node for a `contiguous()` that does not
+copy. This module patches PyTorch during the export to see both.
+"""
+
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch._subclasses.fake_tensor import FakeTensor
+
+from offramp._compiler.importer.calls import aten
+from offramp._compiler.importer.symbols import SYMBOLIC
+from offramp._ir.sources import short_path
+
+# The methods through which Python learns something of a symbolic number, and what each tells.
+_QUESTIONS: dict[str, Callable[..., Any]] = {
+    **{f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "__sym_max__": operator.ge,
+    "__sym_min__": operator.le,
+    "__int__": int,
+    "__index__": int,
+}
+_LAYOUT_READERS = ("is_contiguous", "stride", "storage_offset", "dim_order")
+# PyTorch's modules that run as part of a model. Dynamo runs the branches of `torch.cond`.
+_MODEL_CODE = ("torch.nn.", "torch.functional", "torch.distributions", "torch._dynamo.utils")
+# Functions that only pass on their caller's question.
+_RELAYS = ("__torch_function__", "handle_torch_function", "_tensor_min_max", "dim_order")
+_PATCHING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A question about sizes, such as a comparison, that the model asked at `place`."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    place: str
+
+    def outcome(self, sizes: Mapping[str, int]) -> Any:
+        """The answer at these sizes, or None if they give none."""
+        try:
+            return self.function(*(_number(operand, sizes) for operand in self.operands))
+        except (ArithmeticError, AssertionError, KeyError, TypeError, ValueError):
+            return None
+
+
+def _number(operand: Any, sizes: Mapping[str, int]) -> Any:
+    if not isinstance(operand, SYMBOLIC):
+        return operand
+    expression = operand.node.expr
+    values = {symbol: sympy.Integer(sizes[symbol.name]) for symbol in expression.free_symbols}
+    return operand.node.pytype(expression.xreplace(values))
+
+
+@dataclass
+class Observed:
+    # Each distinct question, by its expressions.
+    decisions: dict[Any, Decision] = field(default_factory=dict)
+    # Where the model first read a tensor's strides or offset, if it did.
+    layout_read: str | None = None
+
+    def decide(self, function: Callable[..., Any], operands: tuple[Any, ...], place: str) -> None:
+        if all(isinstance(operand, (*SYMBOLIC, int, float)) for operand in operands):
+            key = function, *(x.node._expr if isinstance(x, SYMBOLIC) else x for x in operands)
+            self.decisions.setdefault(key, Decision(function, operands, place))
+
+
+@contextmanager
+def observing() -> Iterator[Observed]:
+    """Observe the exports that this thread makes."""
+    observed, thread = Observed(), threading.get_ident()
+
+    def asking(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*operands: Any) -> Any:
+            if (place := _model_line(sys._getframe(1))) and threading.get_ident() == thread:
+                observed.decide(function, operands, place)
+            return original(*operands)
+
+        return method
+
+    def override(handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if args and isinstance(args[0], FakeTensor) and threading.get_ident() == thread:
+            if isinstance(args[0], torch.nn.Parameter):
+                pass  # No call changes its layout.
+            elif name in _LAYOUT_READERS and (place := _model_line(sys._getframe(1))):
+                observed.layout_read = observed.layout_read or place
+                for size in args[0].shape:
+                    observed.decide(operator.le, (size, 1), place)
+            elif name == "contiguous" or (name != "is_contiguous" and "memory_format" in kwargs):
+                function, args = _kept_apart(function, name, args)
+        return plain_override(handler, function, args, kwargs)
+
+    with _PATCHING, ExitStack() as undo:
+
+        def patch(owner: type, name: str, replacement: Any) -> None:
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, replacement)
+
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name in _QUESTIONS.keys() & vars(kind).keys():
+                patch(kind, name, asking(vars(kind)[name], _QUESTIONS[name]))
+        plain_override: Any = _NonStrictTorchFunctionHandler._override
+        patch(_NonStrictTorchFunctionHandler, "_override", override)
+        yield observed
+
+
+def _kept_apart(function: Any, name: str, args: Any) -> tuple[Any, Any]:
+    """A call that may give its operand back, respelled so that the graph tells the two apart."""
+    if name in ("clone", "resize_", "resize_as_"):
+        return function, args
+    return (
+        aten.contiguous.default if name == "contiguous" else function,
+        (aten.alias.default(args[0]), *args[1:]),
+    )
+
+
+def _model_line(frame: FrameType | None) -> str | None:
+    """The file and line of the caller, unless that is one of PyTorch's kernels or tracers."""
+    while frame and (frame.f_globals.get("__name__") == "torch" or frame.f_code.co_name in _RELAYS):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    module = frame.f_globals.get("__name__") or ""
+    internal = module.partition(".")[0] in ("torch", "sympy", "offramp")
+    if internal and not module.startswith(_MODEL_CODE):
+        return None
+    return f"{short_path(frame.f_code.co_filename.partition(' from ')[0])}:{frame.f_lineno}"

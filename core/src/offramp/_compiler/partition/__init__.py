@@ -1,0 +1,1 @@
+"""Decides which backend runs each node, and groups the nodes into partitions."""

@@ -1,0 +1,70 @@
+"""What goes to `host` although a vendor's backend might take it.
+
+Masks and integer arithmetic on the inputs run on `host` before the engine, where they split no
+partition. `on_host` has the values that exist outside every engine. It is True for those that are
+bool or integer, or computed only from such values.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from offramp._compiler.importer.readers import view_of
+from offramp._compiler.partition.claims import Claim
+from offramp._compiler.targets import HOST_TARGET, Target
+from offramp._errors import Refused
+from offramp._ir.graph import Node
+from offramp._ir.values import Value, is_float
+from offramp._ir.views import movement
+from offramp._ir.views.elementwise import Where
+
+_LOOKUPS = (movement.Gather, movement.GatherElements, movement.Index)
+
+
+def is_discrete(value: Value) -> bool:
+    return not is_float(value.dtype) and value.quantization is None
+
+
+def _all_masks(values: Iterable[Value], on_host: Mapping[Value, bool]) -> bool:
+    return all(map(on_host.get, values))
+
+
+def results_on_host(claim: Claim, on_host: Mapping[Value, bool]) -> dict[Value, bool]:
+    """The entries of `on_host` for the results of a claim that no vendor runs."""
+    derived = (
+        claim.target.is_host
+        and not isinstance(claim.view, _LOOKUPS)
+        and _all_masks(claim.operands, on_host)
+    )
+    return {value: derived or is_discrete(value) for value in claim.results}
+
+
+def prefers_host(node: Node, on_host: Mapping[Value, bool]) -> bool:
+    """True of mask and index arithmetic, but not of a lookup in a float table."""
+    if not _all_masks(node.operands(), on_host):
+        return False
+    view = view_of(node)
+    return not (isinstance(view, _LOOKUPS) and is_float(view.output.dtype))
+
+
+def owners_of_piece(node: Node, target: Target, on_host: Mapping[Value, bool]) -> list[Target]:
+    """Who may run an op of a decomposition: `target`, or `host` for a mask that needs no engine."""
+    if not target.is_vendor:
+        return [target]
+    if not target.whole_graph and prefers_host(node, on_host):
+        return [HOST_TARGET, target]
+    operands = node.operands()
+    needs_no_engine = all(value in on_host for value in operands)
+    is_mask = _all_masks(operands, on_host) or is_discrete(node.results()[0])
+    return [target, HOST_TARGET] if needs_no_engine and is_mask else [target]
+
+
+def require_worth_decomposing(
+    node: Node, pieces: Sequence[Claim], on_host: Mapping[Value, bool]
+) -> None:
+    """`host` does not decompose float arithmetic: PyTorch's one kernel is faster, and exact."""
+    all_floats = not any(map(is_discrete, (*node.operands(), *node.results())))
+    only_moves = all(
+        isinstance(piece.view, Where) or type(piece.view).__module__ == movement.__name__
+        for piece in pieces
+    )
+    if all_floats and not only_moves and not _all_masks(node.operands(), on_host):
+        raise Refused(f"PyTorch's kernel for {node.op} is faster than NumPy", kind="not_worthwhile")

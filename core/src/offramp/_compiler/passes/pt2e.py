@@ -1,0 +1,125 @@
+"""Rewrites the nodes that torchao's PT2E flow leaves, whichever quantizer chose them, as ours.
+
+What has no equal among ours stays as it is, and runs in PyTorch.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from offramp._compiler.exclusions import Excluded
+from offramp._ir.graph import Graph, Node
+from offramp._ir.quantization import Quantization
+from offramp._ir.quantized_nodes import dequantize_node, dynamic_node, quantize_node, within
+from offramp._ir.values import Array, Value
+
+_NAMESPACES = ("quantized_decomposed", "torchao")
+_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32")
+
+
+def _kind(node: Node | None) -> str:
+    """ "quantize", "dequantize", "choose" or nothing."""
+    if node is None or not node.op.startswith(_NAMESPACES):
+        return ""
+    return node.op.split(".")[1].partition("_")[0]
+
+
+def _parameter(node: Node, name: str, default: Any = None) -> Any:
+    found = node.args.get(name, node.args.get(f"{name}s"))
+    return default if found is None else found
+
+
+def _arranged(node: Node, given: Any, dtype: type) -> Array | None:
+    """A scale or a zero point, at the rank of the node's input."""
+    if isinstance(given, Value) and not given.is_constant:
+        return None
+    array = np.asarray(given.data if isinstance(given, Value) else given)
+    if not np.array_equal(array, array.astype(dtype)) and dtype is np.int32:
+        return None
+    x = node.args["input"]
+    shape = [1] * x.rank
+    if array.size > 1:
+        if "axis" in node.args:
+            shape[node.args["axis"]] = -1
+        elif x.is_dynamic:
+            return None
+        elif "block_size" in node.args:
+            shape = [
+                size // block for size, block in zip(x.shape, node.args["block_size"], strict=True)
+            ]
+        else:
+            shape = [*x.shape[:-1], -1]
+    return array.astype(dtype).reshape(shape)
+
+
+def _static(node: Node, integers: Value) -> Quantization | None:
+    scale = _arranged(node, _parameter(node, "scale"), np.float32)
+    zero_point = _arranged(node, _parameter(node, "zero_point", 0), np.int32)
+    if scale is None or zero_point is None or integers.dtype not in _INTEGERS:
+        return None
+    limits = np.iinfo(integers.dtype)
+    low, high = _parameter(node, "quant_min", limits.min), _parameter(node, "quant_max", limits.max)
+    if isinstance(low, Value) or isinstance(high, Value):
+        return None
+    if (zero_point == zero_point.flat[0]).all():
+        zero_point = np.full((1,) * scale.ndim, zero_point.flat[0], np.int32)
+    narrow = integers.is_constant and (low, high) in ((-8, 7), (-7, 7))
+    narrow = narrow and low <= integers.data.min() and integers.data.max() <= high
+    how = Quantization(scale=scale, zero_point=zero_point, bits=4 if narrow else limits.bits)
+    return within(how, integers.dtype, low, high) if _kind(node) == "quantize" else how
+
+
+def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
+    x, result = node.args["input"], node.results()[0]
+    if _kind(node) == "quantize":
+        result.quantization = _static(node, result) if x.dtype == "float32" else None
+        return quantize_node(x, result, node.origin) if result.quantization else None
+    if result.dtype != "float32":
+        return None
+    how = _static(node, x)
+    if how is None:
+        return _dynamic(node, producers)
+    if x.is_constant:
+        integers = x
+        x = Value(x.dtype, x.shape, lambda: integers.data, quantization=how)
+    elif x.quantization is None and x not in producers:
+        x.quantization = how
+    elif x.quantization is None or not (
+        np.array_equal(x.quantization.scale, how.scale)
+        and np.array_equal(x.quantization.zero_point, how.zero_point)
+    ):
+        return None
+    return dequantize_node(x, result, node.origin)
+
+
+def _dynamic(node: Node, producers: dict[Value, Node]) -> Node | None:
+    """choose_qparams(x) -> quantize(x) -> dequantize, to 8 bits."""
+    scale, rounding = _parameter(node, "scale"), producers.get(node.args["input"])
+    if (
+        rounding is None
+        or _kind(rounding) != "quantize"
+        or _parameter(rounding, "scale") is not scale
+    ):
+        return None
+    chooser, x = producers.get(scale), rounding.args["input"]
+    if chooser is None or _kind(chooser) != "choose" or next(chooser.values()) is not x:
+        return None
+    limits = _parameter(rounding, "quant_max", 127), _parameter(rounding, "quant_min", -128)
+    if (
+        x.dtype != "float32"
+        or node.args["input"].dtype not in ("int8", "uint8")
+        or limits[0] - limits[1] < 254
+    ):
+        return None
+    return dynamic_node(x, node.results()[0], 1, node.origin)
+
+
+def adopt_pt2e(graph: Graph, excluded: Excluded) -> None:
+    def adopt(graph: Graph, node: Node) -> list[Node] | None:
+        is_candidate = _kind(node) in ("quantize", "dequantize") and "input" in node.args
+        adopted = _adopted(node, producers) if is_candidate else None
+        return [adopted] if adopted else None
+
+    # The dynamic pattern is matched on PT2E's own nodes, not on their replacements.
+    producers = {value: node for node in graph.walk() for value in node.results()}
+    graph.rewrite(adopt)

@@ -1,0 +1,1 @@
+"""`quantize=`: calibration, quantized weights, and the search that meets an error budget."""

@@ -1,0 +1,95 @@
+"""Targets: the backends that a model is lowered for, each with its options."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from offramp._errors import OfframpError
+from offramp._plugin import discovery
+from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend, Plugin
+from offramp._plugin.pte import PteWriter
+from offramp._warn import warn
+
+Backends: TypeAlias = Sequence[str | ConfiguredBackend] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A backend with the options that the user gave it."""
+
+    plugin: Plugin
+    options: Any
+    # Set if its partitions are to run in ExecuTorch's runtime.
+    pte: PteWriter | None = None
+    # It is also offered what would go to `host`: masks, integer arithmetic and lone shape ops.
+    whole_graph: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.plugin.name
+
+    @property
+    def is_vendor(self) -> bool:
+        return self.plugin.is_vendor
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == HOST
+
+    @property
+    def tolerance(self) -> float:
+        declared = self.plugin.backend.tolerance
+        return float(declared(self.options) if callable(declared) else declared)
+
+    @property
+    def max_magnitude(self) -> float | None:
+        declared = self.plugin.backend.max_magnitude
+        return declared(self.options) if callable(declared) else declared
+
+
+def target_of(backend: str | ConfiguredBackend) -> Target:
+    configured = discovery.backend(backend) if isinstance(backend, str) else backend
+    if not isinstance(configured, ConfiguredBackend):
+        raise OfframpError(f"backends takes names or results of offramp.backend(), not {backend!r}")
+    return Target(discovery.plugin(configured.name), configured.options)
+
+
+def vendor_targets(backends: Backends) -> list[Target]:
+    """The vendors' backends among the user's, in order. None means those that run natively."""
+    if backends is None:
+        backends = _native_vendors()
+    chosen: dict[str, Target] = {}
+    listed: Sequence[Any] = backends if isinstance(backends, list | tuple) else [backends]
+    for target in map(target_of, listed):
+        if target.name in chosen:
+            raise OfframpError(f"backend {target.name!r} is listed twice; keep one")
+        if target.is_vendor and chosen.keys() & {HOST, TORCH}:
+            raise OfframpError(
+                f"host and torch always come last, so list {target.name!r} before them; "
+                "exclude_ops and exclude_modules send nodes to PyTorch"
+            )
+        chosen[target.name] = target
+    return [target for target in chosen.values() if target.is_vendor]
+
+
+def with_whole_graph(backend: str | ConfiguredBackend) -> list[Target]:
+    """The one backend, offered every node. Its tests reach its shape and integer ops this way."""
+    return [dataclasses.replace(target_of(backend), whole_graph=True)]
+
+
+def _native_vendors() -> list[str]:
+    """By priority and then by name. A broken plugin is left out with a warning."""
+    priorities = {}
+    for name in discovery.names():
+        try:
+            plugin = discovery.plugin(name)
+            if plugin.is_vendor and plugin.availability().native and plugin.visitors:
+                discovery.backend(name)
+                priorities[name] = plugin.backend.priority
+        except OfframpError as error:
+            warn(f"leaving out the backend {name!r}: {error}")
+    return sorted(priorities, key=lambda name: -priorities[name])
+
+
+HOST_TARGET, TORCH_TARGET = target_of(HOST), target_of(TORCH)

@@ -1,1 +1,0 @@
-"""From PyTorch to our graph: export, import, fold, decompose, interpret."""

@@ -1,0 +1,1 @@
+"""Offramp inside other systems: `torch.compile`, ExecuTorch and `nn.Module`."""

@@ -1,0 +1,193 @@
+"""Writes the file, tries it in ExecuTorch's runtime, and names the node at fault."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+import tempfile
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import torch
+
+from offramp._compiler.compare import QUANTIZED_TOLERANCE, relative_error
+from offramp._compiler.pipeline import Partitioned, build_program
+from offramp._compiler.reference import evaluate
+from offramp._compiler.targets import TORCH_TARGET
+from offramp._errors import EngineError, OfframpError
+from offramp._integrations.executorch import runner
+from offramp._integrations.executorch.calls import (
+    Body,
+    Delegated,
+    calls_of,
+    describe,
+    require_short_loops,
+)
+from offramp._integrations.executorch.module import serialize, with_literals
+from offramp._integrations.executorch.shapes import leaves_of, require_bounds
+from offramp._ir.executable import Tree
+from offramp._ir.graph import Graph
+from offramp._ir.summary import Summary
+from offramp._ir.values import Value
+from offramp._plugin.child import ChildProcess
+from offramp._runtime.tensors import to_array
+
+_RUNTIME = ChildProcess("ExecuTorch's runtime")
+_TRIAL_SECONDS = 1800
+# An error of this many tolerances is a fault, and not rounding that builds up.
+_GROSS = 20
+_REASON_LENGTH = 400
+
+
+def write(plan: Partitioned, file: BinaryIO, verify: bool | None) -> Summary:
+    """Lower the plan into `file`, which has a name. The summary says what the trial found."""
+    require_bounds(plan.model)
+    if plan.model.signature.repeats:
+        raise OfframpError(
+            "the program was exported with one tensor as two inputs, so a .pte would ignore one "
+            "of them; export it with distinct tensors"
+        )
+    require_short_loops(plan.region)
+    plan, executable = build_program(plan, verify)
+    summary, main = executable.summary, calls_of(plan, executable)
+    del executable
+    verdict = _Trial(plan, main, runs=verify is not False).write(file)
+
+    delegated = {target.name for target in plan.options.vendors}
+
+    def notes(backend: str) -> tuple[str, ...]:
+        return (verdict,) if backend in delegated else ("runs on ExecuTorch's own kernels",)
+
+    partitions = (
+        dataclasses.replace(part, notes=part.notes + notes(part.backend))
+        for part in summary.partitions
+    )
+    return dataclasses.replace(summary, partitions=tuple(partitions))
+
+
+class _Trial:
+    def __init__(self, plan: Partitioned, main: Body, runs: bool) -> None:
+        self.plan, self.model, self.main = plan, plan.model, main
+        self.inputs: list[Any] | None = None
+        if runs and self.model.examples is not None:
+            examples = [x.detach().clone() for x in self.model.examples]
+            self.inputs = with_literals(self.model.signature.arguments, examples)
+
+    def write(self, file: BinaryIO) -> str:
+        """Write the file, and return a sentence for the plan."""
+        delegates = [call for call in self.main.walk() if isinstance(call, Delegated)]
+        try:
+            kernels = self._serialize(self.main, file)
+            if not all(call.runs_on_host for call in delegates):
+                if kernels:
+                    _RUNTIME.call(runner.require_kernels, kernels, timeout=_TRIAL_SECONDS)
+                if len(delegates) < len(list(self.main.walk())):
+                    self._try_first(len(self.main.calls))
+                return "the .pte has a delegate that runs only on its device, and was not run whole"
+            outputs = self._run(file)
+        except EngineError as failure:
+            raise self._blamed(failure) from failure
+        if self.inputs is None:
+            return "the .pte loads in ExecuTorch's runtime, and was not run"
+        if any(claim.node.ordered for p in self.plan.region.partitions() for claim in p.claims):
+            return "the .pte ran in ExecuTorch's runtime; it is random, so nothing was compared"
+        return f"the .pte ran in ExecuTorch's runtime: {self._compare(outputs)}"
+
+    def _serialize(self, body: Body, file: BinaryIO, **options: bool) -> list[str]:
+        try:
+            return serialize(self.model, body, file, **options)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            cause = " ".join(str(error.__cause__ or error).split())
+            raise EngineError(f"{type(error).__name__}: {cause}") from error
+
+    def _run(self, file: BinaryIO) -> list[Any]:
+        return _RUNTIME.call(runner.run, file.name, self.inputs, timeout=_TRIAL_SECONDS)
+
+    def _try_first(self, count: int) -> None:
+        with tempfile.NamedTemporaryFile(suffix=".pte") as file:
+            self._serialize(self.main.until(count), file.file, whole=False, foreign=False)  # type: ignore[arg-type]
+            self._run(file)  # type: ignore[arg-type]
+
+    def _blamed(self, failure: EngineError) -> OfframpError:
+        """The error for the first call with which the program fails."""
+        failures: dict[int, EngineError] = {}
+
+        def fails(position: int) -> bool:
+            try:
+                self._try_first(position + 1)
+            except EngineError as error:
+                failures[position] = error
+            return position in failures
+
+        position = bisect.bisect(range(len(self.main.calls)), False, key=fails)
+        reason = str(failures.get(position, failure))[:_REASON_LENGTH]
+        if position not in failures:
+            return OfframpError(f"ExecuTorch cannot run this program: {reason}")
+        call = self.main.calls[position]
+        if isinstance(call, Delegated):
+            advice = "Keep the nodes at fault off that backend with exclude_ops or exclude_modules"
+        else:
+            refusals = [
+                f"\n{backend} refused it: {why}"
+                for node, backend, why in self.plan.region.refusals
+                if node.origin.name == call.node.origin.name
+            ]
+            reason += "".join(refusals)
+            advice = "Write it with other operators, or move it out of the model and into the app"
+        return OfframpError(f"ExecuTorch cannot run {describe(call)}: {reason}\n{advice}")
+
+    def _compare(self, outputs: Sequence[Any]) -> str:
+        """Against PyTorch. Rounding alone can change an integer that is computed from floats."""
+        assert self.model.examples is not None
+        graph, signature = self.plan.region.graph(), self.model.signature
+        reference = evaluate(graph, self.model.examples, self.model.sizes)
+        rounded = _from_floats(graph)
+        # The new values of mutated inputs come first, in the order of the inputs.
+        start = len(reference) - len(self.model.state) - len(signature.mutated)
+        mutated = [i for _, i in sorted(zip(signature.mutated, itertools.count(start)))]
+        order = [*mutated, *_positions(signature.results)]
+        claims = [claim for part in self.plan.region.partitions() for claim in part.claims]
+        tolerance = max(target.tolerance for target in (*self.plan.options.vendors, TORCH_TARGET))
+        if any(claim.node.members or claim.node.op.startswith("quant.") for claim in claims):
+            tolerance = max(tolerance, QUANTIZED_TOLERANCE)
+        worst, remark = 0.0, ""
+        for position, (actual, index) in enumerate(zip(outputs, order, strict=True)):
+            wanted = None if index is None else reference[index]
+            if not isinstance(wanted, torch.Tensor):
+                continue
+            pair = (x.float() if x.dtype == torch.bfloat16 else x for x in (actual, wanted))
+            error = relative_error(*map(to_array, pair))
+            integral = not (wanted.is_floating_point() or wanted.is_complex())
+            if integral and actual.shape == wanted.shape and graph.outputs[index] in rounded:
+                remark = f", but the integers of result {position} differ" if error else remark
+                continue
+            precision = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
+            if error > _GROSS * max(tolerance, precision):
+                found = "differs" if integral else "differs in NaN or shape"
+                found = f"is off by {error:.1e}" if error < math.inf else found
+                raise OfframpError(
+                    f"in ExecuTorch's runtime, result {position} {found} from PyTorch's on the "
+                    "example inputs. Move nodes off the backend with exclude_ops or "
+                    "exclude_modules, or pass verify=False to write the file as it is"
+                )
+            worst = max(worst, error)
+        return f"within {worst:.1e} of PyTorch's largest output{remark}"
+
+
+def _positions(results: Tree) -> list[Any]:
+    """For each of the file's results, its position among the graph's, or None for a literal."""
+    positions = itertools.count()
+    return [next(positions) if leaf.kind == "leaf" else None for leaf in leaves_of(results)]
+
+
+def _from_floats(graph: Graph) -> set[Value]:
+    """The values that rounding may have changed."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        values = [*node.values(), *node.results()]
+        floats = any(v in found or "float" in v.dtype or "complex" in v.dtype for v in values)
+        if floats or node.bodies or node.members:
+            found.update(node.results())
+    return found

@@ -1,0 +1,58 @@
+"""The graph's own quantization nodes, which PT2E's and those of `quantize=` both become."""
+
+import numpy as np
+
+from offramp._ir.graph import Named, Node, Origin
+from offramp._ir.quantization import Quantization
+from offramp._ir.values import Value
+from offramp._ir.views.base import View
+from offramp._ir.views.quantized import Dequantize, Quantize
+
+QUANTIZE = "quant.quantize.default"
+DEQUANTIZE = "quant.dequantize.default"
+DYNAMIC = "quant.dynamic.default"
+
+
+def _parameters(value: Value) -> dict[str, Value]:
+    assert value.quantization is not None
+    return {name: Value.of(getattr(value.quantization, name)) for name in ("scale", "zero_point")}
+
+
+def quantize_node(real: Value, integers: Value, origin: Origin) -> Node:
+    how, limits = integers.quantization, np.iinfo(integers.dtype)
+    assert how is not None
+    args = {
+        "input": real,
+        **_parameters(integers),
+        "minimum": limits.min if how.minimum is None else how.minimum,
+        "maximum": limits.max if how.maximum is None else how.maximum,
+        "dtype": Named("dtype", integers.dtype),
+    }
+    return Node(QUANTIZE, args, (integers,), origin)
+
+
+def dequantize_node(integers: Value, real: Value, origin: Origin) -> Node:
+    return Node(DEQUANTIZE, {"input": integers, **_parameters(integers)}, (real,), origin)
+
+
+def dynamic_node(real: Value, rounded: Value, axes: int, origin: Origin) -> Node:
+    return Node(DYNAMIC, {"input": real, "axes": axes}, (rounded,), origin)
+
+
+def quantization_view(node: Node) -> View | None:
+    if node.op not in (QUANTIZE, DEQUANTIZE):
+        return None
+    kind = Quantize if node.op == QUANTIZE else Dequantize
+    return kind(input=node.args["input"], output=node.results()[0])
+
+
+def within(how: Quantization, dtype: str, low: int, high: int) -> Quantization:
+    """The same scales, for a value that is kept between two integers."""
+    limits = np.iinfo(dtype)
+    return Quantization(
+        scale=how.scale,
+        zero_point=how.zero_point,
+        bits=how.bits,
+        minimum=low if low > limits.min else None,
+        maximum=high if high < limits.max else None,
+    )

@@ -1,1 +1,0 @@
-"""From a graph to partitions: claims, schedule, layout and linking."""

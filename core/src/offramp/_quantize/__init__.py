@@ -1,1 +1,0 @@
-"""Quantization: the groups that backends claim, and the schemes that `quantize=` applies."""

@@ -1,0 +1,1 @@
+"""What users inspect programs with: the command line, reports, `check` and the scaffold."""

@@ -1,0 +1,136 @@
+"""`check`: one call of the model and of the program, with neither changed by it."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from offramp._compiler.compare import QUANTIZED_TOLERANCE
+from offramp._errors import OfframpError
+from offramp._format.kinds import REPRODUCER, check_output
+from offramp._ir.sources import without_folders
+from offramp._program import Program
+from offramp._tools.check.diagnosis import Diagnosis, Finding, targets_of
+from offramp._tools.check.outcome import (
+    Call,
+    eager_outcome,
+    error_of,
+    program_outcome,
+    state_of,
+    tensors_named,
+)
+from offramp._tools.check.report import CheckReport
+from offramp._tools.report.data import engines_here
+
+_EXACT = 1e-4
+# With `quantize=`, other inputs may fare this much worse than the calibration data did.
+_UNSEEN = 1.5
+_UNMEASURED = 0.05
+_MOST_NAMES = 3
+
+
+def check(
+    model: torch.nn.Module | ExportedProgram,
+    program: Program,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    reproducer: str | os.PathLike[str] | None = None,
+) -> CheckReport:
+    """Compare a program with PyTorch eager on one call. On a mismatch, find the first wrong node.
+
+    Results, mutated inputs and the new state all count.
+
+    Args:
+        model: What the program was lowered from.
+        program: From `lower` or `load`. The call starts from its current state, which is kept.
+        args: Positional inputs.
+        kwargs: Keyword inputs.
+        tolerance: By default, the largest that the program's backends declare. With `quantize=`,
+            1.5 times `max_error` or the calibration error, and at least 0.05 without a budget.
+        reproducer: The `.pt2` file for a wrong node. By default it goes in a temporary folder.
+            It may replace an earlier reproducer, but no other file.
+    """
+    if not isinstance(program, Program) or not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise OfframpError("check takes the model, then its Program: check(model, program, (x,))")
+    if not isinstance(args, tuple | list):
+        raise OfframpError(f"args must be a tuple of inputs, not {type(args).__name__}: write (x,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise OfframpError(f"kwargs must be a dict of inputs, not {type(kwargs).__name__}")
+    if not (tolerance is None or (isinstance(tolerance, int | float | Real) and tolerance >= 0)):
+        raise OfframpError(f"tolerance must be a number from 0 up, such as 1e-3, not {tolerance!r}")
+    if not isinstance(reproducer, str | os.PathLike | None):
+        raise OfframpError(f"reproducer must be the path of a .pt2 file, not {reproducer!r}")
+    if reproducer is not None:
+        check_output(reproducer, REPRODUCER)
+    call = tuple(args), dict(kwargs or {})
+    allowed = _tolerance(program) if tolerance is None else float(tolerance)
+    engines = set(engines_here(program.plan._summary).values()) - {"native"}
+    finding = _compare(model, program, call, allowed, reproducer)
+    finding["detail"] = without_folders(finding.get("detail", ""))
+    return CheckReport(tolerance=allowed, engine=min(engines, default="native"), **finding)
+
+
+def _compare(
+    model: torch.nn.Module | ExportedProgram,
+    program: Program,
+    call: Call,
+    tolerance: float,
+    reproducer: str | os.PathLike[str] | None,
+) -> Finding:
+    quantized = program.plan.quantization is not None
+    module, own = _module_of(model), state_of(program)
+    start = tensors_named(module, own)
+    apart = [name for name in start if error_of([own[name]], [start[name]], quantized) > tolerance]
+    actual = program_outcome(program, call)
+    expected = eager_outcome(module, call, own)
+    # State that was apart before the call says nothing of the call.
+    kept = {name: tensor for name, tensor in actual.state.items() if name not in apart}
+    error = dataclasses.replace(actual, state=kept).error_against(expected, quantized)
+    finding: Finding = {"error": error}
+    if error <= tolerance and not quantized:
+        return finding
+    if error > tolerance and start:
+        actual = program_outcome(program, call, start)
+        if actual.error_against(expected, quantized) <= tolerance:
+            named = ", ".join((apart or list(start))[:_MOST_NAMES])
+            detail = (
+                f"the program is right from the model's state, but has its own ({named}); make "
+                "the same calls of both, or reset both"
+            )
+            return finding | {"cause": "state", "detail": detail}
+    try:
+        diagnosis = Diagnosis(model, program, call)
+    except OfframpError as failure:
+        detail = f"it cannot be lowered again to look inside: {failure}"
+        return finding | {"cause": "unknown" if error > tolerance else None, "detail": detail}
+    finding["layers"] = diagnosis.layers
+    return finding | (diagnosis.explain(actual, expected, reproducer) if error > tolerance else {})
+
+
+def _module_of(model: torch.nn.Module | ExportedProgram) -> torch.nn.Module:
+    try:
+        return model.module() if isinstance(model, ExportedProgram) else model
+    except Exception as error:
+        raise OfframpError(
+            f"PyTorch cannot run this exported program ({error}); check against the module instead"
+        ) from error
+
+
+def _tolerance(program: Program) -> float:
+    report = program.plan.quantization
+    if report is not None:
+        return (
+            _UNSEEN * report.max_error
+            if report.max_error
+            else max(_UNSEEN * (report.error or 0), _UNMEASURED)
+        )
+    declared = [target.tolerance for target in targets_of(program)]
+    nodes = (node for partition in program.plan.partitions for node in partition.nodes)
+    rounds = any(node.op.startswith("quant.") for node in nodes)
+    return max(QUANTIZED_TOLERANCE if rounds else _EXACT, *declared, 0)

@@ -1,0 +1,176 @@
+"""Finds where a program parts from its model.
+
+A payload does not show what is inside it. So the model is partitioned again as the program's plan
+says, and ranges of each partition are built and run on PyTorch's values, as `verify` does.
+"""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from offramp._compiler.importer.entry import import_model
+from offramp._compiler.importer.export import own_tensor
+from offramp._compiler.importer.model import Model
+from offramp._compiler.options import Options
+from offramp._compiler.partition.claims import Claim
+from offramp._compiler.passes import run_passes
+from offramp._compiler.pipeline import build_program, partition_model
+from offramp._compiler.quantize.calibration import batch_of
+from offramp._compiler.quantize.replay import quantized_layers
+from offramp._compiler.reference import evaluate
+from offramp._compiler.targets import Target
+from offramp._compiler.verify.verifier import Fault, Verifier, reference_values
+from offramp._errors import Refused
+from offramp._ir.dims import Sym
+from offramp._ir.graph import Node
+from offramp._ir.summary import PlanNode
+from offramp._plugin import discovery
+from offramp._plugin.discovery import HOST, TORCH
+from offramp._program import Program
+from offramp._runtime.blocks import steps_in
+from offramp._tools.check.outcome import Call, Outcome, error_of, program_outcome
+from offramp._tools.check.report import LayerDeviation
+from offramp._tools.check.reproducer import save_reproducer
+from offramp._torch_internals import pytree
+
+# Some fields of a `CheckReport`.
+Finding: TypeAlias = dict[str, Any]
+
+_MOST_MODULES = 3
+# Two spellings of one computation in float32 may be this far apart.
+_SAME = 1e-5
+
+
+def targets_of(program: Program) -> list[Target]:
+    """The program's vendor backends with their options. Those that refused come first."""
+    steps = {step.backend: step for step in steps_in(program._executable.main)}
+    names = dict.fromkeys([*(refusal.backend for refusal in program.plan.refusals), *steps])
+    plugins = [
+        discovery.plugin(name) for name in names if name in steps and name not in (HOST, TORCH)
+    ]
+    return [Target(plugin, plugin.options(steps[plugin.name].options)) for plugin in plugins]
+
+
+def _imported(
+    model: torch.nn.Module | ExportedProgram,
+    program: Program,
+    call: Call,
+) -> Model:
+    """The axes that the program leaves open stay open, so that the export has the same nodes."""
+    if isinstance(model, ExportedProgram):
+        return import_model(model)
+    shapes: Any = ShapesCollection()
+    leaves = program._convention.leaves(*call)
+    for leaf, value in zip(leaves, program._executable.main.inputs, strict=False):
+        if value.is_dynamic:
+            shapes[leaf] = {
+                i: Dim.AUTO for i, dim in enumerate(value.shape) if isinstance(dim, Sym)
+            }
+    return import_model(model, *call, shapes if len(shapes) else None)
+
+
+class Diagnosis:
+    """The model, lowered again for one call with the program's backends, refusals and ranges."""
+
+    def __init__(
+        self, model: torch.nn.Module | ExportedProgram, program: Program, call: Call
+    ) -> None:
+        vetoes = {
+            (refusal.node.name, refusal.backend): Refused(refusal.reason)
+            for refusal in program.plan.refusals
+            if refusal.kind != "ran_in_float"
+        }
+        pinned = {r.node.name for r in program.plan.refusals if r.kind == "excluded"}
+
+        def excluded(node: Node) -> Refused | None:
+            return Refused("excluded", kind="excluded") if node.origin.name in pinned else None
+
+        self._call, self._targets = pytree.tree_map(own_tensor, call), targets_of(program)
+        imported = _imported(model, program, self._call)
+        run_passes(imported.graph, excluded)
+        self._float, self._batch = imported.graph, batch_of(imported, *self._call)
+        report = program.plan.quantization
+        self._l2 = report is not None
+        quantized = report and quantized_layers(self._float, report, self._targets, excluded)
+        if quantized:
+            imported = dataclasses.replace(imported, graph=quantized.graph())
+        options = Options(vendors=self._targets, excluded=excluded, vetoes=vetoes)
+        self._plan = partition_model(imported, options)
+        self._nodes = {n.name: n for part in self._plan.summary().partitions for n in part.nodes}
+        self.layers = tuple(
+            LayerDeviation(self._nodes[name], alone, cumulative)
+            for name, alone, cumulative in (quantized.errors(self._batch) if quantized else ())
+            if name in self._nodes
+        )
+
+    def explain(
+        self, actual: Outcome, expected: Outcome, reproducer: str | os.PathLike[str] | None
+    ) -> Finding:
+        """Why the program's outcome is not the model's, when both start from the same state."""
+        sizes = self._batch.sizes
+        reference = reference_values(self._plan.region, self._batch.inputs, sizes)
+        culprits: dict[Claim, Fault] = {}
+        drifting = []
+        for part in self._plan.region.partitions():
+            if part.backend != TORCH and all(value in reference for value in part.outputs):
+                verifier = Verifier(part, reference, sizes)
+                if (error := verifier.whole_error()) > verifier.tolerance:
+                    culprits |= verifier.find_faults(error)
+                    drifting.append(verifier)
+        if culprits:
+            first, fault = next(iter(culprits.items()))
+            return self._blaming("wrong op", first, str(fault.refusal)) | {
+                "exclusion": _exclusion([self._nodes[c.root.origin.name] for c in culprits]),
+                "reproducer": save_reproducer(fault.claims, reference, sizes, reproducer),
+            }
+        if finding := self._before_the_engine(actual, expected):
+            return finding
+        if self.layers:
+            worst = max(self.layers, key=lambda layer: layer.alone).node
+            return {
+                "cause": "quantization",
+                "node": worst,
+                "backend": self._targets[0].name,
+                "detail": "the engine is right; set max_error, or calibrate on such inputs",
+                "exclusion": _exclusion([worst]),
+            }
+        if drifting:
+            claim = drifting[0].first_to_drift()
+            detail = "each node is right alone; their rounding passes the tolerance here"
+            return self._blaming("rounding", claim, drifting[0].overflow_in(claim) or detail)
+        detail = "each partition is right alone; the model amplifies their rounding"
+        return {"cause": "rounding", "detail": detail}
+
+    def _before_the_engine(self, actual: Outcome, expected: Outcome) -> Finding | None:
+        """A cause that accounts for half of the error, and has nothing to do with rounding."""
+        share = max(actual.error_against(expected, self._l2) / 2, _SAME)
+        # Weights cannot be compared: what is folded depends on the state and the example sizes.
+        twin = Program(build_program(self._plan, verify=False)[1], simulate=True)
+        if program_outcome(twin, self._call).error_against(actual, self._l2) >= share:
+            detail = "this model, lowered now, gives other results than the program; lower it again"
+            return {"cause": "another model", "detail": detail}
+        outputs = evaluate(self._float, self._batch.inputs, self._batch.sizes)
+        got, wanted = (list(filter(torch.is_tensor, x)) for x in (outputs, expected.results))
+        if error_of(got[: len(wanted)], wanted, self._l2) >= share:
+            detail = (
+                "the exported graph differs from the model even in PyTorch; look for autocast, "
+                "or for code that acts otherwise while it is exported"
+            )
+            return {"cause": "export", "detail": detail}
+        return None
+
+    def _blaming(self, cause: str, claim: Claim, detail: str) -> Finding:
+        node = self._nodes[claim.root.origin.name]
+        return {"cause": cause, "node": node, "backend": claim.backend, "detail": detail}
+
+
+def _exclusion(nodes: Sequence[PlanNode]) -> dict[str, list[str]]:
+    """A few modules if that covers the nodes, and else their ops."""
+    modules = list(dict.fromkeys(node.module for node in nodes))
+    if all(modules) and len(modules) <= _MOST_MODULES:
+        return {"exclude_modules": modules}
+    return {"exclude_ops": list(dict.fromkeys(node.op for node in nodes))}

@@ -1,0 +1,110 @@
+"""`offramp conform`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from offramp._format import kinds
+from offramp._tools.cli.options import (
+    NEW_FILE,
+    check_outputs,
+    echo_json,
+    json_option,
+    parse_backend,
+)
+from offramp._tools.cli.progress import working
+from offramp._tools.report.files import write_text
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@click.argument("backends", metavar="BACKEND[:OPTION=VALUE,...]...", nargs=-1)
+@click.option(
+    "--op",
+    "patterns",
+    metavar="PATTERN",
+    multiple=True,
+    help="Only these operators, such as view.Conv or 'nn.functional.*'. Repeatable.",
+)
+@click.option("--pick", type=_COUNT, metavar="N", help="Only N operators, chosen by the seed.")
+@click.option("--samples", type=_COUNT, metavar="N", help="At most N samples of each operator.")
+@click.option("--seed", default=0, show_default=True, help="Chooses operators and samples.")
+@click.option("-j", "--jobs", type=_COUNT, default=1, metavar="N", help="Use N worker processes.")
+@click.option(
+    "--timeout",
+    default=120.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="When one model counts as hung.",
+)
+@click.option("--results", type=NEW_FILE, help="Append each operator's results to this file.")
+@click.option("--resume", is_flag=True, help="Skip the operators that passed in --results.")
+@click.option("--table", type=NEW_FILE, help="Write the operator table to this Markdown file.")
+@click.option("--list", "only_list", is_flag=True, help="List the operators, and run nothing.")
+@json_option
+def conform(
+    backends: tuple[str, ...],
+    patterns: tuple[str, ...],
+    pick: int | None,
+    table: Path | None,
+    only_list: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Test backends against PyTorch, operator by operator.
+
+    Runs PyTorch's OpInfo samples and a grid of arguments for every op view. Exits with status 1
+    if a sample is wrong or crashes.
+    """
+    from offramp import testing
+    from offramp.testing._run import engine
+
+    if not backends and not only_list:
+        raise click.UsageError("Name a backend; `offramp backends` lists them.")
+    if settings["resume"] and not settings["results"]:
+        raise click.UsageError("--resume needs --results.")
+    chosen = [parse_backend(text) for text in backends]
+    check_outputs([(table, kinds.TABLE), (settings["results"], kinds.RESULTS)], [])
+    for backend in chosen:
+        if (kind := engine(backend.name)) != "native":
+            click.echo(f"The engine of {backend.name} is not here: using its {kind}.", err=True)
+
+    with working("Loading the operators"):
+        names = testing.operators(*patterns, pick=pick, seed=settings["seed"])
+    if only_list:
+        echo_json(names) if as_json else click.echo("\n".join(names))
+        return
+    with _progress(len(names)) as advance:
+        report = testing.conform(chosen, names, progress=advance, **settings)
+    if table:  # First, since whatever reads stdout may have gone.
+        write_text(table, report.to_markdown(), kinds.TABLE)
+    echo_json(report.to_dict()) if as_json else click.echo(report)
+    if report.faults:
+        sys.exit(1)
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[str], None]]:
+    """A bar at a terminal, and a line for each operator in a log."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task("Testing", total=total)
+
+        def advance(operator: str) -> None:
+            done = int(bar.tasks[0].completed) + 1
+            bar.update(task, completed=done, description=f"{done}/{total} {operator:<40.40}")
+            if hidden:
+                click.echo(f"{done}/{total} {operator}", err=True)
+
+        yield advance

@@ -1,0 +1,73 @@
+"""`offramp explain`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import offramp
+from offramp._format import container, kinds
+from offramp._tools.cli import options
+from offramp._tools.cli.calls import with_calibration
+from offramp._tools.cli.comparison import compare_backends, comparison_text
+from offramp._tools.cli.exported import is_exported, read_exported
+from offramp._tools.cli.progress import working
+
+
+@click.command()
+@click.argument("file", type=options.EXISTING_FILE)
+@click.option("--html", type=options.NEW_FILE, help="Write the plan as a page for a browser.")
+@click.option(
+    "--compare",
+    is_flag=True,
+    help="Show how much of a .pt2 each backend would take alone: those named, or all installed.",
+)
+@options.partitioning
+@options.quantizing
+@options.import_option
+@options.pickle_option
+@options.json_option
+def explain(
+    file: Path,
+    html: Path | None,
+    compare: bool,
+    modules: tuple[str, ...],
+    allow_pickle: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Show what runs where, and why.
+
+    For an .offramp FILE, this is the plan that was saved with it. For a .pt2, it is the plan that
+    the options give; nothing is compiled, so no vendor's SDK is needed.
+
+    \b
+      offramp explain model.offramp --html report.html
+      offramp explain model.pt2 -b FIRST -b SECOND
+      offramp explain model.pt2 --compare
+    """
+    if html and compare:
+        raise click.UsageError("--html shows one plan, so it does not go with --compare.")
+    options.check_outputs([(html, kinds.PAGE)], [file, *settings["calibration"]])
+    if file.suffix.lower() == ".pt2" or is_exported(file):
+        exported = read_exported(file, modules, allow_pickle)
+        settings = with_calibration(settings, exported)
+        if compare:
+            rows = compare_backends(exported, **settings)
+            options.echo_json(rows) if as_json else click.echo(comparison_text(rows))
+            return
+        with working(f"Partitioning {file}"):
+            plan = offramp.partition(exported, **settings)
+    else:
+        # Unlike `load`, this needs none of the program's plugins.
+        plan = offramp.Plan(container.read(file, check_weights=False).summary)
+        if compare or options.any_given(settings):
+            raise offramp.OfframpError(
+                f"{file} is lowered already; to try other backends or options, explain its .pt2"
+            )
+    if html:
+        plan.to_html(html)
+    if as_json:
+        options.echo_json(plan.to_dict())
+    else:
+        click.echo(f"{plan}\n\nWrote {click.format_filename(html)}" if html else plan)

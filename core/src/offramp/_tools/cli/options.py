@@ -1,0 +1,206 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import typing
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from offramp._errors import OfframpError
+from offramp._format.kinds import Kind, check_output
+from offramp._tools.cli.streams import stdout_to_stderr
+
+if TYPE_CHECKING:
+    from offramp._plugin.discovery import ConfiguredBackend
+
+
+class _NewFile(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        # As a `Path`, "results/" would lose its slash and become a file.
+        if os.fspath(value) == "-" or not os.path.basename(value):
+            self.fail(f"{value!r} is not the name of a file.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = _NewFile(dir_okay=False, path_type=Path)
+
+_WORDS = {"true": True, "false": False, "none": None}
+_STDOUT = "offramp.stdout"
+
+
+def parse_backend(text: str) -> ConfiguredBackend:
+    """A backend with checked options, from "NAME" or "NAME:OPTION=VALUE,OPTION=VALUE"."""
+    from offramp._plugin.discovery import backend, plugin
+
+    name, _, settings = text.partition(":")
+    with stdout_to_stderr():  # A plugin may print as it is imported.
+        hints = typing.get_type_hints(plugin(name).backend.options)
+    options = {}
+    for setting in filter(None, settings.split(",")):
+        option, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise OfframpError(f"{setting!r} has no value; write {name}:{option}=VALUE")
+        if option in options:
+            raise OfframpError(f"the option {option!r} is given twice in {text}")
+        options[option] = _typed(value, hints.get(option))
+    return backend(name, **options)
+
+
+def _typed(text: str, hint: Any) -> Any:
+    """What `text` spells. It stays text where the option takes it as such, as in "chip=9955"."""
+    choices = (hint, *typing.get_args(hint))
+    if text.lower() == "none" and type(None) in choices:
+        return None
+    if str in choices or text in choices:
+        return text
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _parse_backends(
+    _context: click.Context, _option: click.Parameter, texts: tuple[str, ...]
+) -> list[ConfiguredBackend] | None:
+    return [parse_backend(text) for text in texts] or None
+
+
+def partitioning(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options of `offramp.partition`, which reach the command under its names."""
+    options = [
+        click.option(
+            "-b",
+            "--backend",
+            "backends",
+            metavar="NAME[:OPTION=VALUE,...]",
+            multiple=True,
+            callback=_parse_backends,
+            help="A backend to try; repeat it for several, in order. The default is those that "
+            "run on this machine.",
+        ),
+        click.option(
+            "--exclude-op",
+            "exclude_ops",
+            metavar="OP",
+            multiple=True,
+            help="Leave an operator, such as aten.gelu, to PyTorch. Repeatable.",
+        ),
+        click.option(
+            "--exclude-module",
+            "exclude_modules",
+            metavar="PATH",
+            multiple=True,
+            help="Leave a submodule, such as encoder.layer.0, to PyTorch. Repeatable.",
+        ),
+        click.option(
+            "--fallback/--no-fallback",
+            default=True,
+            help="Whether PyTorch may run what no backend takes. If not, that is an error.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def quantizing(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that `calls.with_calibration` turns into those of `offramp.partition`."""
+    options = [
+        click.option(
+            "--quantize",
+            metavar="SCHEME",
+            help="One of the first backend's schemes, such as int8, int8-dynamic or int4.",
+        ),
+        click.option(
+            "--calibration",
+            type=click.Path(exists=True, path_type=Path),
+            multiple=True,
+            help="Real inputs: an .npy or .npz file of one call, or of calls stacked on a new "
+            "first axis, or a folder of such files. Repeatable.",
+        ),
+        click.option(
+            "--max-error",
+            type=float,
+            metavar="ERROR",
+            help="Keep layers in float until the relative L2 error on the calibration data is "
+            "within this, such as 0.02.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def any_given(settings: Mapping[str, Any]) -> bool:
+    """Whether the command line has any of these options."""
+    source = click.get_current_context().get_parameter_source
+    return any(source(name) is not click.core.ParameterSource.DEFAULT for name in settings)
+
+
+def _reserve_stdout(context: click.Context, _option: click.Parameter, as_json: bool) -> bool:
+    """Keep what a plugin or a model prints out of the JSON."""
+    if as_json:
+        # A library may also print as the process exits.
+        diverted = stdout_to_stderr(until_exit=bool(context.obj and context.obj.exits))
+        context.meta[_STDOUT] = context.with_resource(diverted)
+    return as_json
+
+
+import_option = click.option(
+    "--import",
+    "modules",
+    metavar="MODULE",
+    multiple=True,
+    help="Import a module that registers the model's custom operators or classes, such as "
+    "transformers.modeling_outputs or one in the current folder. Repeatable.",
+)
+pickle_option = click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Trust the .pt2: let PyTorch run its pickles, and any other code in it. Only a file "
+    "that holds Python objects, such as tensor subclasses, needs this.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print the result as JSON."
+)
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The threads that an engine may use. The default is one for each CPU, up to 8.",
+)
+simulate_option = click.option(
+    "--simulate", is_flag=True, help="Allow a simulator or emulator where the engine is absent."
+)
+
+
+def echo_json(data: Any) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    click.echo(json.dumps(finite, indent=2), click.get_current_context().meta[_STDOUT])
+
+
+def check_outputs(outputs: Iterable[tuple[Path | None, Kind]], sources: Sequence[Path]) -> None:
+    """Refuse, before any work is done, outputs that cannot be written or would destroy a file."""
+    wanted = [(output, kind) for output, kind in outputs if output]
+    # Many file systems ignore letter case, and how an accent is encoded.
+    places = {unicodedata.normalize("NFC", os.path.realpath(path)).casefold() for path, _ in wanted}
+    if len(places) < len(wanted):
+        raise click.UsageError(f"Two options would write {wanted[0][0]}.")
+    for output, kind in wanted:
+        if not output.parent.is_dir():
+            raise OfframpError(f"cannot write {output}: there is no folder {output.parent}")
+        if output.exists() and not output.is_file():
+            raise OfframpError(f"cannot write {output}: it is not a regular file")
+        for source in sources:
+            if output.exists() and source.exists() and output.samefile(source):
+                raise OfframpError(f"writing {output} would replace {source}; choose another name")
+        check_output(output, kind)

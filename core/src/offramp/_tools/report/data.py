@@ -1,0 +1,53 @@
+"""A plan as plain data, with what this machine can say of its backends."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from typing import Any
+
+from offramp._errors import OfframpError
+from offramp._ir.summary import Summary
+from offramp._plugin import discovery
+from offramp._tools.report.placement import host_reasons
+
+
+def compute_shares(summary: Summary) -> dict[str, float]:
+    """Each backend's share of the estimated compute, largest first."""
+    flops: Counter[str] = Counter()
+    for partition in summary.partitions:
+        flops[partition.backend] += sum(max(node.flops, 1) for node in partition.nodes)
+    return {name: count / (flops.total() or 1) for name, count in flops.most_common()}
+
+
+def engines_here(summary: Summary) -> dict[str, str]:
+    """What each backend would run on here: "native", "simulator", "emulator" or "unavailable"."""
+    engines = dict.fromkeys(compute_shares(summary), "unavailable")
+    for name in engines:
+        with contextlib.suppress(OfframpError):
+            here = discovery.plugin(name).availability()
+            engines[name] = "native" if here.native else here.stand_in or "unavailable"
+    return engines
+
+
+def plan_data(summary: Summary) -> dict[str, Any]:
+    engines = engines_here(summary)
+    return {
+        "backends": {
+            name: {"share": share, "engine": engines[name]}
+            for name, share in compute_shares(summary).items()
+        },
+        "partitions": _plain(summary.partitions),
+        "refusals": _plain(summary.refusals),
+        "host": [
+            {"partition": position, "node": _plain(node), "reason": reason}
+            for position, node, reason in host_reasons(summary)
+        ],
+        "flow": _plain(summary.flow),
+        "quantization": _plain(summary.quantization),
+    }
+
+
+def _plain(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        return {name: _plain(field) for name, field in vars(item).items() if name[0] != "_"}
+    return [_plain(entry) for entry in item] if isinstance(item, tuple) else item

@@ -1,0 +1,132 @@
+"""A plan as text that fits a screen, however large the model."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from offramp._ir.summary import PlanNode, Refusal, Summary
+from offramp._plugin import discovery
+from offramp._plugin.discovery import HOST
+from offramp._tools.report.data import compute_shares, engines_here
+from offramp._tools.report.placement import BUILT_IN, nesting
+
+_WIDTH = 120
+_MOST_PARTITIONS = 8
+_MOST_NOTES = 4
+_MOST_REASONS = 5
+_ENGINES = {
+    "simulator": "runs on a simulator here",
+    "emulator": "runs on the emulator here",
+    "unavailable": "cannot run here",
+}
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _ops(nodes: Sequence[PlanNode]) -> str:
+    """The commonest ops, such as "conv2d x53, relu x49"."""
+    names = Counter(node.op.removeprefix("aten.").rsplit(".", 1)[0] for node in nodes)
+    shown = [name if n == 1 else f"{name} x{n}" for name, n in names.most_common(4)]
+    return ", ".join(shown + ["..."] * (len(names) > 4))
+
+
+def _backends(
+    summary: Summary, shares: Mapping[str, float], engines: Mapping[str, str]
+) -> Iterator[str]:
+    for name, share in shares.items():
+        parts = [part for part in summary.partitions if part.backend == name]
+        nodes = _count(sum(len(part.nodes) for part in parts), "node")
+        engine = f" ({_ENGINES[engines[name]]})" if engines[name] in _ENGINES else ""
+        where = f"{nodes} in {_count(len(parts), 'partition')}{engine}"
+        yield f"  {name:<9}{share:7.1%} of the compute, {where}"
+        if name == HOST:
+            yield f"{'':13}({BUILT_IN[HOST]})"
+
+
+def _partitions(summary: Summary) -> Iterator[str]:
+    parts, inside = summary.partitions, nesting(summary.flow)
+    for index, part in enumerate(parts[:_MOST_PARTITIONS]):
+        nodes = _count(len(part.nodes), "node")
+        where = f"[{' > '.join(inside[index])}] " if inside.get(index) else ""
+        yield f"  {index:>2} {part.backend:<9}{nodes:>12}  {where}{_ops(part.nodes)}"
+    if len(parts) > _MOST_PARTITIONS:
+        yield f"     ... and {len(parts) - _MOST_PARTITIONS:,} more"
+    notes: dict[str, list[int]] = {}
+    for index, part in enumerate(parts):
+        for note in part.notes:
+            notes.setdefault(note, []).append(index)
+    # That a partition passed is the least of the news.
+    ranked = sorted(notes, key=lambda note: note.startswith("verified"))
+    for note in ranked[:_MOST_NOTES]:
+        some = notes[note]
+        listed = f"partition{'s' * (len(some) > 1)} {', '.join(map(str, some))}"
+        yield from _wrapped(f"{listed if len(some) < 5 else f'{len(some):,} partitions'}: {note}")
+
+
+def _places(example: str, every: set[str], noun: str) -> str:
+    return f"{_count(len(every), noun)}, such as {example}" if len(every) > 1 else example
+
+
+def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[PlanNode]] = {}
+    for refusal in refusals:
+        groups.setdefault((refusal.backend, refusal.reason), []).append(refusal.node)
+    ranked = sorted(groups.items(), key=lambda group: -sum(node.flops for node in group[1]))
+    for (backend, reason), nodes in ranked[:_MOST_REASONS]:
+        costliest = max(nodes, key=lambda node: node.flops)
+        yield f"  {backend}: {reason}"
+        modules = {node.module for node in nodes}
+        where = _places(costliest.module or "the model itself", modules, "module")
+        yield f"    {_ops(nodes)}" + (f" in {where}" if any(modules) else "")
+        if costliest.source:
+            yield "    " + _places(costliest.source, {node.source for node in nodes}, "line")
+    if len(ranked) > _MOST_REASONS:
+        yield f"  ... and {_count(len(ranked) - _MOST_REASONS, 'more reason')}: see plan.refusals"
+
+
+def _extensions(summary: Summary, packages: Mapping[str, str]) -> Iterator[str]:
+    claimed: dict[tuple[str, str], list[PlanNode]] = {}
+    for part in summary.partitions:
+        for node in part.nodes:
+            if node.package not in ("", packages.get(part.backend, node.package)):
+                claimed.setdefault((part.backend, node.package), []).append(node)
+    for (backend, package), nodes in list(claimed.items())[:_MOST_NOTES]:
+        yield f"  on {backend}, claimed by {package}: {_ops(nodes)}"
+
+
+def _quantization(summary: Summary) -> Iterator[str]:
+    report = summary.quantization
+    if report is None:
+        return
+    error = "" if report.error is None else f", error {report.error:.3g} on the calibration data"
+    budget = "" if report.max_error is None else f" (budget {report.max_error:g})"
+    yield f"Quantized to {report.scheme}: {_count(report.layers, 'layer')}{error}{budget}"
+    if report.float_layers:
+        modules = {n.name: n.module or n.name for part in summary.partitions for n in part.nodes}
+        names = ", ".join(modules.get(name, name) for name in report.float_layers)
+        yield from _wrapped(f"{len(report.float_layers)} in float, most sensitive first: {names}")
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="    ", max_lines=2)
+
+
+def one_line(text: str) -> str:
+    """Names from the user's model cannot move the cursor or break the layout."""
+    printable = "".join(char if char.isprintable() else " " for char in text[: _WIDTH + 1])
+    return printable if len(printable) <= _WIDTH else f"{printable[: _WIDTH - 3]}..."
+
+
+def render(summary: Summary) -> str:
+    shares, engines = compute_shares(summary), engines_here(summary)
+    packages = {n: discovery.plugin(n).package for n in shares if engines[n] != "unavailable"}
+    nodes = sum(len(part.nodes) for part in summary.partitions)
+    lines = [f"Plan: {_count(nodes, 'node')} in {_count(len(summary.partitions), 'partition')}"]
+    if summary.partitions:
+        lines += [*_backends(summary, shares, engines), "Partitions:", *_partitions(summary)]
+    lines += [*_extensions(summary, packages), *_quantization(summary)]
+    if summary.refusals:
+        lines += ["Refusals, costliest first:", *_refusals(summary.refusals)]
+    return "\n".join(map(one_line, lines))

@@ -1,0 +1,83 @@
+"""Times a call. It wires the program's adapters anew with clocks, so other calls pay nothing."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from offramp._ir.executable import Executable, Step
+from offramp._plugin.delegate import OpTime
+from offramp._plugin.discovery import blame
+from offramp._runtime.blocks import Runner, runner_for
+from offramp._runtime.session import Session
+from offramp._tools.report.profile import Profile, Span
+
+_MOST_ROUNDS = 9
+_ENOUGH_SECONDS = 0.5
+
+
+def profile_call(
+    executable: Executable, session: Session, inputs: Sequence[Any], sizes: Mapping[str, int]
+) -> Profile:
+    """`inputs` include the state. The caller holds the session's lock."""
+
+    def call(run: Runner) -> tuple[float, float]:
+        own = [copy.copy(item) for item in inputs]
+        start = time.perf_counter()
+        run(own, sizes)
+        return start, time.perf_counter() - start
+
+    spans: list[Span] = []
+    operators: list[tuple[int, Sequence[OpTime]]] = []
+
+    def timed(step: Step) -> Runner:
+        run = session.open_step(step)
+
+        def run_timed(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+            start = time.perf_counter()
+            outputs = run(inputs, sizes)
+            spans.append(Span(step.partition, start, time.perf_counter() - start))
+            return outputs
+
+        return run_timed
+
+    def asked(step: Step) -> Runner:
+        run = session.open_step(step)
+
+        def run_and_ask(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+            before = [copy.copy(item) for item in inputs]  # The host updates caches in place.
+            outputs = run(inputs, sizes)
+            # An engine is not called for an empty batch.
+            if any(getattr(output, "size", 1) for output in outputs):
+                with blame(step.package, f"profiling partition {step.partition}"):
+                    times = session.adapter(step).profile(before, sizes)
+                    own = [OpTime(type=t.type, origin=t.origin, seconds=t.seconds) for t in times]
+                operators.append((step.partition, own))
+            return outputs
+
+        return run_and_ask
+
+    # The first call builds and packs. Partitions are timed apart from operators, since an engine
+    # that times its operators runs slower.
+    call(session.run or session.open())
+    run = runner_for(executable.main, timed)
+    (start, seconds), spans = _median(lambda: call(run), spans)
+    run = runner_for(executable.main, asked)
+    _, operators = _median(lambda: call(run), operators)
+    spans = [span._replace(start=span.start - start) for span in spans]
+    return Profile(executable.summary, seconds, spans, operators)
+
+
+def _median(
+    call: Callable[[], tuple[float, float]], records: list[Any]
+) -> tuple[tuple[float, float], list[Any]]:
+    """The start and length of the median of several calls, and what it added to `records`."""
+    rounds: list[tuple[tuple[float, float], list[Any]]] = []
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
+        records.clear()
+        rounds.append((call(), records.copy()))
+    rounds.sort(key=lambda round_: round_[0][1])
+    return rounds[(len(rounds) - 1) // 2]

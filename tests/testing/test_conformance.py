@@ -1,0 +1,235 @@
+"""The kit finds each kind of fault in an installed plugin, and no fault in a good one."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import offramp
+from offramp._plugin import discovery
+from offramp._tools.cli import main
+from offramp.sdk import ops
+from offramp.testing import Report, Result, assert_conforms, conform, operators
+
+LEAKY = ["view.LeakyRelu"]
+# The samples of that grid with a negative slope, which is where the plugin misbehaves.
+PLAIN, AFTER_CONV = "4", "4+conv"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed_toy(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site packagés")
+    shutil.copy(Path(__file__).parents[1] / "helpers/faulty_plugin.py", site / "offramp_toy.py")
+    info = site / "offramp_toy-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: offramp-toy\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[offramp.backends.v1]\ntoy = offramp_toy\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        discovery._entry_points.cache_clear()
+        yield
+    discovery._entry_points.cache_clear()
+    discovery.plugin.cache_clear()
+    sys.modules.pop("offramp_toy", None)
+
+
+def toy(fault):
+    return offramp.backend("toy", fault=fault)
+
+
+def faults(report):
+    return {fault.sample: fault.outcome for fault in report.faults}
+
+
+def command(*args):
+    return CliRunner().invoke(main, ["conform", *map(str, args)])
+
+
+def test_a_good_plugin_passes_and_its_refusals_are_counted_apart():
+    report = conform("toy", LEAKY)
+    report.assert_ok()
+    assert report.engines == {"toy": "simulator"}
+    assert {k: n for k, n in report.counts("toy").items() if n} == {"delegated": 9, "refused": 2}
+    assert all("slope=0" in r.detail for r in report.results if r.outcome == "refused")
+
+
+def test_a_lone_permute_stays_on_the_backend():
+    report = conform("toy", ["view.Permute"], samples=4)
+    assert report.counts("toy")["delegated"] >= 4
+    assert not report.faults
+
+
+def test_a_wrong_answer_is_found_and_its_reproducer_shows_it():
+    report = conform(toy("wrong"), LEAKY)
+    assert faults(report) == {PLAIN: "wrong", AFTER_CONV: "wrong"}
+    with pytest.raises(AssertionError, match="To reproduce"):
+        report.assert_ok()
+    (script,) = (fault.reproducer for fault in report.faults if fault.reproducer)
+    assert "leaky_relu" in script and "conv" not in script
+    with pytest.raises(AssertionError, match="wrong: result 0 is"):
+        exec(script, {})
+    exec(script.replace("fault='wrong'", "fault=''"), {})
+
+
+def test_a_fault_that_needs_a_convolution_before_it_is_found():
+    report = conform(toy("fusion"), LEAKY)
+    assert faults(report) == {AFTER_CONV: "wrong"}
+    with pytest.raises(AssertionError, match="wrong"):
+        exec(report.faults[0].reproducer, {})
+
+
+def test_a_fault_that_no_sample_shows_alone_is_not_lost():
+    (fault,) = conform(toy("crowd"), LEAKY).faults
+    assert "only in one model with samples" in fault.detail
+    with pytest.raises(AssertionError, match="wrong"):
+        exec(fault.reproducer, {})
+
+
+@pytest.mark.parametrize(
+    ("fault", "detail"),
+    [
+        ("segfault", r"Segmentation fault(.|\n)*in misbehave"),
+        ("exit", r"exited with status 0\s+giving up"),
+        ("visitor", "offramp-toy failed .*no such slope"),
+    ],
+)
+def test_a_crash_costs_only_its_own_samples(fault, detail):
+    report = conform(toy(fault), LEAKY)
+    assert faults(report) == {PLAIN: "crashed", AFTER_CONV: "crashed"}
+    assert re.search(detail, report.faults[0].detail)
+    assert report.counts("toy")["delegated"] == 7
+
+
+def test_a_hang_is_a_crash():
+    report = conform(toy("hang"), LEAKY, timeout=300)
+    assert faults(report) == {PLAIN: "crashed", AFTER_CONV: "crashed"}
+    assert "no answer within 300 s" in report.faults[0].detail
+
+
+def test_a_compilers_veto_is_a_refusal():
+    report = conform(toy("veto"), LEAKY)
+    (vetoed,) = (result for result in report.results if result.sample == PLAIN)
+    assert not report.faults
+    assert vetoed.outcome == "refused" and "dislikes negative slopes" in vetoed.detail
+
+
+def test_every_op_view_has_a_grid():
+    views = {name for name in ops.__all__ if name[0].isupper()} - {"View", "Call", "Named"}
+    assert set(operators("view.*")) == {f"view.{name}" for name in views}
+
+
+def test_a_seed_picks_the_same_operators_again():
+    first = operators("view.*", pick=5, seed=1)
+    assert len(first) == 5
+    assert first == operators("view.*", pick=5, seed=1) != operators("view.*", pick=5, seed=2)
+
+
+def test_opinfo_operators_count_only_when_they_compute_on_the_backend():
+    names = ["nn.functional.leaky_relu", "clone", "erfinv", "bernoulli", "empty_like", "allclose"]
+    report = conform("toy", [*names, "uniform"], samples=4)
+    report.assert_ok()
+    assert report.delegated("toy") == ["nn.functional.leaky_relu"]
+    outcomes = {name: {r.outcome for r in report.results if r.operator == name} for name in names}
+    assert outcomes["clone"] == {"no-op"}
+    assert outcomes["erfinv"] == outcomes["bernoulli"] - {"no-op"} == {"refused"}
+    assert outcomes["allclose"] == {"unexportable"}
+
+
+def test_a_resumed_run_repeats_only_what_did_not_pass(tmp_path):
+    path, names = tmp_path / "results.jsonl", [*LEAKY, "view.Full"]
+    first = conform(toy("wrong"), names, results=path)
+    with path.open("a") as file:
+        file.write('{"backend": "toy", "oper')
+    assert conform(toy("wrong"), names, results=path, resume=True) == first
+    assert path.read_text().count('"operator": "view.Full", "settings"') == 1
+    assert path.read_text().count('"operator": "view.LeakyRelu", "settings"') == 2
+    conform("toy", names, results=path, resume=True).assert_ok()
+    assert path.read_text().count('"operator": "view.Full", "settings"') == 2
+
+
+def test_a_run_of_no_operators_does_not_pass():
+    with pytest.raises(offramp.OfframpError, match="nothing would be tested"):
+        conform("toy", [])
+
+
+def test_another_file_is_not_appended_to(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text("mine")
+    with pytest.raises(offramp.OfframpError, match="holds no conformance results"):
+        conform("toy", LEAKY, results=path)
+    assert path.read_text() == "mine"
+
+
+def test_the_command_reports_and_writes_the_table(tmp_path):
+    table = tmp_path / "operators.md"
+    result = command("toy", "host", "--op", "view.Leaky*", "--table", table)
+    assert result.exit_code == 0, result.output
+    assert "using its simulator" in result.stderr
+    assert "toy (simulator): 9 delegated, 2 refused, 0 wrong, 0 crashed" in result.stdout
+    assert "| `view.LeakyRelu` | **5/6** |" in table.read_text()
+
+
+def test_the_command_fails_on_a_wrong_plugin():
+    result = command("toy:fault=wrong", "--op", *LEAKY, "--json")
+    assert result.exit_code == 1
+    report = json.loads(result.stdout)
+    assert not report["ok"] and report["backends"]["toy"]["samples"]["wrong"] == 2
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "Name a backend"),
+        (["nowhere"], "the installed ones are"),
+        (["toy", "toy", "--op", "view.Elu"], "each only once"),
+        (["toy:colour=red"], "has no option 'colour'"),
+        (["toy", "--op", "view.Convv"], "did you mean view.Conv"),
+        (["toy", "--resume"], "needs --results"),
+        (["toy", "--op", "view.Elu", "--timeout", "0"], "timeout must be above 0"),
+    ],
+)
+def test_the_command_explains_bad_arguments(args, message):
+    result = command(*args)
+    assert result.exit_code != 0 and message in result.stderr
+
+
+def test_one_call_can_be_tested_in_this_process():
+    import torch
+
+    x = torch.randn(3, 4)
+    assert assert_conforms("toy", torch.nn.LeakyReLU(0.3), x).outcome == "delegated"
+    assert assert_conforms("toy", torch.erf, x).outcome == "refused"
+    with pytest.raises(AssertionError, match="does not export"):
+        assert_conforms("toy", lambda x: x if x.sum() > 0 else -x, x)
+
+
+def test_the_table_orders_names_that_differ_only_in_case():
+    names = [spell(letter) for letter in "abcdefgh" for spell in (str.upper, str.lower)]
+    results = [
+        Result(backend="toy", operator=name, sample="0", call="", outcome="delegated")
+        for name in reversed(names)
+    ]
+    table = Report(engines={"toy": "native"}, results=tuple(results)).to_markdown()
+    assert re.findall(r"\| `(\w)` ", table) == names
+
+
+@pytest.mark.slow
+def test_several_jobs_give_the_same_report():
+    names = [*LEAKY, "view.Flip", "view.Full"]
+    assert conform(toy("wrong"), names, jobs=2) == conform(toy("wrong"), names)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_interrupted_keeps_its_results_and_spoils_no_later_run(tmp_path):
+    def interrupt(operator):
+        raise KeyboardInterrupt(operator)
+
+    path = tmp_path / "results.jsonl"
+    with pytest.raises(KeyboardInterrupt) as finished:
+        conform("toy", [*LEAKY, "view.Permute"], results=path, progress=interrupt)
+    assert str(finished.value) in path.read_text()
+    assert conform("toy", LEAKY).counts("toy")["delegated"] == 9
