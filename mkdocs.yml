@@ -84,6 +84,7 @@ nav:
       - docs/reference/testing.md
       - docs/format.md
       - docs/stability.md
+      - CHANGELOG.md
   - Background:
       - docs/performance.md
       - Running the benchmarks: benchmarks/README.md

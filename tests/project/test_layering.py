@@ -1,5 +1,6 @@
 """The core names no vendor, and the contracts that `make lint` checks can fail."""
 
+import graphlib
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import grimp
 import pytest
 
 from environments import ROOT
@@ -19,6 +21,8 @@ VENDORS = re.compile(
 CORE = "The core imports no plugin and no vendor's library"
 SDK_ONLY = "Plugins import only the SDK, and no torch"
 APART = "Plugins do not import each other"
+STAGES = "Each stage imports only earlier ones"
+LAYERS = "Each layer imports only lower ones"
 NO_TORCH = "The runtime, and all that it stands on, imports no torch"
 
 
@@ -50,7 +54,8 @@ def broken_contracts(sources):
         ("offramp_onnxruntime/runtime.py", "import torch.nn", [SDK_ONLY]),
         ("offramp_extension/__init__.py", "from offramp_xnnpack import binding", [APART]),
         ("offramp/_format/codec.py", "import torch", [NO_TORCH]),
-        ("offramp/_runtime/session.py", "from offramp._runtime import interpreter", [NO_TORCH]),
+        ("offramp/_runtime/session.py", "import offramp._compiler.options", [NO_TORCH, LAYERS]),
+        ("offramp/_compiler/passes/clamps.py", "import offramp._compiler.link", [STAGES]),
     ],
 )
 def test_a_planted_import_breaks_its_contract(file, statement, contracts, tmp_path):
@@ -60,3 +65,24 @@ def test_a_planted_import_breaks_its_contract(file, statement, contracts, tmp_pa
             shutil.copytree(folder, tmp_path, ignore=ignore, dirs_exist_ok=True)
     (tmp_path / file).write_text(f"{(tmp_path / file).read_text('utf-8')}{statement}\n", "utf-8")
     assert broken_contracts(tmp_path) == contracts
+
+
+def test_no_module_imports_itself_in_a_cycle():
+    """Imports inside functions count, and so do those for annotations."""
+    graph = grimp.build_graph("offramp", cache_dir=None)
+    # The top-level package only re-exports, on first use.
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    del imports["offramp"]
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
+
+
+def test_pytorchs_private_modules_are_used_in_one_package():
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_|check\b)|from torch\S* import _|\._schema\b")
+    lines = {
+        f"{path.relative_to(ROOT)}: {line.strip()}"
+        for path in ROOT.glob("core/**/*.py")
+        if "_torch_internals" not in path.parts
+        for line in path.read_text("utf-8").splitlines()
+        if private.search(re.sub(r'".*"|`.*`|#.*|torch\.ops\.\S*', "", line))
+    }
+    assert not lines

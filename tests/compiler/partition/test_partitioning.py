@@ -284,3 +284,18 @@ def test_bad_threads_are_refused_before_the_export():
 def test_a_backend_is_configured_by_one_name():
     with pytest.raises(offramp.OfframpError, match="one name"):
         offramp.backend(["toy"])
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "kind"),
+    [
+        (torch.lgamma, {}, "no_visitor"),
+        (lambda x: x.double().sin(), {}, "unsupported"),
+        (torch.sin, {"exclude_ops": ["sin"]}, "excluded"),
+        (lambda x: x.nonzero(), {}, "data_dependent"),
+        (lambda x: x.t(), {}, "not_worthwhile"),
+    ],
+)
+def test_a_refusal_has_a_kind_that_is_saved(function, options, kind):
+    program = reloaded(lowered(function, randn(2, 3), backends=["xnnpack"], **options))
+    assert {refusal.kind for refusal in program.plan.refusals} == {kind}

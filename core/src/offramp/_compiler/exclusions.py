@@ -19,7 +19,7 @@ def nothing_excluded(node: Node) -> None:
     return None
 
 
-def _several(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     alone = isinstance(given, str | torch.nn.Module | OpOverloadPacket)
     return list(given) if isinstance(given, Iterable) and not alone else [given]
 
@@ -37,7 +37,7 @@ class Exclusions:
     """Ops go by name, with or without the overload. Modules go by path, glob, class or object."""
 
     def __init__(self, ops: Iterable[Any], modules: Iterable[Any], model: object) -> None:
-        self._ops = [_op_name(op) for op in _several(ops)]
+        self._ops = [_op_name(op) for op in _as_list(ops)]
         self._paths: list[str] = []
         # Each class, and the names of those in the model that are it or derive from it.
         self._classes: dict[type, set[str]] = {}
@@ -46,7 +46,7 @@ class Exclusions:
             if isinstance(model, torch.nn.Module)
             else []
         )
-        for module in _several(modules):
+        for module in _as_list(modules):
             if isinstance(module, str):
                 self._paths.append(module)
             elif isinstance(module, type):
@@ -62,10 +62,10 @@ class Exclusions:
 
     def __call__(self, node: Node) -> Refused | None:
         """Why the node must run in PyTorch, if it must."""
-        if any(_names_op(name, node) for name in self._ops):
+        if any(_matches_op(name, node) for name in self._ops):
             return Refused("excluded by exclude_ops", kind="excluded")
         by_class = any(self._is_inside(kind, node) for kind in self._classes)
-        if by_class or any(_names_module(path, node) for path in self._paths):
+        if by_class or any(_matches_module(path, node) for path in self._paths):
             return Refused("excluded by exclude_modules", kind="excluded")
         return None
 
@@ -78,16 +78,16 @@ class Exclusions:
                 if not any(names(name, node) for node in graph.walk()):
                     warn(f"{argument}: {name!r} matches no node; the plan has each op and module")
 
-        check("exclude_ops", self._ops, _names_op)
-        check("exclude_modules", self._paths, _names_module)
+        check("exclude_ops", self._ops, _matches_op)
+        check("exclude_modules", self._paths, _matches_module)
         check("exclude_modules", self._classes, self._is_inside)
 
 
-def _names_op(name: str, node: Node) -> bool:
+def _matches_op(name: str, node: Node) -> bool:
     return any(f"{op}.".startswith(f"{name}.") for op in (node.op, node.origin.op))
 
 
-def _names_module(path: str, node: Node) -> bool:
+def _matches_module(path: str, node: Node) -> bool:
     module = node.origin.module
     return (
         not path

@@ -1,4 +1,4 @@
-"""Makes a cache update in place again.
+"""Makes the update of a KV cache an in-place write again.
 
     new = index_put(old, ...)        writes into `old`
 
@@ -9,26 +9,27 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 
-from offramp._compiler.partition.claims import CONTROL
 from offramp._compiler.partition.regions import Region
+from offramp._compiler.targets import Target
 from offramp._ir.subgraph import Op, Subgraph
 from offramp._ir.values import Value
-from offramp._plugin.discovery import HOST, TORCH
 
 _UPDATES = ("index_put", "slice_scatter")
 
 
 def overwritable_state(region: Region, state_count: int) -> dict[Value, Value]:
-    """Each state that its update may overwrite, and its next value. It comes last on both sides."""
-    readers: dict[Value, list[str]] = defaultdict(list)
+    """Maps each state that its update may overwrite to its next value."""
+    readers: dict[Value, list[Target]] = defaultdict(list)
     for part in region.parts:
         for value in (value for claim in part.claims for value in claim.node.values()):
-            readers[value].append(part.backend)
+            readers[value].append(part.target)
 
     def is_dead_after_last_reader(old: Value) -> bool:
-        # A vendor's results are its own memory. Those of the others may be views of the state.
-        *earlier, last = readers[old] or [""]
-        return last == HOST and {HOST, TORCH, CONTROL}.isdisjoint(earlier)
+        # A vendor's results are copies. Results of the built-in backends may be views of the state.
+        if not readers[old]:
+            return False
+        *earlier, last = readers[old]
+        return last.is_host and all(target.is_vendor for target in earlier)
 
     pairs = zip(region.inputs[::-1][:state_count], region.outputs[::-1], strict=False)
     return {

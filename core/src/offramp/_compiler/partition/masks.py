@@ -1,6 +1,6 @@
 """Finds the values in which a very negative number only means "masked".
 
-An engine of little range saturates -inf and the lowest float. That is harmless where every path
+An fp16 engine saturates -inf and the lowest float. That is harmless where every path
 from the value ends in an op, such as softmax, that gives the same for any very negative number.
 """
 
@@ -17,7 +17,7 @@ from offramp._ir.views.layers import Attention
 from offramp._ir.views.reduction import Reduce, Softmax
 
 # A saturated score times this is still far below any that softmax would notice.
-_LEAST_SCALE = 1 / 256
+_MIN_SCALE = 1 / 256
 
 
 def with_masks(claims: Sequence[Claim], outputs: Sequence[Value]) -> list[Claim]:
@@ -51,9 +51,9 @@ def _harmless(claim: Claim, passes_on: bool) -> Sequence[Value | None]:
             return ()
         case Binary(function="sub"):
             return [view.left]
-        case Binary(function="mul") if scalar_of(view.right) >= _LEAST_SCALE:
+        case Binary(function="mul") if scalar_of(view.right) >= _MIN_SCALE:
             return [view.left]
-        case Binary(function="div") if 0 < scalar_of(view.right) <= 1 / _LEAST_SCALE:
+        case Binary(function="div") if 0 < scalar_of(view.right) <= 1 / _MIN_SCALE:
             return [view.left]
         case Binary(function="add" | "minimum") | Softmax() | Where() | Cast() | Clamp():
             return claim.operands

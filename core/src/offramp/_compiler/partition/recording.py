@@ -34,10 +34,10 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """What one visitor made of one view.
+    """The vendor ops that one visitor emitted for one view.
 
-    `ops` are right on their own. For a channels-last visitor they include the permutes, and
-    `inner` is what stands between those: the permuted input, the ops and the permuted output.
+    `ops` compute the view completely. For a channels-last visitor they include the permutes, and
+    `inner` is the part between those: the permuted input, the ops and the permuted output.
     """
 
     ops: Sequence[Op]
@@ -46,7 +46,7 @@ class Recording:
 
 
 def record(target: Target, view: View, origin: str) -> Recording:
-    """The first recording of `view` that one of its visitors completes."""
+    """Run the target's visitors for `view` until one accepts it. Raises `Refused`."""
     kind = view.op if isinstance(view, Call) else type(view)
     quantized = any(value.quantization for value in (*view._operands(), *view._results()))
     visitors = [v for v in target.plugin.visitors.get(kind, ()) if v[0].quantized == quantized]
@@ -66,13 +66,13 @@ def record(target: Target, view: View, origin: str) -> Recording:
             reason = refusal
     # A float convolution has a rule for this, but a quantized group is never decomposed.
     if quantized and isinstance(view, layers.Conv) and view.input.rank == 3:
-        return _as_one_row(target, view, origin)
+        return _conv1d_as_conv2d(target, view, origin)
     assert reason is not None
     raise reason
 
 
-def _as_one_row(target: Target, view: layers.Conv, origin: str) -> Recording:
-    """A 1-D convolution as a 2-D one of images that are one cell high."""
+def _conv1d_as_conv2d(target: Target, view: layers.Conv, origin: str) -> Recording:
+    """A 1-D convolution as a 2-D one on images of height 1."""
 
     def lifted(value: Value) -> Shape:
         return (*value.shape[:2], 1, value.shape[2])
@@ -140,7 +140,7 @@ def _require_within_limits(target: Target, view: View) -> None:
 
 
 def validate(target: Target, ops: Sequence[Op]) -> None:
-    """Refuse what the vendor's own validator rejects, and sizes that it could not know."""
+    """Refuse ops that the vendor's validator rejects, or that have unsupported dynamic sizes."""
     hook = target.plugin.hook.offramp_validate_op
     for op in ops:
         if not target.plugin.backend.dynamic_shapes and op.is_dynamic:

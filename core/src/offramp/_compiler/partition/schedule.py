@@ -1,4 +1,4 @@
-"""Groups claims into partitions, with one ready queue per owner: drain one, then switch.
+"""Groups claims into partitions, with one ready queue per backend: drain one, then switch.
 
 A claim is queued only once all that it reads is placed, so partitions cannot form a cycle.
 """
@@ -13,7 +13,7 @@ from offramp._plugin.discovery import HOST, TORCH
 def schedule(claims: Sequence[Claim], vendors: Sequence[str]) -> list[list[Claim]]:
     """Partitions in the order of execution, given claims in a topological order.
 
-    The built-in owners go first whenever they can, since leaving an engine is what costs.
+    The built-in backends go first whenever they can, so that the engine is entered less often.
     """
     writers = {value: i for i, claim in enumerate(claims) for value in claim.results}
     readers: list[list[int]] = [[] for _ in claims]

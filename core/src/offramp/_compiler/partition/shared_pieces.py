@@ -1,4 +1,4 @@
-"""Finds all the nodes that rely on a piece. Its claim names only the first that needed it."""
+"""Maps shared decomposed ops back to their source nodes. A claim names only the first."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from offramp._ir.values import Value
 
 @dataclass(frozen=True)
 class Decomposed:
-    """A node that a backend took in pieces, and the values that stand for its results."""
+    """A node that a backend took decomposed, and the values that replace its results."""
 
     node: Node
     backend: str
@@ -20,7 +20,7 @@ class Decomposed:
 def pieces_in_use(
     decomposed: Sequence[Decomposed], claims: Sequence[Claim]
 ) -> Iterator[tuple[Node, Claim]]:
-    """Each node with each of its backend's claims that lie between its operands and results."""
+    """Pairs each decomposed node with every claim of its backend that helps to compute it."""
     writers = {value: claim for claim in claims for value in claim.results}
     for whole in decomposed:
         seen, pending = set(whole.node.operands()), list(whole.results)

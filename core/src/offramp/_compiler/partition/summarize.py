@@ -22,7 +22,7 @@ from offramp._plugin.discovery import TORCH
 
 
 def _work(claim: Claim) -> Dim:
-    """Floating-point operations for the ops that are made of them, and else elements touched."""
+    """FLOPs for matmuls, convolutions and attention. For other ops, the elements written."""
     view = claim.view or view_of(claim.node)
     if isinstance(view, layers.Conv | layers.Linear):
         return 2 * view.output.numel * math.prod(view.weight.shape[1:])

@@ -23,17 +23,17 @@ from offramp._ir.weights import Weights
 from offramp._plugin.discovery import blame
 from offramp._runtime.steps import StepRunner, open_step, settings_for
 
-# An error this many tolerances large, in this few nodes, is a fault and not rounding.
-_GROSS = 20
-_FEW = 4
+# An error of this many tolerances, within this many nodes, is a fault and not rounding.
+_FAULT_TOLERANCES = 20
+_FAULT_NODES = 4
 # An error as large as the result itself is a fault however many nodes it takes.
-_USELESS = 1.0
+_TOTAL_ERROR = 1.0
 
 
 def reference_values(
     region: Region, inputs: Sequence[Any], sizes: Mapping[str, int]
 ) -> dict[Value, Any]:
-    """Every value as a tensor or a number. In a loop's body they are those of the first round."""
+    """Every value as a tensor or a number. In a loop, those of the first iteration."""
     kept: dict[Value, Any] = {}
     evaluate(region.graph(), inputs, sizes, kept.setdefault)
     return kept
@@ -52,16 +52,13 @@ def _blamed(claims: Sequence[Claim], refusal: Refused) -> dict[Claim, Fault]:
 
 
 class Verifier:
-    """Tries ranges of one partition's claims, each on PyTorch's own inputs to it.
+    """Bisects one partition: builds ranges of its claims, and runs each on PyTorch's values.
 
     Without `reference` values, it can only ask the vendor's compiler.
     """
 
     def __init__(
-        self,
-        part: Part,
-        reference: Mapping[Value, Any] | None,
-        sizes: Mapping[str, int],
+        self, part: Part, reference: Mapping[Value, Any] | None, sizes: Mapping[str, int]
     ) -> None:
         self.part, self.target, self.reference, self.sizes = part, part.target, reference, sizes
         self.tolerance = part.target.tolerance
@@ -143,7 +140,7 @@ class Verifier:
         return found
 
     def first_to_drift(self) -> Claim:
-        """Where the rounding of all the claims up to it passes the tolerance."""
+        """The first claim at which the accumulated rounding error passes the tolerance."""
         ends = range(1, len(self.part.claims))
         position = bisect.bisect(
             ends, False, key=lambda n: self._trial(range(n))[0] > self.tolerance
@@ -161,16 +158,18 @@ class Verifier:
             return _blamed([self.part.claims[span.start]], self._out_of_range(span) or refusal)
         middle = len(span) // 2
         found = self._search(span[:middle]) | self._search(span[middle:])
-        if found or error <= _GROSS * self.tolerance:
+        if found or error <= _FAULT_TOLERANCES * self.tolerance:
             return found
         # Each half is right alone. Some engines go wrong only on a certain run of neighbours.
-        span = self._shrunk(span, lambda trial: self._trial(trial)[0] > _GROSS * self.tolerance)
+        span = self._shrunk(
+            span, lambda trial: self._trial(trial)[0] > _FAULT_TOLERANCES * self.tolerance
+        )
         error, refusal = self._trial(span)
         claims = self.part.claims[span.start : span.stop]
         # Rounding alone can flip an integer or a bool, such as an argmax, that is computed later.
-        exact = all(is_float(value.dtype) for claim in claims for value in claim.results)
-        is_rounding = len(span) > _FEW and error < _USELESS
-        if refusal.kind == "wrong_result" and (is_rounding or not exact):
+        all_floats = all(is_float(value.dtype) for claim in claims for value in claim.results)
+        is_rounding = len(span) > _FAULT_NODES and error < _TOTAL_ERROR
+        if refusal.kind == "wrong_result" and (is_rounding or not all_floats):
             return {}
         return _blamed(claims, self._out_of_range(span) or refusal)
 
@@ -189,7 +188,7 @@ class Verifier:
         return next((Refused(reason, kind="wrong_result") for reason in overflows), None)
 
     def overflow_in(self, claim: Claim) -> str | None:
-        """Says so if the claim reads or writes a value that the engine's floats cannot hold."""
+        """A message if the claim reads or writes a value that the engine's floats cannot hold."""
         largest = self.target.max_magnitude
         if largest is None or self.reference is None:
             return None
