@@ -5,18 +5,18 @@ VENV ?= .venv
 ARGS ?=
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
-PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
+PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml plugins/*/hatch_build.py)
 
 .PHONY: demo demo-text test test-all lint docs conform benchmark
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/classify_photo.py
+	@$(BIN)/python examples/classify_photo.py
 
 demo-text: $(VENV)/.demo
-	$(BIN)/python examples/lower_chat.py $(ARGS)
-	$(BIN)/python examples/chat.py
+	@$(BIN)/python examples/lower_chat.py $(ARGS)
+	@$(BIN)/python examples/chat.py
 
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)
@@ -42,22 +42,22 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.torch: requirements/torch.txt | $(BIN)/python
-	$(INSTALL) -r $<
+	@$(INSTALL) -r $<
 	@touch $@
 
 $(VENV)/.demo: requirements/demo.txt $(PROJECTS) $(VENV)/.torch
-	$(INSTALL) -r $<
+	@$(INSTALL) -r $<
 	@touch $@
 
-$(VENV)/.test: requirements/test.txt requirements/demo.txt $(PROJECTS) $(VENV)/.torch
-	$(INSTALL) -r $<
+$(VENV)/.test: requirements/test.txt requirements/demo.txt requirements/pte.txt $(PROJECTS) $(VENV)/.torch
+	@$(INSTALL) -r $<
 	@touch $@
 
 # OpenVINO works without its telemetry, and a benchmark sends nothing anywhere.
 $(VENV)/.benchmark: requirements/benchmark.txt $(VENV)/.test
-	$(INSTALL) -r $<
-	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	@$(INSTALL) -r $<
+	$(BIN)/python -m pip uninstall --quiet --disable-pip-version-check --yes openvino-telemetry
 	@touch $@

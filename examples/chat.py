@@ -23,7 +23,7 @@ START, END = 1, 2  # the tokens around each message
 
 def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """The model's chat template, up to where its answer begins."""
-    tokenizer.encode_special_tokens = True  # a marker in the prompt is only text
+    tokenizer.encode_special_tokens = True  # special tokens in the prompt stay plain text
     system, user, assistant, newline = (
         tokenizer.encode(text).ids
         for text in (f"system\n{SYSTEM}", f"user\n{prompt}", "assistant\n", "\n")
@@ -32,10 +32,10 @@ def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 def generate(program: offramp.Program, tokens: list[int]) -> Iterator[int]:
-    """The likeliest next token, again and again, until the context is full."""
+    """Greedy decoding, until the context is full."""
     known = 0
     while known + len(tokens) <= CONTEXT:
-        # The engine prepares itself once for each size of the window, so it grows in steps.
+        # XNNPACK builds a runtime for each window size, so the window grows in steps of 64.
         window = min(64 * (known // 64 + 1), CONTEXT - 1)
         scores = program(np.array(tokens), np.arange(window) < known)
         known, tokens = known + len(tokens), [int(scores.argmax())]

@@ -6,6 +6,7 @@ Without an argument, the photograph is the cat that comes with scikit-image.
 """
 
 import argparse
+import sys
 import timeit
 from pathlib import Path
 
@@ -13,13 +14,18 @@ import numpy as np
 import skimage.data
 import torch
 from PIL import Image, ImageOps
-from transformers import AutoModelForImageClassification
 
 import offramp
 
+# transformers imports torchao if it is installed, which prints warnings. Nothing here needs it.
+sys.modules["torchao"] = None
+import transformers  # noqa: E402
+
+transformers.logging.disable_progress_bar()
+
 
 def prepare(photo: Image.Image) -> np.ndarray:
-    """The middle of the photograph at 224 x 224, scaled as in the model's training."""
+    """A 224 x 224 centre crop, normalized as in the model's training."""
     square = ImageOps.fit(ImageOps.exif_transpose(photo).convert("RGB"), (256, 256))
     pixels = np.asarray(ImageOps.crop(square, 16)) / 255
     pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
@@ -40,7 +46,7 @@ try:
 except OSError as error:
     parser.error(str(error))
 
-model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
 tensor = torch.from_numpy(pixels)
 
 arguments.output.parent.mkdir(parents=True, exist_ok=True)

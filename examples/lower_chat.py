@@ -1,4 +1,4 @@
-"""Lower SmolLM2-135M-Instruct, with its cache of keys and values, to one file for chat.py.
+"""Lower SmolLM2-135M-Instruct, with its KV cache, to one file for chat.py.
 
     python examples/lower_chat.py [--quantize int8-dynamic]
 
@@ -6,11 +6,11 @@ The tokenizer is saved beside it.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import offramp
 
@@ -21,8 +21,8 @@ CONTEXT = 1024  # as in chat.py
 class CachedAttention(nn.Module):
     """A Llama layer's attention, with buffers of (key heads, CONTEXT, head size) for its cache.
 
-    It reads the cache as it was before the call, and scores the new tokens apart. So nothing waits
-    for the cache to be written, and all the layers run in one partition.
+    It attends to the KV cache as it was before the call, and to the new tokens separately. No node
+    then depends on the cache update, so all the layers run in one partition.
     """
 
     def __init__(self, layer: nn.Module) -> None:
@@ -36,7 +36,7 @@ class CachedAttention(nn.Module):
         window = mask.shape[1] - count
 
         def by_head(projected: Tensor) -> Tensor:
-            """The queries that share a key head become more rows, so that no key is repeated."""
+            """Fold the query heads of each KV head into rows, to avoid repeating the keys."""
             return (
                 projected.reshape(count, self.heads, -1)
                 .transpose(0, 1)
@@ -58,10 +58,10 @@ class CachedAttention(nn.Module):
 
 
 class NextToken(nn.Module):
-    """Reads `tokens`, and scores the one that follows.
+    """Reads `tokens`, and returns the logits of the next token.
 
-    `filled` is true for each place in the cache that an earlier token holds. Only that many places
-    are read, so a short text does not pay for the whole context.
+    `filled` is true for each cache position that holds an earlier token. Only `len(filled)`
+    positions are read, so a short text does not pay for the whole context.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -98,6 +98,8 @@ def export(model: nn.Module) -> torch.export.ExportedProgram:
 
 
 def pretrained() -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
     return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
 
@@ -107,13 +109,18 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("build/smollm2.offramp"))
     arguments = parser.parse_args()
 
+    # transformers imports torchao if it is installed, which prints warnings. Nothing here needs it.
+    sys.modules["torchao"] = None
+    import transformers
+
+    transformers.logging.disable_progress_bar()
     program = offramp.lower(
         export(pretrained()), backends=["xnnpack"], fallback=False, quantize=arguments.quantize
     )
     print(program.plan)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     program.save(arguments.output)
-    tokenizer = AutoTokenizer.from_pretrained(NAME).backend_tokenizer
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME).backend_tokenizer
     tokenizer.save(str(arguments.output.with_suffix(".tokenizer.json")))
     print(f"\nSaved {arguments.output} ({arguments.output.stat().st_size / 2**20:.0f} MB)")
 

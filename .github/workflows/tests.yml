@@ -9,14 +9,16 @@ permissions:
   contents: read
 
 jobs:
-  # The oldest and the newest Python and torch that the packages declare.
+  # The oldest and the newest Python and torch, and both releases of ExecuTorch. ExecuTorch 1.6
+  # pins torch 2.15, so the newest torch runs without it and skips the tests of `.pte` files.
   linux:
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", torch: "2.13.0", targets: test lint docs }
-          - { python: "3.14", torch: "2.14.1", targets: test }
+          - { python: "3.11", torch: torch==2.13.0, pte: executorch==1.5.1, targets: test lint docs }
+          - { python: "3.12", torch: torch==2.15.0, pte: executorch==1.6.0, targets: test }
+          - { python: "3.14", torch: torch, pte: "", targets: test }
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
@@ -28,7 +30,8 @@ jobs:
           cache-dependency-path: requirements/*.txt
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: echo "torch==${{ matrix.torch }}" > requirements/torch.txt
+      - run: echo "${{ matrix.torch }}" > requirements/torch.txt
+      - run: echo "${{ matrix.pte }}" > requirements/pte.txt
       - run: make --keep-going ${{ matrix.targets }}
 
   # The MPS tests on the real MPSGraph. `make test` would need QNN, which has no macOS wheel.

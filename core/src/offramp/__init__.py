@@ -1,12 +1,15 @@
 """Split a PyTorch model between a vendor's engine and PyTorch, save it in one file, and run it.
 
-Start with `lower` and `load`. The classes here, but for the errors, are what the functions return:
-they are for annotations and `isinstance`, and their constructors are not public.
+Start with `lower` and `load`. `lower`, `partition`, `check` and `to_pte` need the extra `torch`.
+Apart from the errors, the classes here are return types: use them for annotations and
+`isinstance`. Their constructors are not public.
 """
 
 import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from offramp import _extras
 from offramp._errors import EngineError, FormatError, InputError, OfframpError, PluginError
 
 if TYPE_CHECKING:
@@ -49,7 +52,7 @@ __all__ = [
 ]
 
 # Each name is imported on first use, so that loading and running a file needs no torch.
-_HOMES = {
+_MODULES = {
     "_api": ("lower", "partition"),
     "_tools.check.compare": ("check",),
     "_tools.check.report": ("CheckReport", "LayerDeviation"),
@@ -59,6 +62,19 @@ _HOMES = {
     "_tools.report.profile": ("OperatorTime", "PartitionTime", "Profile"),
     "_program": ("Plan", "Program", "load"),
 }
+_NEED_TORCH = "lower", "partition", "check", "to_pte"
+
+
+def _without_torch(name: str) -> Callable[..., object]:
+    """A function that raises only when called, so that `hasattr`, `help` and `import *` work."""
+
+    def function(*args: object, **kwargs: object) -> object:
+        _extras.require_torch(f"offramp.{name}")
+        return getattr(importlib.import_module(__name__), name)(*args, **kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = "Needs PyTorch, which is not installed. Install the extra `torch`."
+    return function
 
 
 def __dir__() -> list[str]:
@@ -68,7 +84,9 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
+        if name in _NEED_TORCH and not _extras.has_torch():
+            return _without_torch(name)
+        for module, names in _MODULES.items():
             if name in names:
-                return getattr(importlib.import_module(f"offramp.{home}"), name)
+                return getattr(importlib.import_module(f"offramp.{module}"), name)
         raise AttributeError(f"module 'offramp' has no attribute {name!r}")

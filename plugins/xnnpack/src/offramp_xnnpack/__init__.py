@@ -1,11 +1,7 @@
 """Offramp's backend for XNNPACK. Its modules are not a public API."""
 
-import os
-
 from offramp.sdk import (
-    Availability,
     Backend,
-    EngineError,
     NodeVisitor,
     PteWriter,
     RuntimeAdapter,
@@ -14,22 +10,8 @@ from offramp.sdk import (
     hookimpl,
     visitors_in,
 )
-from offramp_xnnpack import binding
+from offramp_xnnpack import installation
 from offramp_xnnpack.binding import BLOCK_MULTIPLE, MAX_RANK
-
-
-def _availability() -> Availability:
-    """The pinned library need only load; the adapter tries it before use. Another is tried now."""
-    try:
-        if os.environ.get(binding.LIBRARY_VARIABLE):
-            from offramp_xnnpack.selftest import tested_library
-
-            tested_library()
-        else:
-            binding.load(binding.locate())
-    except EngineError as error:
-        return Availability(native=False, reason=str(error))
-    return Availability()
 
 
 @hookimpl
@@ -47,7 +29,7 @@ def offramp_backend() -> Backend:
             "int8-dynamic": Scheme(activations="dynamic"),
             "int4": Scheme(activations="dynamic", weight_bits=4, block=BLOCK_MULTIPLE),
         },
-        availability=_availability,
+        availability=installation.availability,
     )
 
 

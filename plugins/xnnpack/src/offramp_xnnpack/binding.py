@@ -1,7 +1,6 @@
-"""Finds the XNNPACK library, and declares the part of `xnnpack.h` that we call."""
+"""ctypes declarations for the part of `xnnpack.h` that the plugin calls."""
 
 import ctypes
-import importlib.util
 import os
 from ctypes import c_float, c_int, c_int32, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -9,8 +8,16 @@ from typing import Any
 
 from offramp.sdk import EngineError
 
-# The path of another build. It is no backend option, as those are read from a program's file.
+# The path of another build. It is not a backend option, because options are read from a program's
+# file, and a file must not choose which library gets loaded.
 LIBRARY_VARIABLE = "OFFRAMP_XNNPACK_LIBRARY"
+REMEDY = (
+    f"reinstall offramp-xnnpack and leave {LIBRARY_VARIABLE} unset, or set it to the path of a "
+    "shared build of XNNPACK's commit 92a7ad50"
+)
+# Resolve symbols in the library's own dependencies first, even if the process has loaded another
+# XNNPACK or ExecuTorch with RTLD_GLOBAL. macOS always does so, and has no such flag.
+_LOAD_MODE = ctypes.RTLD_LOCAL | getattr(os, "RTLD_DEEPBIND", 0)
 
 MAX_RANK = 6
 MAX_CONCATENATED = 5
@@ -20,7 +27,7 @@ BLOCK_MULTIPLE = 32
 EXTRA_BYTES = 16
 NO_VALUE = 0xFFFFFFFF
 
-# By the kinds of `runtime.datatypes`.
+# `xnn_datatype`, keyed by the names in `runtime.datatypes`.
 DATATYPE = {
     "f32": 1,
     "qs8": 3,
@@ -105,34 +112,17 @@ class ExternalValue(ctypes.Structure):
     _fields_ = (("id", c_uint32), ("data", c_void_p))
 
 
-def locate() -> Path:
-    """The library's path. Nothing is imported to find it."""
-    if named := os.environ.get(LIBRARY_VARIABLE):
-        return Path(named)
-    spec = importlib.util.find_spec("executorch")
-    for folder in (spec and spec.submodule_search_locations) or ():
-        for path in Path(folder, "lib").glob("libexecutorch_backend_xnnpack.*"):
-            return path
-    raise EngineError(
-        "the XNNPACK library was not found: install executorch 1.5, whose Linux and macOS wheels "
-        f"hold it, or set {LIBRARY_VARIABLE} to the path of a shared build"
-    )
-
-
 def load(path: Path) -> ctypes.CDLL:
-    """The library, initialized. Its functions raise `EngineError` instead of giving a status."""
+    """The library, initialized. Its functions raise `EngineError` instead of returning a status."""
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path), _LOAD_MODE)
         for name, signature in _SIGNATURES.items():
             function = getattr(library, f"xnn_{name}")
             function.argtypes = [_TYPES[code] for code in signature.replace(" ", "")]
             function.restype = c_int
             function.errcheck = _check
     except (OSError, AttributeError) as error:
-        raise EngineError(
-            f"{path} does not load as XNNPACK ({error}): reinstall executorch 1.5, or set "
-            f"{LIBRARY_VARIABLE} to the path of a shared build"
-        ) from None
+        raise EngineError(f"{path} does not load as XNNPACK ({error}): {REMEDY}") from None
     library.xnn_initialize(None)
     return library
 

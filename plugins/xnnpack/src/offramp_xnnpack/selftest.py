@@ -1,4 +1,4 @@
-"""Loads the library and tries it. XNNPACK has no stable ABI: its enums move between commits."""
+"""Loads and self-tests the library. XNNPACK has no stable ABI: enums change between commits."""
 
 import ctypes
 import functools
@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from offramp.sdk import EngineError, Op, Subgraph, Value
-from offramp_xnnpack import binding
+from offramp_xnnpack import binding, installation
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
 from offramp_xnnpack.runtime.sizing import with_sizes
 
 _A, _B = -1.75, 0.5
-# An operation, its operands (each of one row), its attributes, and what it must give.
+# An operation, its operands (each of one row), its attributes, and the expected result.
 _PROBES: list[tuple[str, list[list[float]], dict[str, Any], list[float]]] = [
     ("abs", [[_A, _B]], {}, [-_A, _B]),
     ("clamp", [[_A, _B]], {"output_min": -1.0, "output_max": 0.25}, [-1, 0.25]),
@@ -35,15 +35,14 @@ _PROBES: list[tuple[str, list[list[float]], dict[str, Any], list[float]]] = [
 
 @functools.cache
 def tested_library() -> ctypes.CDLL:
-    """The library. Raises `EngineError` if it is missing, or is not the one that we know."""
-    path = binding.locate()
+    """The library. Raises `EngineError` if it is missing, or fails the self-test."""
+    path = installation.locate()
     library = binding.load(path)
     try:
         _probe(library)
     except EngineError as error:
         raise EngineError(
-            f"{path} is not a compatible build of XNNPACK ({error}): use the one in executorch "
-            f"1.5, or set {binding.LIBRARY_VARIABLE} to a build of the same commit"
+            f"{path} is not a compatible build of XNNPACK ({error}): {binding.REMEDY}"
         ) from None
     return library
 
