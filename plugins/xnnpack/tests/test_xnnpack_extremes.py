@@ -12,7 +12,7 @@ import offramp
 from cases import net
 from lowering_checks import as_module, assert_close, owners
 from offramp_xnnpack.runtime import hazards, reference
-from offramp_xnnpack.runtime.nodes import NODES
+from offramp_xnnpack.validation.shapes import NODES
 
 INF, NAN = math.inf, math.nan
 

@@ -18,7 +18,7 @@ from offramp.sdk import Delegate, FormatError, Quantization, RunSettings, Serial
 from offramp_xnnpack import serializer
 from offramp_xnnpack.rewrites.winograd import expand_winograd
 from offramp_xnnpack.runtime.adapter import XnnpackAdapter
-from offramp_xnnpack.runtime.nodes import NODES
+from offramp_xnnpack.validation.shapes import NODES
 
 
 @pytest.fixture(scope="module")

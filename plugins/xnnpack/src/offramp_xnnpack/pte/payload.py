@@ -14,8 +14,8 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 from offramp.sdk import Array, Op, PteDelegate, Value, evaluate
 from offramp_xnnpack import binding
 from offramp_xnnpack.pte.compose import PLAIN
-from offramp_xnnpack.runtime.datatypes import is_packed, kind_of, parameter_kind
-from offramp_xnnpack.runtime.nodes import BIASED, PACKING
+from offramp_xnnpack.validation.dtypes import channel_scales, is_packed, kind_of, parameter_kind
+from offramp_xnnpack.validation.shapes import BIASED, PACKING
 
 _NO_VALUE, _NO_OFFSET = 2**32 - 1, 2**64 - 1
 _INPUT, _OUTPUT = 1, 2
@@ -50,7 +50,7 @@ class Payload:
         self._constants = [schema.ConstantDataOffset(0, 0)]  # Index 0 means "no data".
         self._named_data: dict[str, bytes] = {}
         self._ids: dict[Value, int] = {}
-        self._rounded: dict[tuple[Value, int], int] = {}
+        self._quantized: dict[tuple[Value, int], int] = {}
         self._inputs = [self._activation(value, _INPUT) for value in inputs]
         self._outputs = [self._activation(value, _OUTPUT) for value in outputs]
 
@@ -90,54 +90,51 @@ class Payload:
 
     def _activation(self, value: Value, flags: int = 0) -> int:
         if value not in self._ids:
-            how = value.quantization
-            steps = how and schema.PerTensorQuant(how.scale.item(), how.zero_point.item())
+            qparams = value.quantization
+            encoding = qparams and schema.PerTensorQuant(
+                qparams.scale.item(), qparams.zero_point.item()
+            )
             data = self._store(value.data) if value.is_constant else 0
-            self._ids[value] = self._define(kind_of(value), self._shape(value), steps, data, flags)
+            self._ids[value] = self._define(
+                kind_of(value), self._shape(value), encoding, data, flags
+            )
         return self._ids[value]
 
     def _dynamic(self, value: Value, axes: int) -> int:
-        """The value in 8 bits, over a range that each call finds for the last `axes` axes."""
-        if (value, axes) not in self._rounded:
+        """`value`, dynamically quantized to int8 with one range over its last `axes` axes."""
+        if (value, axes) not in self._quantized:
             result = self._define("qd8", self._shape(value), schema.PerTokenDynamicQuant(axes))
             convert = schema.XNNConvert(self._activation(value), result, 0)
             self._nodes.append(schema.XNode(convert, len(self._nodes)))
-            self._rounded[value, axes] = result
-        return self._rounded[value, axes]
+            self._quantized[value, axes] = result
+        return self._quantized[value, axes]
 
     def _parameter(self, value: Value, op: Op) -> int:
         """A weight or a bias, which XNNPACK repacks."""
-        how, kind, shape, steps = (
-            value.quantization,
-            parameter_kind(value),
-            self._shape(value),
-            None,
-        )
+        kind, shape, encoding = parameter_kind(value), self._shape(value), None
         if is_packed(value):
             shape[1] *= 2
-        if how is not None:
-            rows = how.scale.reshape(len(how.scale), -1)
-            scale = np.ascontiguousarray(np.broadcast_to(rows, (shape[0], rows.shape[1])))
+        if value.quantization:
+            scale = channel_scales(value.quantization, shape[0], kind)
             if kind == "qb4":
-                bfloat16 = ((scale.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
-                block, index = shape[1] // rows.shape[1], self._store(bfloat16)
-                steps = schema.PerChannelGroupQuant([], 0, block, None, index, scale.size)
+                block, index = shape[1] // scale.shape[1], self._store(scale)
+                encoding = schema.PerChannelGroupQuant([], 0, block, None, index, scale.size)
             else:
-                steps = schema.PerChannelQuant([], 0, self._store(scale), scale.size)
-        return self._define(kind, shape, steps, self._store(value.data, _use_of(op)))
+                encoding = schema.PerChannelQuant([], 0, self._store(scale), scale.size)
+        return self._define(kind, shape, encoding, self._store(value.data, _use_of(op)))
 
     def _shape(self, value: Value) -> list[int]:
         return [evaluate(dim, self._sizes) for dim in value.shape]
 
     def _define(
-        self, kind: str | None, shape: list[int], steps: Any, data: int = 0, flags: int = 0
+        self, kind: str | None, shape: list[int], encoding: Any, data: int = 0, flags: int = 0
     ) -> int:
         """A new value. Inputs and outputs come first, so their ids are their places in the call."""
         number = len(self._values)
         datatype = schema.XNNDatatype[f"xnn_datatype_{_DATATYPES[str(kind)]}"]
         external = number if flags else _NO_VALUE
         tensor = schema.XNNTensorValue(datatype, len(shape), shape, data, external, flags, number)
-        quantized = steps and schema.XNNQuantizedTensorValue(tensor, steps)
+        quantized = encoding and schema.XNNQuantizedTensorValue(tensor, encoding)
         self._values.append(schema.XValue(quantized or tensor))
         return number
 
@@ -158,8 +155,13 @@ class Payload:
 def _use_of(op: Op) -> bytes:
     """All that the packed form of an operation's weights depends on, apart from their data."""
     shapes = [value.shape for value in op.inputs[1:]]
-    steps = (value.quantization for value in (*op.inputs, *op.outputs))
-    numbers = [part.tobytes() for how in steps if how for part in (how.scale, how.zero_point)]
+    encoding = (value.quantization for value in (*op.inputs, *op.outputs))
+    numbers = [
+        part.tobytes()
+        for qparams in encoding
+        if qparams
+        for part in (qparams.scale, qparams.zero_point)
+    ]
     return b"".join([repr((op.type, shapes, op.attributes)).encode(), *numbers])
 
 

@@ -6,19 +6,19 @@ from itertools import product
 from offramp.sdk import Dim, Op, Value
 from offramp_xnnpack.rewrites.writer import Writer
 
-MOST_TAPS = 25
+MAX_TAPS = 25
 
 
 def split_depthwise(op: Op) -> list[Op] | None:
     if op.type != "convolution_2d" or op.inputs[1].quantization:
         return None
     channels, height, width, inputs = map(int, op.inputs[1].shape)
-    if inputs > 1 or not 1 < channels == op.attributes["groups"] or height * width <= MOST_TAPS:
+    if inputs > 1 or not 1 < channels == op.attributes["groups"] or height * width <= MAX_TAPS:
         return None
 
     writer, total = Writer(op), None
-    columns = min(width, MOST_TAPS)
-    for tile in product(_tiles(height, MOST_TAPS // columns), _tiles(width, columns)):
+    columns = min(width, MAX_TAPS)
+    for tile in product(_tiles(height, MAX_TAPS // columns), _tiles(width, columns)):
         piece, offsets = _piece(op, *tile, biased=total is None)
         writer.ops.append(piece)
         part = writer.slice(piece.outputs[0], (0, *offsets, 0), op.outputs[0].shape)

@@ -1,64 +1,46 @@
 """Removes operations, or merges them into a neighbour."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from offramp.sdk import Op, Subgraph, Value
-from offramp_xnnpack.runtime.nodes import BIASED
-from offramp_xnnpack.visitors.integers import DISGUISED
-
-# Given an operation and the one that writes its first input for it alone, one that does both.
-Fusion = Callable[[Op, Op], Op | None]
+from offramp_xnnpack.validation.shapes import BIASED
 
 
 def simplify(graph: Subgraph) -> Subgraph:
-    live = replace(graph, ops=tuple(_without_copies(graph.ops))).pruned()
-    return replace(graph, ops=tuple(_fuse(live.ops, graph.outputs)))
+    graph = replace(graph, ops=tuple(_without_round_trips(graph.ops)))
+    graph = graph.without_copies("static_reshape")
+    return replace(graph, ops=tuple(_fuse(graph.ops, graph.outputs)))
 
 
-def _without_copies(ops: Iterable[Op]) -> list[Op]:
-    """Read through reshapes that change nothing, chains of them, and round trips through bytes."""
-    writers: dict[Value, Op] = {}
-    same: dict[Value, Value] = {}
-    kept = []
+def _without_round_trips(ops: Sequence[Op]) -> Iterator[Op]:
+    """A conversion to bool or uint8 and back is lossless between visitors, so it becomes a copy."""
+    sources = {op.outputs[0]: op.inputs for op in ops if op.type == "convert"}
     for op in ops:
-        op = replace(op, inputs=tuple(same.get(value, value) for value in op.inputs))
-        (result,), writer = op.outputs, writers.get(op.inputs[0])
-        if writer and op.type == writer.type == "convert" and op.inputs[0].dtype in DISGUISED:
-            op = replace(op, type="static_reshape", attributes={"shape": result.shape})
-            op = replace(op, inputs=writer.inputs)
-        elif writer and op.type == writer.type == "static_reshape":
-            op = replace(op, inputs=writer.inputs)
-        if op.type == "static_reshape" and op.inputs[0].shape == result.shape:
-            same[result] = op.inputs[0]
-        writers[result] = op
-        kept.append(op)
-    return kept
+        x = op.inputs[0]
+        if op.type == "convert" and x in sources and x.dtype in ("bool", "uint8"):
+            op = Op("static_reshape", sources[x], op.outputs, {"shape": x.shape}, op.origin)
+        yield op
 
 
 def _fuse(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
-    readers = Counter([*outputs, *(value for op in ops for value in op.inputs)])
-    writers: dict[Value, Op] = {}
+    """Merges each operation with the producer of its first input, if it is the only user."""
+    users = Counter([*outputs, *(value for op in ops for value in op.inputs)])
+    producers: dict[Value, Op] = {}
     for op in ops:
         source = op.inputs[0]
-        if readers[source] == 1 and source in writers:
+        if users[source] == 1 and source in producers:
             for fusion in _FUSIONS:
-                if fused := fusion(writers[source], op):
-                    del writers[source]
+                if fused := fusion(producers[source], op):
+                    del producers[source]
                     op = fused
                     break
-        writers[op.outputs[0]] = op
-    return list(writers.values())
+        producers[op.outputs[0]] = op
+    return list(producers.values())
 
 
-def _copy_into_writer(first: Op, second: Op) -> Op | None:
-    if second.type == "static_reshape" and first.outputs[0].shape == second.outputs[0].shape:
-        return replace(first, outputs=second.outputs)
-    return None
-
-
-def _clamp_into_product(first: Op, second: Op) -> Op | None:
+def _clamp_into_layer(first: Op, second: Op) -> Op | None:
     if second.type == "clamp" and first.type in BIASED and "output_min" not in first.attributes:
         attributes = {**first.attributes, **second.attributes}
         return replace(first, outputs=second.outputs, attributes=attributes)
@@ -85,9 +67,4 @@ def _square_into_reduction(first: Op, second: Op) -> Op | None:
     return None
 
 
-_FUSIONS: tuple[Fusion, ...] = (
-    _copy_into_writer,
-    _clamp_into_product,
-    _padding_into_convolution,
-    _square_into_reduction,
-)
+_FUSIONS = _clamp_into_layer, _padding_into_convolution, _square_into_reduction

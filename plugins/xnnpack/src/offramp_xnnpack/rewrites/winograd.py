@@ -10,7 +10,7 @@ import numpy as np
 
 from offramp.sdk import Array, FormatError, Op, Subgraph, Value
 from offramp_xnnpack.rewrites.writer import Writer
-from offramp_xnnpack.runtime.nodes import WINOGRAD
+from offramp_xnnpack.validation.shapes import WINOGRAD
 
 # Narrower layers lose the gain to the transforms. In wider ones the weights, which grow by 16/9,
 # cost more to read and to hold than the products save.

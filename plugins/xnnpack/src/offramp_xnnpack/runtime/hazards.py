@@ -14,7 +14,7 @@ import numpy as np
 from offramp.sdk import Array, Op, Subgraph, Value, evaluate
 from offramp_xnnpack.rewrites import cpu
 from offramp_xnnpack.rewrites.writer import Writer
-from offramp_xnnpack.runtime.nodes import PACKING, WINOGRAD
+from offramp_xnnpack.validation.shapes import PACKING, WINOGRAD
 
 _SMALLEST_NORMAL = 2.0**-126
 # Beside a number of this size, a lost denormal is a rounding error.

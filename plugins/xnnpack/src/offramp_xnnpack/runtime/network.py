@@ -3,19 +3,18 @@
 import math
 import mmap
 from collections.abc import Sequence
-from ctypes import c_uint32, c_void_p
-from typing import Any
+from ctypes import c_void_p
 
 import numpy as np
 
-from offramp.sdk import Array, InputError, OpTime, Subgraph, Value
+from offramp.sdk import Array, InputError, OpTime, Subgraph
 from offramp_xnnpack import binding
-from offramp_xnnpack.runtime.datatypes import Definer
 from offramp_xnnpack.runtime.engine import Engine
-from offramp_xnnpack.runtime.nodes import BIASED, PACKING, Shape
 from offramp_xnnpack.runtime.packing import padded_bytes
 from offramp_xnnpack.runtime.profiling import read_times
 from offramp_xnnpack.runtime.sizing import SizedGraph
+from offramp_xnnpack.runtime.subgraph import define_subgraph
+from offramp_xnnpack.validation.shapes import Shape
 
 # Up to this size, copying through a fixed buffer is cheaper than telling XNNPACK a new address.
 _STAGED_BYTES = 1 << 16
@@ -56,7 +55,7 @@ class Network:
         def create() -> c_void_p:
             subgraph = binding.create(library.xnn_create_subgraph, len(externals), 0)
             try:
-                _scales = _define(engine, subgraph, sized, externals, inputs)
+                _scales = define_subgraph(engine, subgraph, sized, externals, inputs)
                 parallel = sized.largest > _SERIAL_ELEMENTS
                 return engine.create_runtime(subgraph, parallel=parallel, timed=timed)
             finally:
@@ -130,41 +129,3 @@ def _allocate(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
 def _ends_near_page_end(array: Array) -> bool:
     """Whether reading a little too far could touch the next page, which may not be mapped."""
     return bool(-(array.ctypes.data + array.nbytes) % mmap.PAGESIZE < binding.EXTRA_BYTES)
-
-
-def _define(
-    engine: Engine,
-    subgraph: c_void_p,
-    sized: SizedGraph,
-    externals: list[Value],
-    inputs: set[Value],
-) -> Definer:
-    """Put the values and the nodes into an empty subgraph."""
-    values, shapes = Definer(engine.library, subgraph), sized.shapes
-    ids: dict[Value, int] = {}
-    for number, value in enumerate(externals):
-        role = binding.EXTERNAL_INPUT if value in inputs else binding.EXTERNAL_OUTPUT
-        ids[value] = values.activation(value, shapes[value], number, role)
-
-    def id_of(value: Value) -> int:
-        if value not in ids:
-            ids[value] = values.activation(value, shapes[value])
-        return ids[value]
-
-    for op, node in sized.nodes:
-        x, *others = op.inputs
-        operands: list[Any] = [id_of(x)]
-        if node.rounded_axes:
-            operands = [values.rounded(ids[x], shapes[x], node.rounded_axes)]
-        if op.type in PACKING and others[0].is_constant:
-            arrays = [engine.weights.weight_of(op), *(bias.data for bias in others[1:])]
-            operands += map(values.parameter, others, map(shapes.__getitem__, others), arrays)
-        else:
-            operands += map(id_of, others)
-        if op.type == "concatenate":
-            operands = [len(operands), (c_uint32 * len(operands))(*operands)]
-        elif op.type in BIASED and len(operands) == 2:
-            operands.append(binding.NO_VALUE)
-        define = getattr(engine.library, f"xnn_define_{node.function}")
-        define(subgraph, *node.parameters, *operands, id_of(op.outputs[0]), node.flags)
-    return values

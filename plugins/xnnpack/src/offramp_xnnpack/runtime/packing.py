@@ -82,9 +82,10 @@ class WeightsCache:
         data = op.inputs[1].data
         settings = [item for item in op.attributes.items() if not item[0].startswith("output_")]
         # Integer kernels pack the scales of all the operands, and the input's zero point, too.
-        hows = [value.quantization for value in (*op.inputs, *op.outputs)]
+        quantizations = [value.quantization for value in (*op.inputs, *op.outputs)]
         scales = [
-            how and (how.scale.ctypes.data, how.scale.shape, how.zero_point.item(0)) for how in hows
+            qparams and (qparams.scale.ctypes.data, qparams.scale.shape, qparams.zero_point.item(0))
+            for qparams in quantizations
         ]
         use = op.type, data.shape, data.dtype, repr(settings), *scales
         uses = self._uses.setdefault(data.ctypes.data, {})

@@ -13,7 +13,7 @@ import numpy as np
 from offramp.sdk import Array, InputError, Op, Subgraph, Sym, evaluate, kernels
 from offramp_xnnpack.rewrites.winograd import plain_filters
 from offramp_xnnpack.runtime.hazards import causal_products, rounds_floats
-from offramp_xnnpack.runtime.nodes import WINOGRAD
+from offramp_xnnpack.validation.shapes import WINOGRAD
 
 # PyTorch's causal attention takes so many keys at a time, and skips blocks that are all masked.
 _KEY_BLOCK = 512

@@ -10,8 +10,8 @@ import numpy as np
 
 from offramp.sdk import EngineError, FormatError, InputError, Op, Subgraph, Sym, Value, evaluate
 from offramp_xnnpack.binding import MAX_RANK
-from offramp_xnnpack.runtime.datatypes import is_packed, is_well_typed
-from offramp_xnnpack.runtime.nodes import BIASED, NODES, Node, Shape
+from offramp_xnnpack.validation.dtypes import is_packed, is_well_typed
+from offramp_xnnpack.validation.shapes import BIASED, NODES, Node, Shape
 
 _POINTER_BYTES = 8
 _OPERATOR_BYTES = 4096

@@ -1,1 +1,1 @@
-"""The node visitors, by family. They record the operations that `runtime.nodes` defines."""
+"""The node visitors, by family. They record the operations that `validation.shapes` defines."""

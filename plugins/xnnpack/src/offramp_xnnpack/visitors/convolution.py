@@ -7,9 +7,9 @@ from typing import Self
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
 from offramp_xnnpack.visitors.movement import flipped
-from offramp_xnnpack.visitors.tensor import Tensor, concatenate
+from offramp_xnnpack.visitors.tensor import Tensor
 
-_MOST_SLICES = 256
+_MAX_SLICES = 256
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Geometry:
     def of(cls, node: ops.Conv | ops.ConvTranspose) -> Self:
         return cls(node.output.shape[1:-1], node.stride, node.padding, node.dilation, node.groups)
 
-    def lifted(self) -> Self:
+    def unsqueezed(self) -> Self:
         """With a first spatial axis of size 1."""
         padding = (0, 0), *self.padding
         return type(self)(
@@ -34,7 +34,7 @@ class Geometry:
         )
 
     def taps(self, x: Tensor, axis: int, kernel: Dim) -> list[Tensor]:
-        """What each position of the kernel sees along one spatial axis."""
+        """The input slice that each kernel position reads along one spatial axis."""
         x = x.pad({axis + 1: self.padding[axis]})
         starts = (tap * self.dilation[axis] for tap in range(kernel))
         return [x.slice(axis + 1, start, self.size[axis], self.stride[axis]) for start in starts]
@@ -48,7 +48,7 @@ def sides(padding: Sequence[tuple[int, int]]) -> tuple[int, ...]:
 
 @register_node_visitor(channels_last=True)
 def conv(node: ops.Conv, graph: Builder) -> None:
-    weight = Tensor.of(graph, node.weight).permute(0, *range(2, node.weight.rank), 1)
+    weight = Tensor.of(graph, node.weight).permute((0, *range(2, node.weight.rank), 1))
     _convolve(Tensor.of(graph, node.input), weight, node.bias, Geometry.of(node)).store(node.output)
 
 
@@ -56,18 +56,19 @@ def _convolve(x: Tensor, weight: Tensor, bias: Value | None, geometry: Geometry)
     """`weight` is (out, *kernel, in / groups)."""
     biases = [] if bias is None else [Tensor.of(x.graph, bias)]
     if not weight.is_constant:
-        return sum(biases, _as_matrix_product(x, weight, geometry))
+        return sum(biases, _as_matmul(x, weight, geometry))
     if bias is not None and not bias.is_constant:
         return sum(biases, _convolve(x, weight, None, geometry))
     if x.rank == 3:
         row, kernel = (t.reshape((t.shape[0], 1, *t.shape[1:])) for t in (x, weight))
-        return _convolve(row, kernel, bias, geometry.lifted())
+        return _convolve(row, kernel, bias, geometry.unsqueezed())
     if x.rank == 5:
         return _by_planes(x, weight, bias, geometry)
     return x.op(
         "convolution_2d",
-        [weight, *biases],
-        (x.shape[0], *geometry.size, weight.shape[0]),
+        weight,
+        *biases,
+        shape=(x.shape[0], *geometry.size, weight.shape[0]),
         padding=sides(geometry.padding),
         stride=geometry.stride,
         dilation=geometry.dilation,
@@ -95,24 +96,24 @@ def _by_planes(x: Tensor, weight: Tensor, bias: Value | None, geometry: Geometry
     return sum(planes, next(planes)).reshape((x.shape[0], *geometry.size, outputs))
 
 
-def _as_matrix_product(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    """For weights that are computed at run time: lay each window out as a row."""
+def _as_matmul(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """For weights that are computed at run time: im2col, then a matmul."""
     outputs, *kernel, inputs = weight.shape
     x.graph.require(
-        sum(kernel) <= _MOST_SLICES,
-        f"a kernel computed at run time may have sides that add up to {_MOST_SLICES} at most",
+        sum(kernel) <= _MAX_SLICES,
+        f"a kernel computed at run time may have sides that add up to {_MAX_SLICES} at most",
     )
     for axis in reversed(range(len(kernel))):
-        x = concatenate(geometry.taps(x, axis, kernel[axis]), x.rank - 1)
+        x = Tensor.concat(geometry.taps(x, axis, kernel[axis]), x.rank - 1)
     groups, pixels, taps = geometry.groups, math.prod(x.shape[:-1]), math.prod(kernel)
-    rows = x.reshape((pixels, taps, groups, inputs)).permute(2, 0, 1, 3)
+    rows = x.reshape((pixels, taps, groups, inputs)).permute((2, 0, 1, 3))
     product = rows.reshape((groups, pixels, taps * inputs)).op(
         "batch_matrix_multiply",
-        [weight.reshape((groups, outputs // groups, taps * inputs))],
-        (groups, pixels, outputs // groups),
+        weight.reshape((groups, outputs // groups, taps * inputs)),
+        shape=(groups, pixels, outputs // groups),
         transpose_b=True,
     )
-    return product.permute(1, 0, 2).reshape((*x.shape[:-1], outputs))
+    return product.permute((1, 0, 2)).reshape((*x.shape[:-1], outputs))
 
 
 @register_node_visitor(channels_last=True)
@@ -121,15 +122,15 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     x, groups = Tensor.of(graph, node.input), node.groups
     inputs, outputs, *kernel = node.weight.shape
     weight = Tensor.of(graph, node.weight).reshape((groups, inputs // groups, outputs, *kernel))
-    weight = weight.permute(0, 2, *range(3, weight.rank), 1)
+    weight = weight.permute((0, 2, *range(3, weight.rank), 1))
     weight = weight.reshape((groups * outputs, *kernel, inputs // groups))
     parameters = [weight] if node.bias is None else [weight, Tensor.of(graph, node.bias)]
     adjustable = all(map(int.__lt__, node.output_padding, node.stride))
     if x.rank == 4 and adjustable and all(tensor.is_constant for tensor in parameters):
         x.op(
             "deconvolution_2d",
-            parameters,
-            node.output.shape,
+            *parameters,
+            shape=node.output.shape,
             padding=sides(node.padding),
             adjustment=node.output_padding,
             stride=node.stride,
@@ -138,7 +139,7 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
         ).store(node.output)
         return
 
-    # Otherwise it is a plain convolution of the input spread out, with the kernel reversed.
+    # Otherwise it is a plain convolution of the zero-dilated input, with the kernel flipped.
     for axis, (stride, (before, after)) in enumerate(
         zip(node.stride, node.padding, strict=True), 1
     ):

@@ -4,7 +4,7 @@ import math
 
 from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_xnnpack.visitors import functions
-from offramp_xnnpack.visitors.tensor import INF, Tensor
+from offramp_xnnpack.visitors.tensor import Tensor, clamp_limits
 
 
 @register_node_visitor
@@ -19,8 +19,7 @@ def unary(node: ops.Unary, graph: Builder) -> None:
 
 @register_node_visitor
 def clamp(node: ops.Clamp, graph: Builder) -> None:
-    low = -INF if node.minimum is None else node.minimum
-    high = INF if node.maximum is None else node.maximum
+    low, high = clamp_limits(node)
     x = Tensor.of(graph, node.input)
     if math.isnan(low) or math.isnan(high):
         (x + math.nan).store(node.output)
@@ -31,18 +30,18 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
 @register_node_visitor
 def leaky_relu(node: ops.LeakyRelu, graph: Builder) -> None:
     graph.require(math.isfinite(node.slope), f"slope={node.slope}: it must be finite")
-    Tensor.of(graph, node.input).apply("leaky_relu", negative_slope=node.slope).store(node.output)
+    Tensor.of(graph, node.input).op("leaky_relu", negative_slope=node.slope).store(node.output)
 
 
 @register_node_visitor
 def elu(node: ops.Elu, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
     if 1e-30 < node.alpha < 1e30:
-        x.apply("elu", alpha=node.alpha).store(node.output)
+        x.op("elu", alpha=node.alpha).store(node.output)
     else:  # XNNPACK's takes only a positive alpha.
         # Subtracting +0.0 keeps the sign of a zero.
-        tail = x.clamp(high=0).apply("elu", alpha=1.0) * -node.alpha + 0
-        (x.clamp(low=0) - tail).store(node.output)
+        tail = x.clamp(maximum=0).op("elu", alpha=1.0) * -node.alpha + 0
+        (x.clamp(minimum=0) - tail).store(node.output)
 
 
 @register_node_visitor

@@ -13,9 +13,9 @@ from offramp_xnnpack.visitors.tensor import Tensor
 LARGEST = float(np.finfo(np.float32).max)
 _LN2 = math.log(2)
 
-# A float32 that is 1,288 turns, but for this share of itself.
+# A float32 that is 1,288 * 2 * pi, and its relative error.
 _TURNS, _TURNS_EXCESS = 8092.74267578125, 1.6550954736405258e-11
-# Pi, in parts so short that the first two times a count of half-turns are exact.
+# Pi in three parts (Cody-Waite). The first two are short, so their integer multiples are exact.
 _PI_PARTS = 3.140625, 0.0009675025939941406, 1.5099580252808664e-07
 # A minimax fit of atanh(erf(x)) / x on [0, 4], in x squared, highest power first.
 _ERF = 1.41909705e-7, -5.66928225e-6, 8.76412415e-5, -6.19792659e-4, -1.91824093e-4, 0.102769054
@@ -24,11 +24,11 @@ _ERF_CONSTANT = 1.12837927
 
 def exp(x: Tensor) -> Tensor:
     # XNNPACK's overflows early, from 88.4, and gives 0 for NaN.
-    return (x * 0.5).apply("exp").apply("square") + x.nan_or_zero()
+    return (x * 0.5).op("exp").op("square") + x.nan_or_zero()
 
 
-def _signed_as(x: Tensor, result: Tensor) -> Tensor:
-    """For a result with the sign of `x`, but for -0.0. ExecuTorch has no copysign."""
+def _with_sign_of(x: Tensor, result: Tensor) -> Tensor:
+    """Restores -0.0 in a result that has the sign of `x`. ExecuTorch has no copysign."""
     return result if x.graph.for_pte else result.binary("copysign", x)
 
 
@@ -38,23 +38,23 @@ def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 
 
 def _expm1(x: Tensor) -> Tensor:
-    return (x * 0.5).apply("tanh") * (exp(x) + 1)
+    return (x * 0.5).op("tanh") * (exp(x) + 1)
 
 
 def _log_beyond(x: Tensor, start: float) -> Tensor:
     """`log(x / start)` above `start`, and 0 below it."""
     # XNNPACK's logarithm of infinity is finite, except with AVX-512.
-    return (x * (1 / start)).clamp(1).apply("log") + (x - LARGEST).clamp(0)
+    return (x * (1 / start)).clamp(1).op("log") + (x - LARGEST).clamp(0)
 
 
 def _log_of(x: Tensor, less_one: Tensor) -> Tensor:
     """The logarithm of `x`, given `x - 1` as well."""
     # XNNPACK's overflows above 2e38, and near 1 is only within 1e-7 of the answer. One Newton step
-    # on tanh(y / 2) = (x - 1) / (x + 1) mends that.
+    # on tanh(y / 2) = (x - 1) / (x + 1) corrects that.
     huge = 2.0**100
-    rough = x.clamp(high=huge).apply("log") + _log_beyond(x, huge)
+    rough = x.clamp(maximum=huge).op("log") + _log_beyond(x, huge)
     near = less_one.clamp(-0.5, 1)
-    return rough + (near / (near + 2) - (rough.clamp(-_LN2, _LN2) * 0.5).apply("tanh")) * 2
+    return rough + (near / (near + 2) - (rough.clamp(-_LN2, _LN2) * 0.5).op("tanh")) * 2
 
 
 def log(x: Tensor) -> Tensor:
@@ -68,42 +68,42 @@ def _log1p(x: Tensor) -> Tensor:
 def _sqrt(x: Tensor) -> Tensor:
     # XNNPACK's is not exact at squares, is wrong above 8e37, and gives NaN for infinity.
     # The clamp is for -inf, whose powers are not NaN.
-    return _signed_as(x, x.clamp(-1) ** 0.5)
+    return _with_sign_of(x, x.clamp(-1) ** 0.5)
 
 
 def _rsqrt(x: Tensor) -> Tensor:
-    return _signed_as(x, x.clamp(-1) ** -0.5)
+    return _with_sign_of(x, x.clamp(-1) ** -0.5)
 
 
-def _reduce_turns(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A moderate angle and a small one, whose sum is `x` less whole turns."""
-    x = x.apply("wrap_angle")
+def _reduce_range(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Range reduction: an angle and a small correction, whose sum is `x` modulo 2 * pi."""
+    x = x.op("wrap_angle")
     angle = x.binary("modulus", _TURNS)
     return angle, ((x - angle) * _TURNS_EXCESS).clamp(-1000, 1000)
 
 
 def _sine(angle: Tensor, rest: Tensor, *, cosine: bool) -> Tensor:
     # XNNPACK's loses its relative accuracy near each zero, and leaves [-1, 1] for large angles.
-    count = (angle * (1 / math.pi)).apply("ceiling" if cosine else "bankers_rounding")
+    count = (angle * (1 / math.pi)).op("ceiling" if cosine else "bankers_rounding")
     offset = count - 0.5 if cosine else count
     for part in _PI_PARTS:
         angle = angle - offset * part
     half = count * 0.5
-    sign = (half - half.apply("floor")) * -4 + 1
-    return (angle + rest).apply("sine") * sign
+    sign = (half - half.op("floor")) * -4 + 1
+    return (angle + rest).op("sine") * sign
 
 
 def _tan(x: Tensor) -> Tensor:
-    angles = _reduce_turns(x)
+    angles = _reduce_range(x)
     return _sine(*angles, cosine=False) / _sine(*angles, cosine=True)
 
 
-def _other_leg(x: Tensor) -> Tensor:
+def _sqrt_one_minus_square(x: Tensor) -> Tensor:
     return _sqrt((1 - x) * (x + 1))
 
 
 def _cosh(x: Tensor) -> Tensor:
-    root = (abs(x) * 0.5).apply("exp")
+    root = (abs(x) * 0.5).op("exp")
     half = root * 0.5 * root
     return half + 0.25 / half + x.nan_or_zero()
 
@@ -111,12 +111,12 @@ def _cosh(x: Tensor) -> Tensor:
 def _with_far_tail(near: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`near(x)` for a function that grows like the logarithm, but whose formula would overflow."""
     far = 2.0**20
-    return near(x.clamp(high=far)) + _log_beyond(x, far)
+    return near(x.clamp(maximum=far)) + _log_beyond(x, far)
 
 
 def _asinh(x: Tensor) -> Tensor:
     def near(x: Tensor) -> Tensor:
-        square = x.apply("square")
+        square = x.op("square")
         return _log1p(x + square / (_sqrt(square + 1) + 1))
 
     return _with_far_tail(near, abs(x)).binary("copysign", x)
@@ -137,24 +137,24 @@ def _atanh(x: Tensor) -> Tensor:
 
 def _erf(x: Tensor) -> Tensor:
     x = x.clamp(-4, 4)
-    square = x.apply("square")
+    square = x.op("square")
     total = square * _ERF[0]
     for coefficient in _ERF[1:]:
         total = (total + coefficient) * square
-    return ((total + _ERF_CONSTANT) * x).apply("tanh")
+    return ((total + _ERF_CONSTANT) * x).op("tanh")
 
 
 def _sigmoid(x: Tensor) -> Tensor:
     # XNNPACK's gives NaN for some magnitudes above 4e26, which masks do reach.
-    return x.clamp(-128, 128).apply("sigmoid")
+    return x.clamp(-128, 128).op("sigmoid")
 
 
 def _trunc(x: Tensor) -> Tensor:
-    return abs(x).apply("floor").binary("copysign", x)
+    return abs(x).op("floor").binary("copysign", x)
 
 
 def _native(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda x: x.apply(name)
+    return lambda x: x.op(name)
 
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -175,14 +175,14 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "log": log,
     "log2": lambda x: log(x) / _LN2,
     "log10": lambda x: log(x) / math.log(10),
-    "log1p": lambda x: _signed_as(x, _log1p(x)),
-    "sin": _odd(lambda x: _sine(*_reduce_turns(x), cosine=False)),
-    "cos": lambda x: _sine(*_reduce_turns(x), cosine=True),
+    "log1p": lambda x: _with_sign_of(x, _log1p(x)),
+    "sin": _odd(lambda x: _sine(*_reduce_range(x), cosine=False)),
+    "cos": lambda x: _sine(*_reduce_range(x), cosine=True),
     "tan": _odd(_tan),
-    "asin": lambda x: x.binary("atan2", _other_leg(x)),
-    "acos": lambda x: _other_leg(x).binary("atan2", x),
+    "asin": lambda x: x.binary("atan2", _sqrt_one_minus_square(x)),
+    "acos": lambda x: _sqrt_one_minus_square(x).binary("atan2", x),
     "atan": lambda x: x.binary("atan2", 1),
-    "sinh": lambda x: x.apply("tanh") * _cosh(x),
+    "sinh": lambda x: x.op("tanh") * _cosh(x),
     "cosh": _cosh,
     "tanh": _native("tanh"),
     "asinh": _asinh,
@@ -202,8 +202,8 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def truth(x: Tensor) -> Tensor:
-    """1 where `x != 0`, as NaN is."""
-    return abs(x.apply("sign")) + (1 - x.is_number())
+    """1 where `x != 0`, which includes NaN."""
+    return abs(x.op("sign")) + (1 - x.is_number())
 
 
 def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
@@ -218,10 +218,10 @@ def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
 
 
 def _extreme(name: str, a: Tensor, b: Tensor) -> Tensor:
-    # XNNPACK's forgets NaN.
+    # XNNPACK's drops NaN.
     for x, limit in ((a, b), (b, a)):
         if (number := scalar(limit)) is not None and not math.isnan(number):
-            return x.clamp(low=number) if name == "maximum" else x.clamp(high=number)
+            return x.clamp(minimum=number) if name == "maximum" else x.clamp(maximum=number)
     return a.binary(name, b) * a.clamp(1, 1) * b.clamp(1, 1)
 
 
@@ -230,9 +230,9 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
         case 1:
             return base
         case 2:
-            return base.apply("square")
+            return base.op("square")
         case 3:
-            return base.apply("square") * base
+            return base.op("square") * base
         case 0.5:
             return _sqrt(base)
         case -0.5:
@@ -248,8 +248,8 @@ def _fmod(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _wraps(rest: Tensor, divisor: Tensor) -> Tensor:
-    """1 where the rest of a truncating division has the other sign than the divisor."""
-    return (rest.apply("sign") * divisor.apply("sign") * -1).clamp(0)
+    """1 where the remainder of a truncating division and the divisor have opposite signs."""
+    return (rest.op("sign") * divisor.op("sign") * -1).clamp(0)
 
 
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
@@ -260,7 +260,7 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     # `floor(a / b)` is one too high where the quotient rounds up to a whole number.
     rest = a.binary("modulus", b)
-    quotient = ((a - rest) / b - _wraps(rest, b)).apply("bankers_rounding")
+    quotient = ((a - rest) / b - _wraps(rest, b)).op("bankers_rounding")
     ratio = a / b
     return select(truth(b), quotient.binary("copysign", ratio), ratio)
 
@@ -268,7 +268,7 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
 BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": Tensor.__add__,
     "sub": Tensor.__sub__,
-    "mul": lambda a, b: a.apply("square") if a.value is b.value else a * b,
+    "mul": lambda a, b: a.op("square") if a.value is b.value else a * b,
     "div": Tensor.__truediv__,
     "floor_divide": _floor_divide,
     "trunc_divide": lambda a, b: _trunc(a / b),
@@ -283,13 +283,13 @@ BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 LOGICAL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "logical_and": Tensor.__mul__,
-    "logical_or": lambda a, b: a.binary("maximum", b),
+    "logical_or": Tensor.maximum,
     "logical_xor": lambda a, b: a.binary("squared_difference", b),
 }
 
 
 def _equal(a: Tensor, b: Tensor) -> Tensor:
-    return a.is_number() * b.is_number() - abs((a - b).apply("sign"))
+    return a.is_number() * b.is_number() - abs((a - b).op("sign"))
 
 
 COMPARE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

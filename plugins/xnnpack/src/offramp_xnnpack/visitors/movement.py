@@ -4,9 +4,9 @@ import numpy as np
 
 from offramp.sdk import Builder, Dim, ops, register_node_visitor
 from offramp_xnnpack.binding import MAX_CONCATENATED
-from offramp_xnnpack.visitors.tensor import Tensor, concatenate
+from offramp_xnnpack.visitors.tensor import Tensor
 
-_MOST_RUNS = 64
+_MAX_RUNS = 64
 
 
 @register_node_visitor
@@ -16,7 +16,7 @@ def reshape(node: ops.Reshape, graph: Builder) -> None:
 
 @register_node_visitor
 def permute(node: ops.Permute, graph: Builder) -> None:
-    Tensor.of(graph, node.input).permute(*node.axes).store(node.output)
+    Tensor.of(graph, node.input).permute(node.axes).store(node.output)
 
 
 @register_node_visitor
@@ -38,7 +38,7 @@ def slice_(node: ops.Slice, graph: Builder) -> None:
 
 @register_node_visitor
 def concat(node: ops.Concat, graph: Builder) -> None:
-    concatenate([Tensor.of(graph, value) for value in node.inputs], node.axis).store(node.output)
+    Tensor.concat([Tensor.of(graph, value) for value in node.inputs], node.axis).store(node.output)
 
 
 @register_node_visitor
@@ -48,11 +48,11 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
     span = (count - 1) * step + 1
     if step > 1 and count != 1:
         rows = x.slice(axis, node.start, span).pad({axis: (0, step - 1)}).around(axis, count, step)
-        rows = concatenate([source.around(axis, count, 1), rows.slice(2, 1, step - 1)], 2)
+        rows = Tensor.concat([source.around(axis, count, 1), rows.slice(2, 1, step - 1)], 2)
         source = rows.reshape(x.resized(axis, count * step)).slice(axis, 0, span)
     end = node.start + span
     parts = x.slice(axis, 0, node.start), source, x.slice(axis, end, x.shape[axis] - end)
-    concatenate([part for part in parts if part.shape[axis] != 0], axis).store(node.output)
+    Tensor.concat(parts, axis).store(node.output)
 
 
 @register_node_visitor
@@ -69,7 +69,7 @@ def flipped(x: Tensor, axis: int) -> Tensor:
     if x.is_constant:
         return Tensor.of(x.graph, x.graph.derive(lambda a: np.flip(a, axis), [x.value], x.shape))
     if size <= MAX_CONCATENATED:
-        return concatenate([x.slice(axis, i, 1) for i in reversed(range(size))], axis)
+        return Tensor.concat([x.slice(axis, i, 1) for i in reversed(range(size))], axis)
     spare = -size % MAX_CONCATENATED
     padded = x.pad({axis: (spare, 0)})
     blocks = padded.around(axis, MAX_CONCATENATED, (size + spare) // MAX_CONCATENATED)
@@ -94,7 +94,7 @@ def pad(node: ops.Pad, graph: Builder) -> None:
     for axis, (before, after) in enumerate(node.padding):
         last = x.shape[axis] - 1
         head, tail = border(x, axis, before, 0, 1), border(x, axis, after, last, last - after)
-        x = concatenate([*head, x, *tail], axis)
+        x = Tensor.concat([*head, x, *tail], axis)
     x.store(node.output)
 
 
@@ -102,14 +102,11 @@ def pad(node: ops.Pad, graph: Builder) -> None:
 def gather(node: ops.Gather, graph: Builder) -> None:
     """Constant indices, as slices of evenly spaced runs."""
     x, axis = Tensor.of(graph, node.input), node.axis
-    size, indices = int(x.shape[axis]), node.indices.data.ravel()
-    lowest = -size if node.wraps else 0
-    graph.require(lowest <= indices.min() and indices.max() < size, "an index is out of range")
-    indices = indices.astype(np.int64) % size
+    indices = graph.constant_indices(node.indices, x.shape[axis], wraps=node.wraps).data.ravel()
     runs: list[Tensor] = []
     while indices.size:
         graph.require(
-            len(runs) < _MOST_RUNS, f"the indices must form at most {_MOST_RUNS} evenly spaced runs"
+            len(runs) < _MAX_RUNS, f"the indices must form at most {_MAX_RUNS} evenly spaced runs"
         )
         steps = np.diff(indices)
         step = int(steps[0]) if steps.size else 1
@@ -121,4 +118,4 @@ def gather(node: ops.Gather, graph: Builder) -> None:
             run = x.slice(axis, int(indices[:count].min()), count, abs(step))
             runs.append(run if step > 0 else flipped(run, axis))
         indices = indices[count:]
-    concatenate(runs, axis).store(node.output)
+    Tensor.concat(runs, axis).store(node.output)

@@ -3,7 +3,6 @@
 import math
 
 from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_xnnpack.visitors.reduction import reduced
 from offramp_xnnpack.visitors.tensor import Tensor
 
 
@@ -28,11 +27,11 @@ def batch_norm(node: ops.BatchNorm, graph: Builder) -> None:
 @register_node_visitor
 def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
-    mean = reduced(x, "mean", node.axes)
+    mean = x.reduce("mean", node.axes)
     centred = x - mean
     # The rounding error of the mean would be divided by sqrt(eps) in a row of equal numbers.
-    centred = centred - reduced(centred, "mean", node.axes)
-    scale = _inverse_std(reduced(centred, "mean_squared", node.axes), node.eps)
+    centred = centred - centred.reduce("mean", node.axes)
+    scale = _inverse_std(centred.reduce("mean_squared", node.axes), node.eps)
     _affine(centred * scale, node.weight, node.bias).store(node.output)
     for statistic, output in ((mean, node.mean_output), (scale, node.rstd_output)):
         if output is not None:
@@ -42,7 +41,7 @@ def layer_norm(node: ops.LayerNorm, graph: Builder) -> None:
 @register_node_visitor
 def rms_norm(node: ops.RmsNorm, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
-    scale = (reduced(x, "mean_squared", node.axes) + node.eps) ** -0.5
+    scale = (x.reduce("mean_squared", node.axes) + node.eps) ** -0.5
     _affine(x * scale, node.weight).store(node.output)
 
 
@@ -58,11 +57,11 @@ def group_norm(node: ops.GroupNorm, graph: Builder) -> None:
     def per_group(per_channel: Tensor) -> Tensor:
         """Each group's mean, for each of its channels: whole rows broadcast fastest."""
         groups = per_channel.reshape((batch, node.groups, width))
-        return reduced(groups, "mean", [2]).expand(groups.shape).reshape(per_channel.shape)
+        return groups.reduce("mean", [2]).expand(groups.shape).reshape(per_channel.shape)
 
-    centred = x - per_group(reduced(x, "mean", axes))
-    centred = centred - per_group(reduced(centred, "mean", axes))  # As in `layer_norm`.
-    variance = per_group(reduced(centred, "mean_squared", axes))
+    centred = x - per_group(x.reduce("mean", axes))
+    centred = centred - per_group(centred.reduce("mean", axes))  # As in `layer_norm`.
+    variance = per_group(centred.reduce("mean_squared", axes))
     # PyTorch's instance norm has its own kernel, which does give zeros on overflow.
     scale = (variance + node.eps) ** -0.5 if width == 1 else _inverse_std(variance, node.eps)
     _affine(centred * _affine(scale, node.weight), None, node.bias).store(node.output)

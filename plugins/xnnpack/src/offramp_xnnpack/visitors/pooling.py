@@ -1,18 +1,15 @@
-"""Pooling and resizing."""
+"""Max and average pooling."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from offramp.sdk import Builder, Dim, ops, register_node_visitor
 from offramp_xnnpack.visitors.convolution import sides
-from offramp_xnnpack.visitors.reduction import reduced
 from offramp_xnnpack.visitors.tensor import INF, Tensor
 
 # Pooling adds in sequence. Larger windows that tile the image become a reduction, which does not.
-_LARGEST_WINDOW = 256
+_MAX_WINDOW = 256
 
 
 class Axis(NamedTuple):
@@ -55,22 +52,22 @@ def pool(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
     size, kernel, stride, dilation, padding = zip(*axes, strict=True)
     if kernel == (1, 1):
         return x.slice(1, 0, size[0], stride[0]).slice(2, 0, size[1], stride[1])
-    attributes = {"kernel": kernel, "stride": stride, "padding": sides(padding)}
+    attributes: dict[str, Any] = {"kernel": kernel, "stride": stride, "padding": sides(padding)}
     if name == "max_pooling_2d":
         attributes["dilation"] = dilation
         if dilation != (1, 1):
             # XNNPACK pads with the nearest cell, which a dilated window may not contain.
             x = x.pad(dict(enumerate(padding, 1)), -INF)
             attributes["padding"] = 0, 0, 0, 0
-    return x.op(name, [], (x.shape[0], *size, x.shape[3]), **attributes)
+    return x.op(name, shape=(x.shape[0], *size, x.shape[3]), **attributes)
 
 
 @register_node_visitor(channels_last=True)
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
-    """XNNPACK's forgets NaN, so a second one finds the windows that hold one."""
+    """XNNPACK's drops NaN, so a second pooling finds the windows that hold one."""
     x, axes = Tensor.of(graph, node.input), axes_of(node, graph, node.dilation)
     # -1 for a number, and 0 for NaN. ExecuTorch has no sign, but XNNPACK's exp of NaN is 0 too.
-    marks = x.nan_or_zero().apply("exp") * -1 if graph.for_pte else x.clamp(-1, -1).apply("sign")
+    marks = x.nan_or_zero().op("exp") * -1 if graph.for_pte else x.clamp(-1, -1).op("sign")
     (pool(x, "max_pooling_2d", axes) + 0 / pool(marks, "max_pooling_2d", axes)).store(node.output)
 
 
@@ -83,10 +80,10 @@ def _average(x: Tensor, axes: Sequence[Axis]) -> Tensor:
         for axis, size in zip(axes, x.shape[1:-1], strict=True)
     ):
         if all(axis.size == 1 for axis in axes):
-            return reduced(x, "mean", range(1, x.rank - 1))
-        if len(axes) < 3 and math.prod(axis.kernel for axis in axes) > _LARGEST_WINDOW:
+            return x.reduce("mean", range(1, x.rank - 1))
+        if len(axes) < 3 and math.prod(axis.kernel for axis in axes) > _MAX_WINDOW:
             x = x.reshape((x.shape[0], *tiles, x.shape[-1]))
-            return reduced(x, "mean", range(2, x.rank - 1, 2))
+            return x.reduce("mean", range(2, x.rank - 1, 2))
     # XNNPACK's gives -inf in place of NaN, and only then do these two have the same infinity.
     return (pool(x, "average_pooling_2d", axes) - pool(x * -1, "average_pooling_2d", axes)) * 0.5
 
@@ -105,31 +102,4 @@ def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
     x = _average(x, axes)
     if node.divisor not in (None, math.prod(node.kernel)):
         x = x * (math.prod(node.kernel) / node.divisor)
-    x.store(node.output)
-
-
-# PyTorch finds the source of each cell with a float32 reciprocal, which must not fall short.
-_WHOLE_FACTORS = [n for n in range(1, 65) if float(np.float32(1 / n)) * n >= 1]
-
-
-@register_node_visitor(channels_last=True)
-def resize(node: ops.Resize, graph: Builder) -> None:
-    x, size = Tensor.of(graph, node.input), node.output.shape[1:-1]
-    if node.mode == "linear":
-        graph.require(len(size) == 2, "XNNPACK interpolates only in 2-D")
-        x.op(
-            "static_resize_bilinear_2d",
-            [],
-            node.output.shape,
-            size=size,
-            align_corners=node.align_corners,
-        ).store(node.output)
-        return
-    for axis, new in reversed(list(enumerate(size, 1))):
-        old = x.shape[axis]
-        factor = next((n for n in _WHOLE_FACTORS if old * n == new), None)
-        if factor is None:
-            graph.refuse("XNNPACK resizes by nearest neighbour only to a whole multiple")
-        cells = x.around(axis, old, 1)
-        x = cells.expand(cells.resized(2, factor)).reshape(x.resized(axis, new))
     x.store(node.output)

@@ -7,23 +7,16 @@ from offramp_xnnpack.visitors import functions
 from offramp_xnnpack.visitors.tensor import Tensor
 
 
-def reduced(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
-    """One of XNNPACK's reductions over `axes`, which stay with size 1."""
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return x.op(f"reduce_{name}", [], shape, axes=tuple(axes), keep_dims=True)
-
-
 def _extreme(x: Tensor, name: str, axes: Sequence[int]) -> Tensor:
-    # XNNPACK's forgets NaN.
-    return reduced(x, name, axes) - reduced(x.nan_or_zero(), "sum", axes)
+    # XNNPACK's drops NaN.
+    return x.reduce(name, axes) - x.nan_or_zero().reduce("sum", axes)
 
 
 def _product(x: Tensor, axis: int) -> Tensor:
     while (size := int(x.shape[axis])) > 1:
         half = (size + 1) // 2
-        x = x.slice(axis, 0, half) * x.slice(axis, half, size - half).pad(
-            {axis: (0, size % 2)}, 1.0
-        )
+        rest = x.slice(axis, half, size - half).pad({axis: (0, size % 2)}, 1.0)
+        x = x.slice(axis, 0, half) * rest
     return x
 
 
@@ -32,11 +25,11 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
     x = Tensor.of(graph, node.input)
     match node.function:
         case "sum" | "mean":
-            x = reduced(x, node.function, node.axes)
+            x = x.reduce(node.function, node.axes)
         case "max" | "min":
             x = _extreme(x, node.function, node.axes)
         case "any" | "all":
-            x = reduced(x, "max" if node.function == "any" else "min", node.axes)
+            x = x.reduce("max" if node.function == "any" else "min", node.axes)
         case "prod":
             for axis in node.axes:
                 x = _product(x, axis)
@@ -45,7 +38,7 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
 
 @register_node_visitor
 def cumsum(node: ops.Cumsum, graph: Builder) -> None:
-    """By doubling. A product with a triangular matrix would spread an infinity backwards."""
+    """A log-step scan. A matmul by a triangular matrix would spread an infinity backwards."""
     x, axis = Tensor.of(graph, node.input), node.axis
     size = int(x.shape[axis])
     for power in range((size - 1).bit_length()):
@@ -57,10 +50,10 @@ def cumsum(node: ops.Cumsum, graph: Builder) -> None:
 def softmax(node: ops.Softmax, graph: Builder) -> None:
     x, axis = Tensor.of(graph, node.input), node.axis
     if node.log:
-        x = x - reduced(x, "max", [axis])
-        x = x - functions.log(reduced(x.apply("exp") + x.nan_or_zero(), "sum", [axis]))
+        x = x - x.reduce("max", [axis])
+        x = x - functions.log((x.op("exp") + x.nan_or_zero()).reduce("sum", [axis]))
     elif axis == x.rank - 1:
-        x = x.apply("softmax")
+        x = x.op("softmax")
     else:
-        x = x.around(axis).permute(0, 2, 1).apply("softmax").permute(0, 2, 1)
+        x = x.around(axis).permute((0, 2, 1)).op("softmax").permute((0, 2, 1))
     x.store(node.output)

@@ -7,23 +7,25 @@ import numpy as np
 
 from offramp.sdk import Builder, Quantization, Value, ops, pack_int4, register_node_visitor
 from offramp_xnnpack.binding import BLOCK_MULTIPLE
-from offramp_xnnpack.rewrites.depthwise import MOST_TAPS
+from offramp_xnnpack.rewrites.depthwise import MAX_TAPS
 from offramp_xnnpack.visitors.convolution import Geometry, sides
-from offramp_xnnpack.visitors.integers import SMALLEST_SCALE, real_limits, signed
+from offramp_xnnpack.visitors.quantization import SMALLEST_SCALE, as_int8, real_limits
 from offramp_xnnpack.visitors.tensor import Tensor
 
 
 def _symmetric(weight: Value, graph: Builder, *, blocks: bool = False) -> Quantization:
-    how = weight.quantization
-    if how is None or not weight.is_constant or weight.dtype != "int8":
+    qparams = weight.quantization
+    if qparams is None or not weight.is_constant or weight.dtype != "int8":
         graph.refuse("the weight must be a constant of 8 or 4 signed bits")
-    graph.require(not how.zero_point.any(), "the weight's zero point must be 0")
-    graph.require(np.all(how.scale >= SMALLEST_SCALE), "the weight's scales must be positive")
-    graph.require(blocks or how.is_per_channel(0), "the weight's scales must be per output channel")
-    return how
+    graph.require(not qparams.zero_point.any(), "the weight's zero point must be 0")
+    graph.require(np.all(qparams.scale >= SMALLEST_SCALE), "the weight's scales must be positive")
+    graph.require(
+        blocks or qparams.is_per_channel(0), "the weight's scales must be per output channel"
+    )
+    return qparams
 
 
-def _product(
+def _store_layer(
     name: str,
     x: Tensor,
     weight: Value,
@@ -33,48 +35,52 @@ def _product(
     shape: tuple[Any, ...],
     **attributes: Any,
 ) -> None:
-    """A fully connected or convolution node: all on integers, or from floats to floats."""
+    """A fully connected or convolution node: int8 to int8, or float to float."""
     graph = x.graph
     graph.require(bias is None or bias.is_constant, "the bias must be a constant")
     if output.quantization is None and not dynamic and bias is not None:
-        # XNNPACK's kernels for weights alone would multiply a bias by the weight's scale.
-        product = x.converted(None).op(name, [Tensor.parameter(graph, weight)], shape)
+        # XNNPACK's weight-only kernels would multiply a bias by the weight's scale.
+        product = x.converted(None).op(name, Tensor(graph, weight), shape=shape)
         (product + Tensor.of(graph, bias)).store(output)
         return
     if output.quantization is None:
         parameters = [weight] if bias is None else [weight, bias]
-        operands = [Tensor.parameter(graph, value) for value in parameters]
-        x.converted(None).op(name, operands, shape, dynamic=dynamic, **attributes).store(output)
+        operands = [Tensor(graph, value) for value in parameters]
+        x.converted(None).op(name, *operands, shape=shape, dynamic=dynamic, **attributes).store(
+            output
+        )
         return
-    how = signed(output, graph)
-    if x.how is None or weight.quantization is None:
+    qparams = as_int8(output, graph)
+    if x.qparams is None or weight.quantization is None:
         graph.refuse("XNNPACK has no kernel from floats to integers")
     graph.require(
-        x.how.scale.item() * weight.quantization.scale.max() < 255 * how.scale.item(),
+        x.qparams.scale.item() * weight.quantization.scale.max() < 255 * qparams.scale.item(),
         "the result's scale is too small for fixed point",
     )
     parameters = [weight, graph.integer_bias(bias, x.value, weight)]
-    low, high = real_limits(how)
-    operands = [Tensor.parameter(graph, value) for value in parameters]
-    result = x.op(name, operands, shape, output_min=low, output_max=high, **attributes)
-    result.rescaled(how).store(output)
+    low, high = real_limits(qparams)
+    operands = [Tensor(graph, value) for value in parameters]
+    result = x.op(name, *operands, shape=shape, output_min=low, output_max=high, **attributes)
+    result.with_qparams(qparams).store(output)
 
 
 @register_node_visitor(quantized=True)
 def linear(node: ops.Linear, graph: Builder) -> None:
-    weight, how = node.weight, _symmetric(node.weight, graph, blocks=True)
-    (rows, columns), blocks = map(int, weight.shape), how.scale.shape[1]
-    packs = how.bits == 4 and columns % 2 == 0 and node.output.quantization is None
+    weight, qparams = node.weight, _symmetric(node.weight, graph, blocks=True)
+    (rows, columns), blocks = map(int, weight.shape), qparams.scale.shape[1]
+    packs = qparams.bits == 4 and columns % 2 == 0 and node.output.quantization is None
     graph.require(
         blocks == 1 or (packs and node.quantize_input and columns // blocks % BLOCK_MULTIPLE == 0),
         f"blocks need 4 bits, a dynamic input, and a size that {BLOCK_MULTIPLE} divides",
     )
-    graph.require(len(how.scale) in (1, rows), "a scale must not span several rows")
+    graph.require(len(qparams.scale) in (1, rows), "a scale must not span several rows")
     if packs:
-        how = replace(how, zero_point=np.full((1, 1), 8, np.int32))
-        weight = graph.derive(pack_int4, [weight], (rows, columns // 2), "uint8", quantization=how)
+        qparams = replace(qparams, zero_point=np.full((1, 1), 8, np.int32))
+        weight = graph.derive(
+            pack_int4, [weight], (rows, columns // 2), "uint8", quantization=qparams
+        )
     x = Tensor.of(graph, node.input)
-    _product(
+    _store_layer(
         "fully_connected", x, weight, node.bias, node.output, node.quantize_input, node.output.shape
     )
 
@@ -95,9 +101,9 @@ def _convolution(
     _symmetric(weight, graph)
     x, geometry = Tensor.of(graph, node.input), Geometry.of(node)
     if x.rank == 3:
-        x, geometry = x.reshape((x.shape[0], 1, *x.shape[1:])), geometry.lifted()
+        x, geometry = x.reshape((x.shape[0], 1, *x.shape[1:])), geometry.unsqueezed()
         weight = graph.reshape(weight, (weight.shape[0], 1, *weight.shape[1:]))
-    _product(
+    _store_layer(
         name,
         x,
         weight,
@@ -119,9 +125,9 @@ def conv(node: ops.Conv, graph: Builder) -> None:
     graph.require(
         not (
             inputs == 1 < outputs == node.groups
-            and (node.quantize_input or np.prod(kernel) > MOST_TAPS)
+            and (node.quantize_input or np.prod(kernel) > MAX_TAPS)
         ),
-        f"a depthwise convolution is faster in float if it is dynamic or has over {MOST_TAPS} taps",
+        f"a depthwise convolution is faster in float if it is dynamic or has over {MAX_TAPS} taps",
     )
     weight = graph.permute(node.weight, (0, *range(2, node.weight.rank), 1))
     _convolution("convolution_2d", node, weight, node.quantize_input, graph)

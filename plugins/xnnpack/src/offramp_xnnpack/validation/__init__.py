@@ -1,0 +1,1 @@
+"""Shape and dtype rules that check a payload before it reaches the library."""

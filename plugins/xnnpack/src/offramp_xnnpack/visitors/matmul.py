@@ -1,0 +1,38 @@
+"""Linear layers, matmuls and attention's causal mask."""
+
+from offramp.sdk import Builder, ops, register_node_visitor
+from offramp_xnnpack.visitors.tensor import INF, Tensor
+
+
+@register_node_visitor
+def linear(node: ops.Linear, graph: Builder) -> None:
+    x, weight = Tensor.of(graph, node.input), Tensor.of(graph, node.weight)
+    bias = None if node.bias is None else Tensor.of(graph, node.bias)
+    if bias is not None and bias.is_constant and weight.is_constant:
+        x.op("fully_connected", weight, bias, shape=node.output.shape).store(node.output)
+    else:
+        product = x.op("fully_connected", weight, shape=node.output.shape)
+        (product if bias is None else product + bias).store(node.output)
+
+
+@register_node_visitor
+def matmul(node: ops.MatMul, graph: Builder) -> None:
+    left, right = Tensor.of(graph, node.left), Tensor.of(graph, node.right)
+    left.op(
+        "batch_matrix_multiply", right, shape=node.output.shape, transpose_b=node.transpose_right
+    ).store(node.output)
+
+
+@register_node_visitor(target="prims.offramp_causal_mask.default")
+def causal_mask(node: ops.Call, graph: Builder) -> None:
+    """It must hide a NaN in a later key. The adapter adds it, and reruns the call if NaN appears.
+
+    ExecuTorch cannot, so it takes a minimum with +inf or -inf. On x86, XNNPACK's gives its second
+    operand if the first is NaN. A masked NaN becomes -inf, and any other becomes +inf, which the
+    softmax turns back into NaN.
+    """
+    scores, mask = Tensor.of(graph, node["scores"]), Tensor.of(graph, node["mask"])
+    if graph.for_pte:
+        scores.binary("minimum", (mask + 1) * INF).store(node.output)
+    else:
+        scores.binary("causal_mask", mask).store(node.output)
