@@ -1,4 +1,4 @@
-"""Records a golden file for each backend that has none in this format version.
+"""Records the golden files that are missing. A name starts with the file's format version.
 
     python tests/golden/record.py
 
@@ -30,18 +30,43 @@ class Model(nn.Module):
         return {"scores": scores, "gamma": self.total.add_(scores).lgamma()}
 
 
-def record(backend, quantize=None):
-    stem = Path(__file__).with_name(f"v1-{backend}{f'-{quantize}' if quantize else ''}")
+class Strided(nn.Module):
+    """Needs both input checks of format version 2, when it is exported with one tensor twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+
+    def forward(self, x, y):
+        return self.fc(x.as_strided((2, 3), (1, 2)) + y)
+
+
+def save(executable, stem):
+    # What a vendor's compiler made is not ours to commit. Its plugin compiles the payload again.
+    steps = tuple(dataclasses.replace(step, compiled=None) for step in executable.main.steps)
+    main = dataclasses.replace(executable.main, steps=steps)
+    container.write(dataclasses.replace(executable, main=main), stem.with_suffix(".offramp"))
+
+
+def record_strided():
+    stem = Path(__file__).with_name("v2-xnnpack-strides")
+    if stem.with_suffix(".offramp").exists():
+        return
+    torch.manual_seed(0)
+    model, x = Strided().eval(), torch.randn(2, 3)
+    save(offramp.lower(torch.export.export(model, (x, x)), backends=["xnnpack"])._executable, stem)
+    with torch.no_grad():
+        np.savez(stem, x=x, result=model(x, x))
+
+
+def record(backend, suffix="", quantize=None):
+    stem = Path(__file__).with_name(f"v1-{backend}{suffix}")
     if stem.with_suffix(".offramp").exists():
         return
     torch.manual_seed(0)
     model, args = Model().eval(), (torch.randn(1, 2, 6, 6), torch.tensor([7]))
     options = {"quantize": quantize, "calibration": [args]} if quantize else {}
-    executable = offramp.lower(model, args, backends=[backend], **options)._executable
-    # What a vendor's compiler made is not ours to commit. Its plugin compiles the payload again.
-    steps = tuple(dataclasses.replace(step, compiled=None) for step in executable.main.steps)
-    main = dataclasses.replace(executable.main, steps=steps)
-    container.write(dataclasses.replace(executable, main=main), stem.with_suffix(".offramp"))
+    save(offramp.lower(model, args, backends=[backend], **options)._executable, stem)
     with torch.no_grad():
         np.savez(stem, image=args[0], token=args[1], **model(*args))
 
@@ -49,4 +74,6 @@ def record(backend, quantize=None):
 if __name__ == "__main__":
     for name in ("xnnpack", "qnn", "mps", "enn"):
         record(name)
-    record("xnnpack", "int8")
+    record("xnnpack", "-int8", quantize="int8")
+    record("xnnpack", "-payload2")
+    record_strided()

@@ -156,6 +156,7 @@ def rich_executable():
         1,
         0,
         Compiled(data=b"\0binary\xff", info={"sdk": "2.1"}),
+        (1,),
     )
     operand, never = f32(3), Value.of(np.array(False))
     carry, row, last = f32(3), f32(3), f32(3)

@@ -9,6 +9,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def engine(monkeypatch):
     yield from fake_programs.installed(monkeypatch)
 
 
-def test_threads_take_turns(engine):
+def test_calls_from_threads_run_one_at_a_time(engine):
     def count(old):
         time.sleep(0.0005)
         return [old + 1]
@@ -63,7 +64,7 @@ def test_a_child_forked_during_a_call_opens_its_own_adapters(engine):
 
     def in_child():
         assert program(X)[0].tolist() == [2, 3, 4]
-        program._session.close()
+        program._instance.session.close()
         assert (len(engine.opened), engine.closed) == (2, 1)
 
     program = Program(one_step(wait_in_parent, [f32(3)], [f32(3)]))
@@ -131,3 +132,14 @@ def test_loads_leak_no_memory_and_no_files(engine, tmp_path):
     files = len(os.listdir("/dev/fd"))
     assert growth(load_and_call, 200) < 50_000
     assert (len(os.listdir("/dev/fd")), engine.closed) == (files, 201)
+
+
+def test_what_needs_torch_says_how_to_install_it(monkeypatch):
+    program = offramp.load(Path(__file__).parents[1] / "golden/v2-xnnpack-strides.offramp")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    x = np.ones((2, 3), np.float32)
+    for use in (program.module, lambda: program(x, x)):
+        with pytest.raises(offramp.OfframpError, match=r"pip install '\.\[torch\]'") as caught:
+            use()
+        assert not isinstance(caught.value, offramp.PluginError)
+    assert not next(info for info in offramp.backends() if info.name == "torch").can_run

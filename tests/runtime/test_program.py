@@ -66,7 +66,7 @@ def test_cond_runs_one_branch():
     assert program(np.False_, X)[0].tolist() == [1, 4, 9]
 
 
-def test_while_loop_runs_any_number_of_rounds():
+def test_while_loop_runs_any_number_of_iterations():
     x, limit, y = f32(3), f32(), f32(3)
     condition = block(lambda x, limit: [x.sum() < limit], [f32(3), f32()], [Value("bool", ())])
     body = block(lambda x, limit: [x * 2], [f32(3), f32()], [f32(3)])

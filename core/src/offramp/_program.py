@@ -1,23 +1,19 @@
-"""The two objects that users hold: a plan, and the program that it is lowered to."""
+"""The public `Plan` and `Program`, and `load`."""
 
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from offramp._errors import OfframpError
+from offramp._extras import require_torch
 from offramp._format import container
 from offramp._format.container import PathLike
 from offramp._ir.executable import Executable
 from offramp._plugin import discovery
-from offramp._runtime.arrays import Boundary, constant, make_private
-from offramp._runtime.blocks import inconsistent, steps_in
-from offramp._runtime.calling import Convention
-from offramp._runtime.session import Session
-from offramp._runtime.steps import check_threads, delegate_for, require_installed
+from offramp._runtime.instance import Instance
+from offramp._runtime.steps import delegate_for
 
 if TYPE_CHECKING:
     import torch
@@ -50,60 +46,23 @@ def load(
 class Program:
     """A lowered model, which `lower` and `load` make. Call it as you would the model.
 
-    Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays. Results are the
-    caller's own. Calls from several threads take turns.
+    Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays. Results share
+    memory with nothing. Calls from several threads run one at a time.
     """
 
     def __init__(
         self, executable: Executable, *, threads: int | None = None, simulate: bool = False
     ) -> None:
-        check_threads(threads)
-        for step in {step.backend: step for step in steps_in(executable.main)}.values():
-            require_installed(step)
-        self._executable = executable
-        self._file_guard = executable.weights._file_guard
-        self._threads = threads
-        self._simulate = simulate
-        self._convention = Convention(executable)
-        self._state = self._initial_state = [*map(constant, executable.state.values())]
-        inputs = executable.main.inputs
-        updated = [inputs[position] for position in executable.signature.mutated]
-        updated += inputs[len(inputs) - len(self._state) :]
-        self._updated = Boundary(updated, inconsistent) if updated else None
-        self._session = Session(executable, threads, simulate)
-        weakref.finalize(self, self._session.close)
+        self._executable, self._threads, self._simulate = executable, threads, simulate
+        self._instance = Instance(executable, threads, simulate)
+        self._convention = self._instance.convention
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        convention, session = self._convention, self._session
-        leaves = convention.leaves(args, kwargs)
-        arrays, sizes, as_torch = convention.arrays(leaves)
-        with session.lock:
-            if self._updated:
-                results = self._run_and_update(leaves, arrays, sizes, self._updated)
-            elif self._file_guard:
-                with self._file_guard():
-                    results = (session.run or session.open())(arrays, sizes)
-                    make_private(results, arrays)
-            else:
-                results = (session.run or session.open())(arrays, sizes)
-                make_private(results, arrays)
-        return convention.results(results, as_torch)
+        return self._instance.call(args, kwargs)
 
-    def _run_and_update(
-        self, leaves: Sequence[Any], arrays: list[Any], sizes: Mapping[str, int], updated: Boundary
-    ) -> list[Any]:
-        """Nothing changes until every step has succeeded, but a cache that is updated in place."""
-        convention, session = self._convention, self._session
-        targets = convention.targets(leaves) if self._executable.signature.mutated else []
-        with self._executable.weights._unchanged():
-            outputs = (session.run or session.open())([*arrays, *self._state], sizes)
-            results = outputs[: convention.result_count]
-            new = updated.check(outputs[convention.result_count :], sizes)
-            make_private(new, arrays)
-            make_private(results, [*arrays, *new])
-        convention.write_back(leaves, targets, new[: len(targets)])
-        self._state = new[len(targets) :]
-        return results
+    @property
+    def _state(self) -> list[Any]:
+        return self._instance.state
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -118,8 +77,9 @@ class Program:
         from offramp._tools.report.timing import profile_call
 
         arrays, sizes, _ = self._convention.arrays(self._convention.leaves(args, kwargs))
-        with self._session.lock, self._executable.weights._unchanged():
-            return profile_call(self._executable, self._session, [*arrays, *self._state], sizes)
+        session = self._instance.session
+        with session.lock, self._executable.weights._unchanged():
+            return profile_call(self._executable, session, [*arrays, *self._state], sizes)
 
     def save(self, path: PathLike) -> None:
         """Write the program, with its initial state, to one file. A failure keeps the old file.
@@ -130,11 +90,11 @@ class Program:
 
     def reset(self) -> None:
         """Put the buffers that the model mutates back to their values at export."""
-        with self._session.lock:
-            self._state = self._initial_state
+        self._instance.reset()
 
     def module(self) -> torch.nn.Module:
         """An `nn.Module` that calls this program, for inference."""
+        require_torch("Program.module()")
         from offramp._integrations.module import ProgramModule
 
         return ProgramModule(self)
@@ -148,7 +108,7 @@ class Program:
             raise OfframpError(
                 f"cannot make the directory {directory}: {error.strerror}"
             ) from error
-        for step in steps_in(self._executable.main):
+        for step in self._executable.main.partitions():
             plugin = discovery.plugin(step.backend)
             delegate = delegate_for(step, self._executable.weights)
             stem = Path(directory, f"partition{step.partition}-{plugin.name}")
@@ -165,8 +125,7 @@ class Program:
     def __copy__(self) -> Program:
         """A program with the same weights, and adapters and state of its own."""
         twin = Program(self._executable, threads=self._threads, simulate=self._simulate)
-        with self._session.lock, self._executable.weights._unchanged():
-            twin._state = [array.copy() for array in self._state]
+        twin._instance.state = self._instance.copy_state()
         return twin
 
     def __deepcopy__(self, memo: object) -> Program:
@@ -176,7 +135,7 @@ class Program:
         raise OfframpError("a Program cannot be pickled: save it, and load the file")
 
     def __repr__(self) -> str:
-        backends = [step.backend for step in steps_in(self._executable.main)]
+        backends = [step.backend for step in self._executable.main.partitions()]
         takes = ", ".join(map(str, self._executable.signature.arguments.keys))
         return f"<offramp.Program({takes}) on {', '.join(dict.fromkeys(backends)) or 'no backend'}>"
 

@@ -9,19 +9,20 @@ import torch
 
 from offramp._backends.torch.interpreter import run_node, to_torch
 from offramp._errors import OfframpError
+from offramp._ir.execution import execute, schedule
 from offramp._ir.graph import Graph, Node
 from offramp._ir.values import Value
 
 Observe = Callable[[Value, Any], object]
 
-# In a branch that the operands do not take, a loop may never end.
-_MOST_UNTAKEN_ROUNDS = 64
+# Calibration also runs the branch that is not taken, where a loop may never end.
+_MAX_UNTAKEN_ITERATIONS = 64
 
 
 def evaluate(
     graph: Graph, inputs: Sequence[Any], sizes: Mapping[str, int], observe: Observe | None = None
 ) -> list[Any]:
-    """The graph's outputs. `observe` sees each value. PyTorch's random state is kept."""
+    """The graph's outputs. `observe` sees each value. PyTorch's RNG state is restored."""
     with torch.random.fork_rng(devices=[]):
         return _run(graph, inputs, sizes, observe)
 
@@ -31,13 +32,9 @@ def _run(
     inputs: Sequence[Any],
     sizes: Mapping[str, int],
     observe: Observe | None,
-    most_rounds: float = math.inf,
+    max_iterations: float = math.inf,
 ) -> list[Any]:
     known: dict[Value, Any] = {}
-    last_use: dict[Value, Node | None] = {
-        value: node for node in graph.nodes for value in node.values()
-    }
-    last_use |= dict.fromkeys(graph.outputs)
 
     def keep(values: Sequence[Value | None], results: Sequence[Any]) -> None:
         for value, result in zip(values, results, strict=False):
@@ -50,19 +47,16 @@ def _run(
         return known[value] if value in known else to_torch(value, value.data)
 
     keep(graph.inputs, inputs)
-    for node in graph.nodes:
+    for node in execute(schedule(graph.nodes, graph.outputs, Node.runtime_values), known):
         if node.bodies:
             given = list(map(get, node.values()))
-            keep(node.outputs, _control(node, given, sizes, observe, most_rounds))
+            keep(node.outputs, _control(node, given, sizes, observe, max_iterations))
         elif node.members:
             operands = node.operands()
             group = Graph(operands, list(node.members), node.results())
             keep(node.outputs, _run(group, list(map(get, operands)), sizes, None))
         else:
             keep(node.outputs, run_node(node, known, sizes))
-        for value in node.operands():
-            if last_use[value] is node:
-                del known[value]
     return list(map(get, graph.outputs))
 
 
@@ -71,22 +65,22 @@ def _control(
     operands: list[Any],
     sizes: Mapping[str, int],
     observe: Observe | None,
-    most_rounds: float,
+    max_iterations: float,
 ) -> list[Any]:
     def call(body: Graph, inputs: Sequence[Any]) -> list[Any]:
-        return _run(body, inputs, sizes, observe, most_rounds)
+        return _run(body, inputs, sizes, observe, max_iterations)
 
     if node.op == "control.cond":
         taken, other = node.bodies if operands[0] else node.bodies[::-1]
         if observe:
             with suppress(OfframpError):  # The other branch need not work on these operands.
-                _run(other, operands[1:], sizes, observe, _MOST_UNTAKEN_ROUNDS)
+                _run(other, operands[1:], sizes, observe, _MAX_UNTAKEN_ITERATIONS)
         return call(taken, operands[1:])
     if node.op == "control.while_loop":
-        count, rounds = len(node.outputs), 0
-        while rounds < most_rounds and call(node.bodies[0], operands)[0]:
+        count, iterations = len(node.outputs), 0
+        while iterations < max_iterations and call(node.bodies[0], operands)[0]:
             operands[:count] = call(node.bodies[1], operands)
-            rounds += 1
+            iterations += 1
         return operands[:count]
     carried, end = node.args["carried"], node.args["carried"] + node.args["count"]
     state, rows = operands[:carried], []

@@ -48,7 +48,7 @@ def encode(root: tuple[Any, ...], identifier: bytes) -> bytes:
 
 
 def decode(table: Callable[..., T], data: bytes, identifier: bytes) -> T:
-    """The root table of bytes that nobody vouches for. Raises `FormatError`."""
+    """The root table of untrusted bytes. Raises `FormatError`."""
     if data[4:8] != identifier:
         raise FormatError(f"the identifier {identifier.decode()} is missing")
     try:

@@ -1,4 +1,4 @@
-"""Tells kinds of file apart, so that an output never replaces a file of another kind."""
+"""Detects file types, so that an output never replaces a file of another kind."""
 
 import os
 import re
@@ -14,7 +14,7 @@ REPRODUCER_MARK = "offramp_reproducer"
 
 
 class Kind(NamedTuple):
-    """`start` is a pattern for a file's first bytes."""
+    """A file type. `start` is a pattern for a file's first bytes."""
 
     name: str
     suffixes: tuple[str, ...]

@@ -23,7 +23,7 @@ from offramp._ir.executable import (
 )
 from offramp._ir.weights import Weights
 
-# The newest version. A file has the oldest one whose readers make all the checks that it needs.
+# The newest version. A file gets version 2 only if it needs the input checks that 2 added.
 VERSION = 2
 
 
@@ -51,6 +51,7 @@ def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list
             step.partition,
             blob(step.compiled.data) if step.compiled else -1,
             pack_attributes(step.compiled.info) if step.compiled else (),
+            None if step.masks is None else schema.Masks(step.masks),
         )
         return schema.Step(inputs, outputs, delegate)
 
@@ -105,6 +106,7 @@ def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> E
             delegate.payload_version,
             delegate.partition,
             compiled,
+            None if delegate.masks is None else delegate.masks.positions,
         )
 
     def unpack_block(block: schema.Block) -> Block:

@@ -111,6 +111,10 @@ class Signature(NamedTuple):
     repeats: tuple[Repeat, ...] = ()
 
 
+class Masks(NamedTuple):
+    positions: tuple[int, ...] = ()
+
+
 class Delegate(NamedTuple):
     backend: str
     package: str = ""
@@ -120,6 +124,7 @@ class Delegate(NamedTuple):
     partition: int = 0
     compiled: int = -1
     compiled_info: tuple[Attribute, ...] = ()
+    masks: Masks | None = None
 
 
 class Control(NamedTuple):

@@ -10,7 +10,7 @@ from offramp._format.values import pick
 from offramp._ir.sources import file_and_line, without_folders
 from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal, Summary
 
-# A report spells a node out wherever the plan refers to it.
+# A report repeats a node's text at each reference, so the total is limited.
 MAX_PLAN_TEXT = 1 << 28
 # How the reasons begin in files that store no kind of refusal.
 _KIND_BY_PREFIX = {

@@ -1,4 +1,4 @@
-"""Holds an `Executable` from a file to the rules that the runtime relies on."""
+"""Checks that a loaded `Executable` has the invariants that the runtime relies on."""
 
 from collections.abc import Sequence
 

@@ -252,7 +252,7 @@ def to_text(dim: Dim) -> str:
 
 
 def from_text(text: str) -> Dim:
-    """The inverse of `to_text`, for text that nobody vouches for."""
+    """The inverse of `to_text`, for untrusted text."""
     tokens = text.split(" ", MAX_TOKENS)
     stack: list[Dim] = []
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ class Tree:
     | namedtuple | the class `name`, with the fields `keys` |
     | object | a class registered with PyTorch's pytree as `name`, such as a `ModelOutput`, |
     |        | with the fields `keys`; `literal` is its pytree context as JSON, or None |
+
+    A literal with a `name` is an enum member. See `_runtime/fixed.py`.
     """
 
     kind: str
@@ -120,6 +122,9 @@ class Step:
     # Its position in the summary's partitions.
     partition: int
     compiled: Compiled | None = None
+    # The positions of attention masks and masked scores in its inputs followed by its outputs.
+    # Their very negative elements pass the range check. None means unknown: any value may be one.
+    masks: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +135,7 @@ class Control:
     |---|---|---|
     | cond | predicate, operands | if true, if false: each takes the operands |
     | while_loop | carried values, others | condition, body (gives the carried): each takes all |
-    | map | `carried` values, `count` tensors to walk along axis 0, others | one |
+    | map | `carried` values, `count` tensors to map over axis 0, others | one |
 
     A map's body gives the next carried values, then results that are stacked. So it is also a scan.
     """
@@ -156,12 +161,39 @@ class Block:
     outputs: tuple[Value, ...]
     steps: tuple[Step | Control, ...]
 
+    def partitions(self) -> Iterator[Step]:
+        """Every partition, those inside control flow included."""
+        for step in self.steps:
+            if isinstance(step, Step):
+                yield step
+            else:
+                for body in step.bodies:
+                    yield from body.partitions()
+
 
 @dataclass(frozen=True, eq=False)
 class Executable:
+    """A lowered program: its signature, steps, initial state, weights and plan."""
+
     signature: Signature
     main: Block
     # The initial state, as constants, by buffer name.
     state: Mapping[str, Value]
     weights: Weights
     summary: Summary
+
+    @property
+    def arguments(self) -> tuple[Value, ...]:
+        """The main block's inputs that the caller passes."""
+        return self.main.inputs[: len(self.main.inputs) - len(self.state)]
+
+    @property
+    def state_inputs(self) -> dict[str, Value]:
+        """The main block's input for each buffer, by name."""
+        return dict(zip(self.state, self.main.inputs[len(self.arguments) :], strict=True))
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """The main block's outputs that the caller receives."""
+        updates = len(self.signature.mutated) + len(self.state)
+        return self.main.outputs[: len(self.main.outputs) - updates]

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from offramp._ir.executable import Block, Control, Executable, Step
 from offramp._ir.summary import Body, ControlFlow, Crossing, Summary
@@ -27,7 +27,7 @@ def flow_of(main: Block, summary: Summary) -> Body | None:
     """None if there is no control flow, or if the steps are not the summary's partitions."""
     if not any(isinstance(step, Control) for step in main.steps):
         return None
-    if list(_partitions_in(main)) != list(range(len(summary.partitions))):
+    if [step.partition for step in main.partitions()] != list(range(len(summary.partitions))):
         return None
     crossings = [c for part in summary.partitions for c in (*part.inputs, *part.outputs)]
     written = {c.id for part in summary.partitions for c in part.outputs}
@@ -57,15 +57,6 @@ def flow_of(main: Block, summary: Summary) -> Body | None:
         return Body(tuple(map(entry, block.steps)), listed(block.outputs))
 
     return body(main)
-
-
-def _partitions_in(block: Block) -> Iterator[int]:
-    for step in block.steps:
-        if isinstance(step, Step):
-            yield step.partition
-        else:
-            for body in step.bodies:
-                yield from _partitions_in(body)
 
 
 def _crossings_of(block: Block, summary: Summary, written: set[int]) -> dict[Value, Crossing]:

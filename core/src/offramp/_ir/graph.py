@@ -27,10 +27,10 @@ class Named:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a node stands in the user's model. The nodes of a decomposition share one."""
+    """Where a node comes from in the user's model. The nodes of a decomposition share one."""
 
     name: str
-    # The op as exported, before it was made out-of-place or given its plainest spelling.
+    # The op as exported, before it was made out-of-place or canonicalized.
     op: str = ""
     module: str = ""
     source: str = ""
@@ -74,6 +74,10 @@ class Node:
 
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
+
+    def runtime_values(self) -> list[Value]:
+        """The values that it reads or writes, except constants."""
+        return self.operands() + self.results()
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Dead code elimination and last uses, for any list of steps that read and write values."""
+"""Dead code elimination, for any list of steps that read and write values."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar

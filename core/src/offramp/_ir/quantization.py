@@ -54,18 +54,22 @@ class Quantization:
     def quantize(self, real: NDArray[Any], dtype: str) -> NDArray[Any]:
         """The nearest integers, with ties to even."""
         low, high = self.integer_range(dtype)
-        scale, zero_point = (_spread(part, real.shape) for part in (self.scale, self.zero_point))
+        scale, zero_point = (
+            _expand_blocks(part, real.shape) for part in (self.scale, self.zero_point)
+        )
         with np.errstate(all="ignore"):
             rounded = np.rint(real * (1 / scale)) + zero_point
             return np.asarray(np.clip(rounded, low, high)).astype(dtype)
 
     def dequantize(self, integers: NDArray[Any]) -> NDArray[np.float32]:
         """The real values of quantized integers."""
-        scale, zero = (_spread(part, integers.shape) for part in (self.scale, self.zero_point))
+        scale, zero = (
+            _expand_blocks(part, integers.shape) for part in (self.scale, self.zero_point)
+        )
         return np.asarray(np.subtract(integers, zero, dtype=np.float32) * scale)
 
 
-def _spread(part: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+def _expand_blocks(part: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     """Block-wise parameters, repeated until they broadcast."""
     for axis, (count, size) in enumerate(zip(part.shape, shape, strict=True)):
         if count not in (1, size):

@@ -1,4 +1,4 @@
-"""Places in the model's code, without what is private: folders, source text and comments."""
+"""Strips folders and source text, which are private, from source locations and messages."""
 
 import re
 

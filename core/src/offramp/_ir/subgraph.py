@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from offramp._ir.dims import Sym
+from offramp._ir.execution import execute, schedule
+from offramp._ir.liveness import live_steps
 
 # Plugins' entry modules import `Op`, and listing backends must not wait for NumPy.
 if TYPE_CHECKING:
@@ -72,12 +75,9 @@ class Subgraph:
 
     def pruned(self) -> Subgraph:
         """The graph without the operations whose results no output depends on."""
-        needed, kept = set(self.outputs), []
-        for op in reversed(self.ops):
-            if not op.outputs or not needed.isdisjoint(op.outputs):
-                needed.update(op.inputs)
-                kept.append(op)
-        return replace(self, ops=tuple(reversed(kept)))
+        reads, writes = attrgetter("inputs"), attrgetter("outputs")
+        live = live_steps(self.ops, self.outputs, reads, writes, lambda op: not op.outputs)
+        return replace(self, ops=tuple(live))
 
     def without_copies(self, reshape: str) -> Subgraph:
         """The graph, pruned, with chains of reshapes joined and no-op reshapes removed.
@@ -131,14 +131,9 @@ class Subgraph:
         from offramp._ir.values import storage_dtype
 
         arrays = dict(zip(self.inputs, inputs, strict=True))
-        last_use = {value: op for op in self.ops for value in (*op.inputs, *op.outputs)}
-        outputs = set(self.outputs)
         with np.errstate(all="ignore"):
-            for op in self.ops:
+            for op in execute(schedule(self.ops, self.outputs), arrays):
                 made = compute(op, [v.data if v.is_constant else arrays[v] for v in op.inputs])
                 results = made if isinstance(made, list | tuple) else [made]
                 arrays.update(zip(op.outputs, map(np.asarray, results), strict=True))
-                for value in (*op.inputs, *op.outputs):
-                    if last_use[value] is op and value not in outputs:
-                        arrays.pop(value, None)
             return [np.array(arrays[v], storage_dtype(v.dtype), order="C") for v in self.outputs]

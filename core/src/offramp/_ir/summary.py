@@ -125,6 +125,8 @@ class Body:
 
 @dataclass(frozen=True)
 class Summary:
+    """The data of a `Plan`."""
+
     partitions: tuple[Partition, ...]
     refusals: tuple[Refusal, ...]
     quantization: QuantizationReport | None = None

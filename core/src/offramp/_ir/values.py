@@ -27,7 +27,7 @@ BIT_DTYPES = {
 # Python numbers, such as the result of `Tensor.item()`. Only `host` and `torch` see them.
 SCALAR_DTYPES = {"py_bool": bool, "py_float": float, "py_int": int}
 
-_KEPT_ELEMENTS = 1 << 16
+_MAX_CACHED_ELEMENTS = 1 << 16
 
 
 def storage_dtype(dtype: str) -> np.dtype[Any]:
@@ -50,7 +50,7 @@ class Value:
         dtype: PyTorch's name, such as "float32", which is also NumPy's. Arrays of the dtypes that
             NumPy lacks, such as "bfloat16", hold their bits in unsigned integers of that width.
         shape: A tuple of sizes. They are all ints unless the backend declares `dynamic_shapes`.
-        quantization: What reals the integers stand for, or None.
+        quantization: The scale and zero point of a quantized value, or None.
     """
 
     __slots__ = ("_data", "dtype", "quantization", "shape")
@@ -80,8 +80,8 @@ class Value:
         """
         if self.quantization and not self.quantization.is_per_tensor:
             raise Refused("a tensor has several scales where only one will do")
-        how = _rearranged(self.quantization, lambda part: part.reshape((1,) * len(shape)))
-        return Value(self.dtype, shape, quantization=how)
+        qparams = _rearranged(self.quantization, lambda part: part.reshape((1,) * len(shape)))
+        return Value(self.dtype, shape, quantization=qparams)
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -119,7 +119,7 @@ class Value:
         if not callable(self._data):
             return self._data
         array = np.asarray(self._data())
-        if array.size <= _KEPT_ELEMENTS:
+        if array.size <= _MAX_CACHED_ELEMENTS:
             self._data = array
         return array
 
@@ -127,15 +127,19 @@ class Value:
         return f"{'const ' * self.is_constant}{self.dtype}{list(self.shape)}"
 
 
-def _rearranged(how: Quantization | None, change: Callable[[Array], Array]) -> Quantization | None:
-    return how and replace(how, scale=change(how.scale), zero_point=change(how.zero_point))
+def _rearranged(
+    qparams: Quantization | None, change: Callable[[Array], Array]
+) -> Quantization | None:
+    return qparams and replace(
+        qparams, scale=change(qparams.scale), zero_point=change(qparams.zero_point)
+    )
 
 
 def permuted(value: Value, axes: tuple[int, ...]) -> Value:
     """A new value whose axis `i` is `value`'s axis `axes[i]`. A constant keeps its data."""
     data = (lambda: value.data.transpose(axes)) if value.is_constant else None
-    how = _rearranged(value.quantization, lambda part: part.transpose(axes))
-    return Value(value.dtype, tuple(value.shape[axis] for axis in axes), data, quantization=how)
+    qparams = _rearranged(value.quantization, lambda part: part.transpose(axes))
+    return Value(value.dtype, tuple(value.shape[axis] for axis in axes), data, quantization=qparams)
 
 
 def reshaped(value: Value, shape: Shape) -> Value:

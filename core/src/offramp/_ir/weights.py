@@ -15,7 +15,7 @@ from offramp._ir.values import Array, storage_dtype
 ALIGNMENT = 64
 # Vector kernels read past the end of a buffer.
 TAIL_PADDING = 128
-_PIECE = 1 << 16
+_CHUNK = 1 << 16
 
 
 class Weights:
@@ -85,6 +85,6 @@ def aligned_copy(array: Array) -> Array:
 
 
 def _equal(a: Array, b: Array) -> bool:
-    """In pieces, since the comparison of a whole takes as much memory as each side."""
-    pieces = (slice(start, start + _PIECE) for start in range(0, a.size, _PIECE))
-    return a.size == b.size and all(np.array_equal(a[piece], b[piece]) for piece in pieces)
+    """Compares in chunks, to avoid a temporary as large as the arrays."""
+    chunks = (slice(start, start + _CHUNK) for start in range(0, a.size, _CHUNK))
+    return a.size == b.size and all(np.array_equal(a[chunk], b[chunk]) for chunk in chunks)

@@ -29,7 +29,7 @@ class ChildProcess:
     """One long-lived Python child, started by the first call. POSIX only.
 
     `name` is what errors call it, such as "the Acme compiler". The child does not import the
-    user's script, prints nowhere, and ends with its parent. Calls from several threads take turns,
+    user's script, prints nowhere, and ends with its parent. Concurrent calls run one at a time,
     and a forked parent starts a child of its own.
     """
 
@@ -117,14 +117,14 @@ class _Child:
             self._channel.send_bytes(request)
             if self._channel.poll(timeout):
                 return self._channel.recv_bytes()
-            fate = f"did not finish within {timeout:g} seconds"
+            reason = f"did not finish within {timeout:g} seconds"
         except (EOFError, OSError):
-            fate = self._fate()
+            reason = self._exit_reason()
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
         output = " ".join(self._output.read().decode(errors="replace").split())
-        raise EngineError(f"{name} {fate}" + (f"; its last output: {output}" if output else ""))
+        raise EngineError(f"{name} {reason}" + (f"; its last output: {output}" if output else ""))
 
-    def _fate(self) -> str:
+    def _exit_reason(self) -> str:
         import subprocess
 
         try:

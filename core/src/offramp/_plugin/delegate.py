@@ -20,8 +20,7 @@ class Serializer:
 
     Attributes:
         options: The backend's options.
-        for_pte: Whether the payload is on its way to ExecuTorch's runtime, through the plugin's
-            `PteWriter`. It is set after `__init__`.
+        for_pte: Whether the payload is for ExecuTorch's runtime, through the plugin's `PteWriter`.
     """
 
     for_pte: bool = False
@@ -105,7 +104,7 @@ class RuntimeAdapter:
     """Runs one partition. It is made before the first call, and again in a forked child.
 
     The adapters of one program are never called at the same time. Raise `EngineError` when the
-    engine fails, `FormatError` for a payload that makes no sense, and `InputError` for inputs that
+    engine fails, `FormatError` for an invalid payload, and `InputError` for inputs that
     PyTorch would reject too, such as an index out of range. Any other exception is reported as the
     plugin's bug.
 

@@ -19,13 +19,10 @@ from offramp._errors import OfframpError, PluginError
 from offramp._plugin import hookspecs, metadata
 from offramp._plugin.backend import Availability, Backend
 from offramp._plugin.delegate import RuntimeAdapter, Serializer
-from offramp._plugin.visitor import NodeVisitor, Target
+from offramp._plugin.visitor import NodeVisitor, VisitorTarget
 
 BACKENDS = "offramp.backends.v1"
 EXTENSIONS = "offramp.extensions.v1"
-# The core saves this among a step's options: the positions, in its inputs and then its outputs, of
-# attention masks and masked scores. It is not an identifier, so no backend has such an option.
-MASKS = "offramp.masks"
 HOST, TORCH = "host", "torch"
 _BUILT_IN = {HOST: "offramp._backends.host", TORCH: "offramp._backends.torch"}
 
@@ -79,9 +76,9 @@ class Plugin:
             )
 
     @functools.cached_property
-    def visitors(self) -> dict[Target, list[tuple[NodeVisitor, str]]]:
+    def visitors(self) -> dict[VisitorTarget, list[tuple[NodeVisitor, str]]]:
         """Each target's visitors, with their packages. Those of extensions come first."""
-        table: dict[Target, list[tuple[NodeVisitor, str]]] = {}
+        table: dict[VisitorTarget, list[tuple[NodeVisitor, str]]] = {}
 
         def take(hook: Any, package: str) -> None:
             for visitors in hook.offramp_node_visitors():
@@ -108,9 +105,12 @@ class Plugin:
                 raise TypeError(f"availability must return an Availability, not {here!r}")
         return here
 
-    def serializer(self, options: Any) -> Serializer:
+    def serializer(self, options: Any, for_pte: bool) -> Serializer:
         with blame(self.package, "loading its serializer"):
-            return (self.hook.offramp_serializer() or Serializer)(options)
+            kind: type[Serializer] = self.hook.offramp_serializer() or Serializer
+            if for_pte:  # A class attribute, since a plugin's `__init__` takes only the options.
+                kind = type(kind.__name__, (kind,), {"for_pte": True})
+            return kind(options)
 
     def adapter(self) -> type[RuntimeAdapter]:
         with blame(self.package, "loading its runtime adapter"):
@@ -121,7 +121,6 @@ class Plugin:
 
     def options(self, given: Mapping[str, Any]) -> Any:
         """The backend's options dataclass, filled from `given` and checked."""
-        given = {name: value for name, value in given.items() if name != MASKS}
         with blame(self.package, "reading its options"):
             known = [field.name for field in dataclasses.fields(self.backend.options)]
             hints = typing.get_type_hints(self.backend.options)

@@ -1,4 +1,4 @@
-"""The hooks. `offramp.sdk.hookspecs` is their public face."""
+"""The plugin hooks, which `offramp.sdk.hookspecs` re-exports."""
 
 from __future__ import annotations
 

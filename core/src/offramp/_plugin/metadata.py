@@ -44,7 +44,7 @@ def version(entry: EntryPoint) -> str:
 
 
 def _header(dist: IDistribution, field: str) -> str:
-    """`dist.metadata` imports the `email` package, which makes a listing a fifth slower."""
+    """`dist.metadata` imports the `email` package, which makes `backends()` about 18% slower."""
     text = dist.read_text("METADATA") or dist.read_text("PKG-INFO") or ""
     match = re.search(rf"^{field}: *(\S+)", text, re.MULTILINE)
     return match[1] if match else ""

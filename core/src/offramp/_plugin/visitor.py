@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from offramp._ir.views.base import View
     from offramp._plugin.builder import Builder
 
-Target: TypeAlias = "type[View] | str"
+VisitorTarget: TypeAlias = "type[View] | str"
 _T = TypeVar("_T", bound=Callable[..., Any])
 
 
@@ -32,7 +32,7 @@ class NodeVisitor:
     Visitors with one target are tried in order until one accepts.
     """
 
-    target: Target | tuple[Target, ...] = ()
+    target: VisitorTarget | tuple[VisitorTarget, ...] = ()
     channels_last: bool = False
     quantized: bool = False
 
@@ -54,7 +54,7 @@ def register_node_visitor(visitor: _T, /) -> _T: ...
 @overload
 def register_node_visitor(
     *,
-    target: Target | tuple[Target, ...] = (),
+    target: VisitorTarget | tuple[VisitorTarget, ...] = (),
     channels_last: bool = False,
     quantized: bool = False,
 ) -> Callable[[_T], _T]: ...
@@ -62,7 +62,7 @@ def register_node_visitor(
     visitor: Any = None,
     /,
     *,
-    target: Target | tuple[Target, ...] = (),
+    target: VisitorTarget | tuple[VisitorTarget, ...] = (),
     channels_last: bool = False,
     quantized: bool = False,
 ) -> Any:
@@ -83,7 +83,7 @@ def register_node_visitor(
     return mark if visitor is None else mark(visitor)
 
 
-def _annotated_target(function: Any) -> tuple[Target, ...]:
+def _annotated_target(function: Any) -> tuple[VisitorTarget, ...]:
     from offramp._ir.views.base import View
 
     hint = next(iter(get_type_hints(function).values()), None)

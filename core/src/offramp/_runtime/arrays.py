@@ -1,4 +1,4 @@
-"""What the runtime guarantees of arrays: their types and layout, and who owns their memory."""
+"""Checks the dtype, shape and layout of arrays, and copies results that share memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def dense(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def constant(value: Value) -> Any:
-    """A constant's data as blocks hold it. It is read-only, so it is copied if it is returned."""
+    """A constant's data at run time. It is read-only, so it is copied if it is returned."""
     if value.dtype in SCALAR_DTYPES:
         return SCALAR_DTYPES[value.dtype](value.data)
     array = dense(np.asarray(value.data), storage_dtype(value.dtype)).view()
@@ -49,7 +49,7 @@ def empty(value: Value, sizes: Mapping[str, int]) -> Array:
 
 
 class Boundary:
-    """Holds arrays to the types of `values`, since the next engine trusts what it is given."""
+    """Checks arrays against the types of `values`, since the next engine does not."""
 
     def __init__(self, values: Sequence[Value], error: Callable[[str], OfframpError]) -> None:
         self._values = values

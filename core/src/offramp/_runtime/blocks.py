@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from offramp._errors import FormatError, InputError
 from offramp._ir.executable import Block, Control, Step
-from offramp._ir.values import Value
+from offramp._ir.execution import execute, schedule
 from offramp._runtime.arrays import Boundary, constant, empty
 
 # From dense inputs and the value of each symbol to a new list of dense outputs.
 Runner: TypeAlias = Callable[[Sequence[Any], Mapping[str, int]], list[Any]]
 
-
-def steps_in(block: Block) -> Iterator[Step]:
-    """Every partition, those inside control flow included."""
-    for step in block.steps:
-        if isinstance(step, Step):
-            yield step
-        else:
-            for body in step.bodies:
-                yield from steps_in(body)
+steps_in = Block.partitions
 
 
 def inconsistent(problem: str) -> FormatError:
@@ -31,41 +23,29 @@ def inconsistent(problem: str) -> FormatError:
 
 
 def runner_for(block: Block, open_step: Callable[[Step], Runner]) -> Runner:
-    runners = [
-        open_step(step) if isinstance(step, Step) else _control(step, open_step)
+    """A function that runs the block. `open_step` gives the runner of each partition."""
+    runners = {
+        step: open_step(step) if isinstance(step, Step) else _control(step, open_step)
         for step in block.steps
-    ]
+    }
     if [(step.inputs, step.outputs) for step in block.steps] == [(block.inputs, block.outputs)]:
-        return runners[0]
-
-    slots: dict[Value, int] = {}
-
-    def slots_of(values: Sequence[Value]) -> list[int]:
-        return [slots.setdefault(value, len(slots)) for value in values]
-
-    taken = len(slots_of(block.inputs))
-    wiring = [(slots_of(step.inputs), slots_of(step.outputs)) for step in block.steps]
-    returned = slots_of(block.outputs)
-    rest = [constant(value) if value.is_constant else None for value in slots][taken:]
-
-    # Each array is dropped after the last step that touches it.
-    schedule = []
-    needed = set(returned)
-    for runner, (reads, writes) in zip(reversed(runners), reversed(wiring), strict=True):
-        dead = {*reads, *writes} - needed
-        needed |= dead
-        schedule.append((runner, reads, writes, dead))
-    schedule.reverse()
+        return runners[block.steps[0]]
+    used = [*block.outputs, *(value for step in block.steps for value in step.inputs)]
+    constants = {value: constant(value) for value in used if value.is_constant}
+    steps = [
+        ((runners[step], step.inputs, step.outputs[::-1]), dead)
+        for step, dead in schedule(block.steps, block.outputs)
+    ]
 
     def run(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
-        held = [*inputs, *rest]
-        for runner, reads, writes, dead in schedule:
-            outputs = runner([held[slot] for slot in reads], sizes)
-            for slot in reversed(writes):
-                held[slot] = outputs.pop()
-            for slot in dead:
-                held[slot] = None
-        return [held[slot] for slot in returned]
+        arrays = constants.copy()
+        for position, value in enumerate(block.inputs):
+            arrays[value] = inputs[position]
+        for runner, reads, reversed_writes in execute(steps, arrays):
+            outputs = runner([arrays[value] for value in reads], sizes)
+            for value in reversed_writes:
+                arrays[value] = outputs.pop()
+        return [arrays[value] for value in block.outputs]
 
     return run
 

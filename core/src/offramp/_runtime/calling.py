@@ -1,4 +1,4 @@
-"""The caller's side of a call: its tensors or arrays in, and the same kind out."""
+"""The calling convention: checks and converts arguments, and builds results of the same kind."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from offramp._runtime.arrays import dense
 from offramp._runtime.layouts import check_inputs
 from offramp._runtime.sizes import bind_sizes
 
-_REMEMBERED_SHAPES = 256
+_MAX_CACHED_SHAPES = 256
 _OVERLAP_WORK = 10_000
 
 
@@ -25,10 +25,8 @@ class Convention:
 
     def __init__(self, executable: Executable) -> None:
         self._signature = signature = executable.signature
-        main, stateful = executable.main, len(executable.state)
-        self._inputs = main.inputs[: len(main.inputs) - stateful]
-        self.result_count = len(main.outputs) - len(signature.mutated) - stateful
-        self._results = [value.dtype for value in main.outputs[: self.result_count]]
+        self._inputs = executable.arguments
+        self._results = [value.dtype for value in executable.results]
         self._plain_arity = trees.plain_arity(signature)
         # None for the inputs that always take the slow path.
         self._dtypes = [
@@ -68,7 +66,7 @@ class Convention:
         key = tuple(shapes)
         sizes = self._sizes.get(key)
         if sizes is None:
-            if len(self._sizes) >= _REMEMBERED_SHAPES:
+            if len(self._sizes) >= _MAX_CACHED_SHAPES:
                 self._sizes.clear()
             sizes = self._sizes[key] = bind_sizes(self._signature, self._inputs, arrays)
         if self._checks_inputs:
@@ -159,7 +157,7 @@ def _is_tensor(leaf: Any) -> bool:
 
 
 def _is_in_place(leaf: Any) -> bool:
-    """Whether the array that shows `leaf` is its memory, and not a copy."""
+    """Whether `leaf` converts to a NumPy view, and not to a copy."""
     if _is_tensor(leaf):
         return leaf.is_cpu and not leaf.is_conj() and not leaf.is_neg()
     return isinstance(leaf, np.ndarray)

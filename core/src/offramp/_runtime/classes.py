@@ -1,7 +1,7 @@
 """Arguments and results that are instances of the model's own classes.
 
-A file names a class, but nothing is imported on its word: a class is used only if the process has
-it already, and otherwise a stand-in with the same fields is.
+Nothing is imported because a file names it. A class is used only if it is imported already.
+Otherwise the result is a stand-in with the same fields.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from offramp._runtime import fixed
 SIZE = "torch.Size"
 ORDERED_DICT = "collections.OrderedDict"
 
-# The contexts that JSON cannot hold, of the results that this process has lowered, by their digest.
+# The non-JSON pytree contexts of results that this process has lowered, by digest.
 CONTEXTS: dict[str, Any] = {}
 
 
@@ -87,7 +87,7 @@ def _named_tuple_maker(name: str, keys: tuple[str, ...]) -> Callable[[Sequence[A
 
 
 def _registered(name: str) -> Any:
-    """How PyTorch's pytree takes apart and builds the class of that name, if it knows one."""
+    """The pytree registration of the class of that name, or None."""
     pytree = sys.modules.get("torch.utils._pytree")
     if pytree is None:
         return None
@@ -100,14 +100,15 @@ def _registered(name: str) -> Any:
 
 
 def instance(tree: Tree, children: list[Any]) -> Any:
-    node = _registered(tree.name)
-    if node and tree.literal is not None:
-        # The class may have changed since the export, or may not take NumPy arrays. PyTorch's own
-        # way to read a context imports the modules that it names, so only plain JSON is used.
+    """The registered class if it can be built here, and otherwise a `Record`."""
+    node, text = _registered(tree.name), tree.literal
+    if node and text is not None and (text in CONTEXTS or not fixed.is_digest(text)):
+        # This guards the user's class, which may have changed or may not take NumPy arrays.
+        # PyTorch's context deserializer imports the modules that a file names, so use plain JSON.
         with contextlib.suppress(Exception):
-            digested = fixed.is_digest(tree.literal)
-            context = CONTEXTS[tree.literal] if digested else json.loads(tree.literal)
-            return node.unflatten_fn(children, context)
+            return node.unflatten_fn(
+                children, CONTEXTS[text] if text in CONTEXTS else json.loads(text)
+            )
     return Record(zip(tree.keys, children, strict=True))
 
 

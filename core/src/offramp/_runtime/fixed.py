@@ -1,4 +1,4 @@
-"""Recognizes the Python objects that an export fixed, in any process and without their classes."""
+"""Identifies the enums and constants that an export baked in, by name or by content digest."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _parts(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
         fields = {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
         extra = getattr(item, "__dict__", {}).items()
-        # What the class also has is a cached property.
+        # An attribute that the class also has is a cached property: skip it.
         return fields, {k: v for k, v in extra if k not in fields and not hasattr(type(item), k)}
     if isinstance(item, types.FunctionType):
         if "<" not in item.__qualname__:

@@ -21,7 +21,7 @@ _checking = ContextVar("checking", default=True)
 
 @contextmanager
 def unchecked() -> Iterator[None]:
-    """Let every value through, for a caller that judges each element of the results itself."""
+    """Turn the range check off, for a caller that compares the results itself."""
     token = _checking.set(False)
     try:
         yield
@@ -36,14 +36,12 @@ def _floats(value: Value, array: Array) -> Array:
 
 
 class RangeCheck:
-    """Holds a step's inputs and results to its backend's `max_magnitude` and `propagates_nan`."""
+    """Checks a step's inputs and results against `max_magnitude` and `propagates_nan`."""
 
     def __init__(self, step: Step, adapter: RuntimeAdapter, limit: float | None, ieee: bool):
         self._step, self._adapter, self._limit, self._ieee = step, adapter, limit, ieee
         values = (*step.inputs, *step.outputs)
-        masks = step.options.get(discovery.MASKS)
-        # Without the list, any value may be a mask.
-        masks = masks if isinstance(masks, tuple) else range(len(values))
+        masks = range(len(values)) if step.masks is None else step.masks
         self._floats = [
             (position, value, position in masks)
             for position, value in enumerate(values)
@@ -61,7 +59,7 @@ class RangeCheck:
         return outputs
 
     def _check(self, arrays: Sequence[Any], start: int, allow_special: bool) -> bool:
-        """Raises `EngineError`, or says whether all but masked elements are finite."""
+        """Raises `EngineError` if out of range. Returns whether all unmasked ones are finite."""
         finite = True
         for position, value, is_mask in self._floats:
             array = arrays[position - start] if 0 <= position - start < len(arrays) else None

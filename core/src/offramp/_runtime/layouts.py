@@ -1,4 +1,4 @@
-"""Checks the inputs of a call whose strides matter to the model, or that must be equal."""
+"""Checks input strides where results depend on them, and inputs that must be equal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The lifetime of a program's adapters: across threads, across `fork`, and at its end."""
+"""Opens and closes a program's runtime adapters, safely across threads and `fork`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from offramp._errors import OfframpError
 from offramp._ir.executable import Executable, Step
 from offramp._plugin import discovery
 from offramp._plugin.delegate import RunSettings, RuntimeAdapter
-from offramp._runtime.blocks import Runner, runner_for, steps_in
+from offramp._runtime.blocks import Runner, runner_for
 from offramp._runtime.steps import StepRunner, open_step, settings_for
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -41,7 +41,7 @@ class Session:
 
     def open(self) -> Runner:
         """Load every partition, after checking that each backend can run here."""
-        for step in steps_in(self._executable.main):
+        for step in self._executable.main.partitions():
             if step.backend not in self._settings:
                 self._settings[step.backend] = self._settings_for(step.backend)
         self.run = runner_for(self._executable.main, self.open_step)
@@ -89,7 +89,7 @@ class Session:
 
 def _after_fork() -> None:
     global _forked_with_torch
-    _forked_with_torch = "torch" in sys.modules
+    _forked_with_torch = sys.modules.get("torch") is not None
     for session in _sessions:
         session.abandon()
 

@@ -1,4 +1,4 @@
-"""From a step in a program to the plugin's adapter that runs it."""
+"""Opens the plugin's runtime adapter for a partition, and calls it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from offramp._runtime.float_range import checked
 
 MAX_THREADS = 1024
 # Beyond this, the small operators of most models lose more to synchronization than they gain.
-_MOST_DEFAULT_THREADS = 8
+_MAX_DEFAULT_THREADS = 8
 
 
 def check_threads(threads: int | None) -> None:
@@ -27,7 +27,7 @@ def check_threads(threads: int | None) -> None:
 
 def default_threads() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_DEFAULT_THREADS)
+    return min(usable or 1, _MAX_DEFAULT_THREADS)
 
 
 def require_installed(step: Step) -> None:
@@ -89,9 +89,9 @@ class StepRunner:
     """Calls an adapter, and checks what it returns."""
 
     def __init__(self, step: Step, adapter: RuntimeAdapter) -> None:
-        package = discovery.plugin(step.backend).package
+        plugin = discovery.plugin(step.backend)
         self._step = step
-        self._package = package
+        self._package = package = plugin.package
         self._adapter = checked(step, adapter)
         self._outputs = Boundary(
             step.outputs,
@@ -100,9 +100,9 @@ class StepRunner:
                 "plugin has a fault, or the program's file was edited"
             ),
         )
-        # An empty batch never reaches a vendor's engine, as no empty tensor of fixed size does.
+        # A vendor's engine never gets an empty batch. Statically empty tensors are refused earlier.
         self._may_be_empty = (
-            step.backend not in (discovery.HOST, discovery.TORCH)
+            plugin.is_vendor
             and bool(step.outputs)
             and all(value.is_dynamic for value in step.outputs)
         )

@@ -1,6 +1,6 @@
-"""Between torch tensors and the NumPy arrays that the runtime passes around.
+"""Converts between torch tensors and the runtime's NumPy arrays.
 
-Whoever has or wants a tensor has imported torch already, so this module does not.
+Its callers have imported torch already, so this module does not.
 """
 
 import sys
@@ -29,13 +29,13 @@ def to_array(tensor: Any) -> Array:
 def to_tensor(array: Array, dtype: str) -> Any:
     """A tensor in the array's memory. If the array is read-only, nothing may write to it."""
     if not array.flags.writeable:
-        array = np.asarray(_Unlocked(array))
+        array = np.asarray(_WritableView(array))
     torch = sys.modules["torch"]
     tensor = torch.from_numpy(array)
     return tensor.view(getattr(torch, dtype)) if dtype in BIT_DTYPES else tensor
 
 
-class _Unlocked:
+class _WritableView:
     """Shows an array as writable: torch has no read-only tensors, and warns of such arrays."""
 
     def __init__(self, array: Array) -> None:

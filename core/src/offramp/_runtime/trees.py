@@ -1,4 +1,4 @@
-"""From a call's nested arguments to flat values, and from flat values to nested results."""
+"""Flattens a call's nested arguments, and unflattens its results."""
 
 from __future__ import annotations
 

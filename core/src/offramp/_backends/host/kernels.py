@@ -1,6 +1,6 @@
 """The host's operations. Each takes its result's type, its operands, then its attributes.
 
-None writes to an operand. Only those in `ALIASING` may return a view of one.
+Only an `in_place` update writes to an operand. Only those in `ALIASING` may return a view of one.
 """
 
 from collections.abc import Callable
@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offramp._backends.host import arithmetic
+from offramp._runtime import undo
 from offramp.sdk import Array, InputError
 
 
 class Result(NamedTuple):
+    """The type that a kernel must return."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
-def _along(x: Array, axis: int, start: int, count: int, step: int) -> Array:
+def _slice(x: Array, axis: int, start: int, count: int, step: int) -> tuple[slice, ...]:
     index = [slice(None)] * x.ndim
     index[axis] = slice(start, start + count * step, step)
-    return x[tuple(index)]
+    return tuple(index)
 
 
 def _check_range(indices: Array, x: Array, axis: int, wraps: bool) -> None:
@@ -70,9 +73,12 @@ def _gather_elements(out: Result, x: Array, indices: Array, *, axis: int) -> Arr
     return np.take_along_axis(x[corner], indices, axis).reshape(out.shape)
 
 
-def _to_update(x: Array, in_place: bool) -> Array:
-    """The initial state is a read-only weight, so the first call works on a copy."""
-    return x if in_place and x.flags.writeable else x.copy()
+def _to_update(x: Array, subscript: Any, in_place: bool) -> Array:
+    """The array to write to at `subscript`. The initial state is read-only, so it is copied."""
+    if not (in_place and x.flags.writeable):
+        return x.copy()
+    undo.save(x, subscript)
+    return x
 
 
 def _index_put(
@@ -85,7 +91,7 @@ def _index_put(
     in_place: bool = False,
 ) -> Array:
     subscript = _subscript(x, axes, indices)
-    result = _to_update(x, in_place)
+    result = _to_update(x, subscript, in_place)
     if accumulate:
         np.add.at(result, subscript, values)
     else:
@@ -103,8 +109,9 @@ def _slice_scatter(
     step: int,
     in_place: bool = False,
 ) -> Array:
-    result = _to_update(x, in_place)
-    _along(result, axis, start, source.shape[axis], step)[...] = source
+    subscript = _slice(x, axis, start, source.shape[axis], step)
+    result = _to_update(x, subscript, in_place)
+    result[subscript] = source
     return result
 
 
@@ -131,7 +138,8 @@ def _cumsum(out: Result, x: Array, *, axis: int) -> Array:
 
 def _top_values(out: Result, x: Array, *, axis: int, largest: bool) -> Array:
     ordered = np.sort(x, axis)
-    return _along(np.flip(ordered, axis) if largest else ordered, axis, 0, out.shape[axis], 1)
+    first = _slice(x, axis, 0, out.shape[axis], 1)
+    return (np.flip(ordered, axis) if largest else ordered)[first]
 
 
 def _reduce(out: Result, x: Array, *, function: str, axis: int | tuple[int, ...]) -> Any:
@@ -148,7 +156,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "reshape": lambda out, x: x.reshape(out.shape),
     "permute": lambda out, x, *, axes: x.transpose(axes),
     "expand": lambda out, x: np.broadcast_to(x, out.shape),
-    "slice": lambda out, x, *, axis, start, step: _along(x, axis, start, out.shape[axis], step),
+    "slice": lambda out, x, *, axis, start, step: x[_slice(x, axis, start, out.shape[axis], step)],
     "flip": lambda out, x, *, axes: np.flip(x, axes),
     "concat": lambda out, *inputs, axis: np.concatenate(inputs, axis),
     "pad": _pad,

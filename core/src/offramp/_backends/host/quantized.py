@@ -1,4 +1,4 @@
-"""Rounding to integers and back, and look-ups in a quantized table, from the host's plain ops."""
+"""Quantize, dequantize and quantized embedding, built from the host's other ops."""
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def dequantize(node: ops.Dequantize, graph: Builder) -> None:
 
 @register_node_visitor(quantized=True)
 def look_up(node: ops.Gather, graph: Builder) -> None:
-    """Only the rows that are asked for become floats."""
+    """Dequantizes only the gathered rows."""
     table, how = node.input, _how(node.input, graph)
     graph.require(table.rank == 2 and node.axis == 0, "only the rows of a matrix")
     graph.require(table.is_constant and not node.output.quantization, "only a weight, to floats")

@@ -1,15 +1,15 @@
-"""Runs a host partition. The payload is not trusted: each result is held to its declared type."""
+"""Runs a host partition. The payload is untrusted, so each result is checked against its type."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from offramp._backends.host.kernels import ALIASING, KERNELS, Result
+from offramp._ir.execution import Schedule, execute, schedule
 from offramp._ir.values import NUMPY_DTYPES, SCALAR_DTYPES
-from offramp._runtime.clock import clocked
 from offramp.sdk import (
     Array,
     Delegate,
@@ -26,24 +26,25 @@ from offramp.sdk import (
 
 # A broadcast takes no memory, so without a limit a tiny file could ask for years of work.
 MAX_ELEMENTS = 1 << 33
-_KEPT_SIZES = 8
+_MAX_CACHED_SIZES = 8
 _DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(name) for name in NUMPY_DTYPES},
     **{name: np.dtype(kind) for name, kind in SCALAR_DTYPES.items()},
 }
-_NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_BAD_PAYLOAD_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class _Step(NamedTuple):
-    """An operation at known sizes. `dead` are the values that nothing reads after it."""
+    """An operation with its kernel and result type, at known sizes."""
 
     op: Op
     kernel: Callable[..., Any]
     result: Result
-    dead: tuple[Value, ...]
 
 
 class HostRuntime(RuntimeAdapter):
+    """Runs the operations one by one with NumPy kernels."""
+
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
         self._graph = graph = delegate.graph()
@@ -53,20 +54,15 @@ class HostRuntime(RuntimeAdapter):
                 raise _damaged(op, "it is not an operation of the host")
         self._constants = {v: v.data for op in graph.ops for v in op.inputs if v.is_constant}
         self._aliases = {op.outputs[0] for op in graph.ops if op.type in ALIASING}
-
-        self._dead: dict[Op, tuple[Value, ...]] = {}
-        needed = set(graph.outputs)
-        for op in reversed(graph.ops):
-            self._dead[op] = tuple({*op.inputs, *op.outputs} - needed)
-            needed.update(op.inputs)
+        self._schedule = schedule(graph.ops, graph.outputs)
         self._fixed = {op: self._step(op, {}) for op in graph.ops if not op.is_dynamic}
-        self._steps: dict[tuple[tuple[str, int], ...], list[_Step]] = {}
+        self._steps: dict[tuple[tuple[str, int], ...], Schedule[_Step]] = {}
 
     def _step(self, op: Op, sizes: Mapping[str, int]) -> _Step:
         try:
             result = Result(evaluate(op.outputs[0].shape, sizes), _DTYPES[op.outputs[0].dtype])
             attributes = {name: evaluate(item, sizes) for name, item in op.attributes.items()}
-        except _NONSENSE as error:
+        except _BAD_PAYLOAD_ERRORS as error:
             raise _damaged(op, f"a size has no value ({error})") from error
         if math.prod(result.shape) > MAX_ELEMENTS:
             raise EngineError(
@@ -74,44 +70,45 @@ class HostRuntime(RuntimeAdapter):
                 f"backend's limit is {MAX_ELEMENTS} elements; use smaller inputs"
             )
         kernel = functools.partial(KERNELS[op.type], result, **attributes)
-        return _Step(op, kernel, result, self._dead[op])
+        return _Step(op, kernel, result)
 
-    def _steps_at(self, sizes: Mapping[str, int]) -> list[_Step]:
+    def _steps_at(self, sizes: Mapping[str, int]) -> Schedule[_Step]:
         key = tuple(sizes.items())
         if key not in self._steps:
-            if len(self._steps) == _KEPT_SIZES:
+            if len(self._steps) == _MAX_CACHED_SIZES:
                 del self._steps[next(iter(self._steps))]
-            ops = self._graph.ops
-            self._steps[key] = [self._fixed.get(op) or self._step(op, sizes) for op in ops]
+            self._steps[key] = [
+                (self._fixed.get(op) or self._step(op, sizes), dead) for op, dead in self._schedule
+            ]
         return self._steps[key]
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
-        return self._run(self._steps_at(sizes), inputs)
+        return self._run(self._steps_at(sizes), inputs, None)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
         seconds: list[float] = []
-        self._run(clocked(self._steps_at(sizes), seconds), inputs)
+        self._run(self._steps_at(sizes), inputs, seconds)
         timed = zip(self._graph.ops, seconds, strict=True)
         return [OpTime(type=op.type, origin=op.origin, seconds=took) for op, took in timed]
 
     @np.errstate(all="ignore")
-    def _run(self, steps: Iterable[_Step], inputs: Sequence[Array]) -> Sequence[Array]:
+    def _run(
+        self, steps: Schedule[_Step], inputs: Sequence[Array], seconds: list[float] | None
+    ) -> Sequence[Array]:
         arrays = self._constants.copy()
         arrays.update(zip(self._graph.inputs, map(np.asarray, inputs), strict=True))
-        for op, kernel, result, dead in steps:
+        for op, kernel, result in execute(steps, arrays, seconds):
             try:
                 array = np.asarray(kernel(*[arrays[value] for value in op.inputs]))
             except InputError as error:
                 raise InputError(f"node {op.origin}: {error}") from None
             except MemoryError as error:
                 raise EngineError(f"node {op.origin} ran out of memory: {error}") from error
-            except _NONSENSE as error:
+            except _BAD_PAYLOAD_ERRORS as error:
                 raise _damaged(op, f"{type(error).__name__}: {error}") from error
             if (array.shape, array.dtype) != result:
                 raise _damaged(op, f"it gives {array.dtype}{list(array.shape)}")
             arrays[op.outputs[0]] = array
-            for value in dead:
-                del arrays[value]
         return [self._owned(value, arrays[value]) for value in self._graph.outputs]
 
     def _owned(self, value: Value, array: Array) -> Any:

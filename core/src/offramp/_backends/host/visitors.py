@@ -1,4 +1,4 @@
-"""What the host takes. Layers, softmax and anything that NumPy computes differently are absent."""
+"""The host's visitors. It has none for layers, softmax, or ops where NumPy differs from PyTorch."""
 
 from collections.abc import Sequence
 from typing import Any

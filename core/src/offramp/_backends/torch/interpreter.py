@@ -44,19 +44,23 @@ PYTHON_OPS: dict[str, Callable[..., Any]] = {
     "round": round,
     "value": lambda value: value,
 }
-_MOST_BITS = 1024
+_MAX_BITS = 1024
 
 # PyTorch's wrappers that make a custom op with mutated arguments functional.
 WRAPPERS = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
-# These address their operand's memory, which the graph defines as contiguous and all its own.
+# These index their operand's storage, which the graph defines as contiguous and unshared.
 STRIDED_OPS = tuple(f"aten.as_strided{kind}.default" for kind in ("", "_copy", "_scatter"))
-_READS_MEMORY = re.compile(r"\w+\.(as_strided|view_as_complex|view(_copy)?\.dtype|view_of_dtype)")
-# A random op's operand NAME gets its axes in memory in the order of the argument "$order.NAME".
+_LAYOUT_DEPENDENT = re.compile(
+    r"\w+\.(as_strided|view_as_complex|view(_copy)?\.dtype|view_of_dtype)"
+)
+# The argument "$order.NAME" gives the dim order of a random op's operand NAME.
 DIM_ORDER = "$order."
-# Set on `normal_` of a tensor with gaps, for which PyTorch draws by another algorithm.
+# Set on `normal_` of a non-dense tensor, for which PyTorch samples by another algorithm.
 GAPS = "$gaps"
-# Kernels that leave it to the public op above them to check shapes and axes.
-_TRUSTS_SHAPES = re.compile(r"aten\.(_fft_|_?native_batch_norm|_batch_norm_|_weight_norm_interf)")
+# Kernels that rely on their public wrapper to check shapes and axes.
+_UNCHECKED_SHAPES = re.compile(
+    r"aten\.(_fft_|_?native_batch_norm|_batch_norm_|_weight_norm_interf)"
+)
 
 
 @functools.cache
@@ -72,17 +76,17 @@ def _function(name: str) -> Callable[[Arguments], Any]:
 
 
 def _call_python(name: str, args: Arguments) -> Any:
-    """Only on numbers, and on none so large that one step could take for ever."""
+    """Runs a Python op on numbers, with limits that keep huge integers from hanging the call."""
     operands = [operand for operand in args.values() if operand is not None]
     for number in flatten(operands):
         if not isinstance(number, int | float):
             raise TypeError(f"{type(number).__name__} is not a number")
-        if isinstance(number, int) and number.bit_length() > _MOST_BITS:
+        if isinstance(number, int) and number.bit_length() > _MAX_BITS:
             raise OverflowError("the integer is too large")
     if name != "sym_sum" and any(isinstance(operand, list) for operand in operands):
         raise TypeError("a list is not a number")
     grows = name in ("pow", "lshift", "round") and all(isinstance(x, int) for x in operands)
-    if grows and any(abs(count) > _MOST_BITS for count in operands[1:]):
+    if grows and any(abs(count) > _MAX_BITS for count in operands[1:]):
         raise OverflowError("the integer is too large")
     return PYTHON_OPS[name](*operands)
 
@@ -91,14 +95,14 @@ def _call_wrapper(wrapper: Any, args: Arguments) -> Any:
     op = args.pop("_op")
     if not is_custom(op) or any(name.startswith("_only_clone") for name in args):
         raise FormatError(f"{op} would write to its operands, which no step of a program may do")
-    return wrapper(op, **_map_tensors(_own_copy, args))
+    return wrapper(op, **_map_tensors(_contiguous_copy, args))
 
 
 def _operator_function(op: Any) -> Callable[[Arguments], Any]:
     if schema_of(op).is_mutable:
         raise FormatError(f"{op} writes to its operands, which no step of a program may do")
     kernel, lay_out = kernel_of(op), _layout_for(op)
-    checks_first = _TRUSTS_SHAPES.match(str(op))
+    checks_first = _UNCHECKED_SHAPES.match(str(op))
     positional = [argument.name for argument in schema_of(op).arguments if not argument.kwarg_only]
 
     def call(args: Arguments) -> Any:
@@ -137,19 +141,19 @@ def _segments_fit(args: Arguments) -> bool:
 
 
 def _layout_for(op: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """The graph has dropped the model's `.contiguous()` calls, so make up for them where it shows.
+    """How to make operands contiguous, if the op needs it. The graph has no `.contiguous()` calls.
 
-    Public ops take any strides. Internal and custom kernels may not, and random ops fill memory in
-    the order in which it lies.
+    Public ops take any strides. Internal and custom kernels may not, and random ops fill a tensor
+    in memory order.
     """
-    if _READS_MEMORY.match(str(op)):
-        return _own_copy
+    if _LAYOUT_DEPENDENT.match(str(op)):
+        return _contiguous_copy
     internal = not str(op).startswith("aten.") or str(op).startswith(("aten._", "aten.native_"))
     random = torch.Tag.nondeterministic_seeded in op.tags
     return torch.Tensor.contiguous if internal or random else None
 
 
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -162,7 +166,7 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], args: Argumen
     return {name: convert(item) for name, item in args.items()}
 
 
-def _plain(result: Any) -> Any:
+def _dense(result: Any) -> Any:
     """A result as the graph defines it: dense, and with no conjugation or negation pending."""
     if not isinstance(result, torch.Tensor):
         return result
@@ -221,7 +225,7 @@ def call_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) 
         name: materialize(argument, tensor, lambda dim: evaluate(dim, sizes))
         for name, argument in node.args.items()
     }
-    return [_plain(result) for result in flatten(_function(node.op)(args))]
+    return [_dense(result) for result in flatten(_function(node.op)(args))]
 
 
 def run_node(node: Node, known: Mapping[Value, Any], sizes: Mapping[str, int]) -> list[Any]:

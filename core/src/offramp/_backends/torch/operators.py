@@ -10,6 +10,7 @@ import torch
 
 from offramp._errors import OfframpError
 from offramp._torch_internals import OpOverload
+from offramp._torch_internals.dispatcher import decomposition_of, has_kernel
 
 # What PyTorch registers beside `aten` and `prims`: collectives, compiler internals and kernels
 # for packed formats. Any other namespace holds custom ops, which the user chose to import.
@@ -48,7 +49,7 @@ def find_op(name: str) -> Any:
 
 def _is_allowed(op: Any) -> bool:
     # TorchScript's builtins, such as `aten.save` and `aten.manual_seed`, have no kernel.
-    if not torch._C._dispatch_has_kernel(op.name()) or _INTERNAL_NAMESPACE.fullmatch(op.namespace):
+    if not has_kernel(op) or _INTERNAL_NAMESPACE.fullmatch(op.namespace):
         return False
     if is_custom(op):
         return True
@@ -63,4 +64,4 @@ def kernel_of(op: Any) -> Any:
     """
     if is_custom(op) or "backward" not in op.name() or torch.Tag.pointwise in op.tags:
         return op
-    return torch._decomp.decomposition_table.get(op)
+    return decomposition_of(op)

@@ -1,4 +1,4 @@
-"""The graph's own three quantization ops in PyTorch, which define what engines must compute."""
+"""Reference implementations of the graph's three quantization ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def _spread(part: Tensor, like: Tensor) -> Tensor:
+def _expand_blocks(part: Tensor, like: Tensor) -> Tensor:
     for axis, (count, size) in enumerate(zip(part.shape, like.shape, strict=True)):
         if count not in (1, size):
             part = part.repeat_interleave(size // count, axis)
@@ -17,16 +17,18 @@ def _spread(part: Tensor, like: Tensor) -> Tensor:
 def quantize(
     input: Tensor, scale: Tensor, zero_point: Tensor, minimum: int, maximum: int, dtype: torch.dtype
 ) -> Tensor:
-    rounded = (input * (1 / _spread(scale, input))).round() + _spread(zero_point, input)
+    rounded = (input * (1 / _expand_blocks(scale, input))).round() + _expand_blocks(
+        zero_point, input
+    )
     return rounded.clamp(minimum, maximum).to(dtype)
 
 
 def dequantize(input: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return (input.float() - _spread(zero_point, input)) * _spread(scale, input)
+    return (input.float() - _expand_blocks(zero_point, input)) * _expand_blocks(scale, input)
 
 
 def dynamic(input: Tensor, axes: int) -> Tensor:
-    """Rounds to 8 bits and back, over the range that each row of the last `axes` axes has."""
+    """Dynamic 8-bit fake quantization, with min and max taken over the last `axes` axes."""
     if not input.numel():
         return input
     last = list(range(-axes, 0))

@@ -1,50 +1,47 @@
 """Runs a `torch` partition."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from offramp._backends.torch.payload import node_for_op
 from offramp._errors import OfframpError
+from offramp._ir.execution import execute, schedule
 from offramp._ir.graph import Node
-from offramp._ir.values import Array, Value
+from offramp._ir.values import Array
 from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter
 from offramp._runtime.arrays import Boundary
-from offramp._runtime.clock import clocked
 
 
 class TorchAdapter(RuntimeAdapter):
+    """Runs the nodes one by one with PyTorch's eager kernels."""
+
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
         self.graph = delegate.graph()
         self.nodes = [node_for_op(op) for op in self.graph.ops]
         self._outputs = Boundary(self.graph.outputs, _unexpected)
-        last_use = {value: node for node in self.nodes for value in node.operands()}
-        self.dead_after: dict[Node, list[Value]] = {node: [] for node in self.nodes}
-        for value in last_use.keys() - set(self.graph.outputs):
-            self.dead_after[last_use[value]].append(value)
+        self._schedule = schedule(self.nodes, self.graph.outputs, Node.runtime_values)
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
-        return self._run(self.nodes, inputs, sizes)
+        return self._run(inputs, sizes, None)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
         times: list[float] = []
-        self._run(clocked(self.nodes, times), inputs, sizes)
+        self._run(inputs, sizes, times)
         return [
             OpTime(type=node.op, origin=node.origin.name, seconds=seconds)
             for node, seconds in zip(self.nodes, times, strict=True)
         ]
 
     def _run(
-        self, nodes: Iterable[Node], inputs: Sequence[Array], sizes: Mapping[str, int]
+        self, inputs: Sequence[Array], sizes: Mapping[str, int], seconds: list[float] | None
     ) -> Sequence[Array]:
         from offramp._backends.torch.interpreter import from_torch, run_node, to_torch
 
         known = {v: to_torch(v, item) for v, item in zip(self.graph.inputs, inputs, strict=True)}
-        for node in nodes:
+        for node in execute(self._schedule, known, seconds):
             for value, result in zip(node.outputs, run_node(node, known, sizes), strict=False):
                 if value is not None:
                     known[value] = result
-            for value in self.dead_after[node]:
-                known.pop(value, None)
         try:
             outputs = [from_torch(value, known[value]) for value in self.graph.outputs]
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ from offramp._ir.executable import Compiled, Step
 from offramp._ir.values import Value
 from offramp._ir.weights import Weights
 from offramp._plugin.delegate import Delegate
-from offramp._plugin.discovery import MASKS, blame
+from offramp._plugin.discovery import blame
 
 
 def build_step(
@@ -21,9 +21,9 @@ def build_step(
     index: int = 0,
     states: Mapping[Value, Value] | None = None,
 ) -> tuple[Step, list[str]]:
-    """The claims as one step, and what the plan should say of it. May raise `EngineError`.
+    """Build one step from the claims, with its notes for the plan. May raise `EngineError`.
 
-    `states` are those that may be overwritten with their next values.
+    `states` maps each buffer that may be updated in place to its next value.
     """
     target = claims[0].target
     plugin = target.plugin
@@ -31,9 +31,9 @@ def build_step(
     if states and target.is_host:
         graph = update_in_place(graph, states)
     with blame(plugin.package, "serializing a partition"):
-        serializer = plugin.serializer(target.options)
-        serializer.for_pte = target.pte is not None
-        payload = serializer.serialize(graph, weights)
+        payload = plugin.serializer(target.options, target.pte is not None).serialize(
+            graph, weights
+        )
     if not isinstance(payload, bytes):
         raise PluginError(f"{plugin.package}: its serializer must return bytes")
     delegate = Delegate(
@@ -46,19 +46,17 @@ def build_step(
     )
     with blame(plugin.package, "compiling a partition"):
         compiled = plugin.hook.offramp_compile(delegate=delegate)
-    options = dataclasses.asdict(target.options)
-    if target.max_magnitude is not None:
-        masks = {value for claim in claims for value in claim.masks}
-        options[MASKS] = tuple(i for i, v in enumerate((*graph.inputs, *outputs)) if v in masks)
+    masks = {value for claim in claims for value in claim.masks}
     step = Step(
         backend=plugin.name,
         package=plugin.package,
-        options=options,
+        options=dataclasses.asdict(target.options),
         inputs=graph.inputs,
         outputs=tuple(outputs),
         payload=payload,
         payload_version=delegate.payload_version,
         partition=index,
         compiled=compiled if isinstance(compiled, Compiled) else None,
+        masks=tuple(i for i, value in enumerate((*graph.inputs, *outputs)) if value in masks),
     )
     return step, [compiled] if isinstance(compiled, str) else []
