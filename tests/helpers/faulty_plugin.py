@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import signal
 import time
 from dataclasses import dataclass
 
@@ -71,8 +70,6 @@ def misbehave(fault, slope, after_conv, graph):
         print("giving up", flush=True)
         os._exit(0)
     if fault == "hang":
-        # Skip to the end of the kit's time limit, which can then be long enough for any machine.
-        assert 0 < signal.setitimer(signal.ITIMER_REAL, 0.01)[0] <= 300
         time.sleep(600)
     wrong = {"wrong": True, "fusion": after_conv, "crowd": len(graph.ops) > 3}
     return abs(slope) if wrong.get(fault) else slope

@@ -214,6 +214,27 @@ def test_calibration_gives_the_program_that_lower_would(kind, plans):
     assert plans()[0].quantization.layers == 2
 
 
+def test_quantize_leaves_a_graph_without_layers_in_float(plans):
+    model, x = mlp(), torch.randn(2, 32)
+
+    def split(x):
+        x = torch.sigmoid(x)
+        torch._dynamo.graph_break()
+        return model(x)
+
+    assert_close(compiled(split, quantize="int8-dynamic")(x), split(x), rtol=0, atol=0.02)
+    without_layers, with_layers = plans()
+    assert owners(without_layers) == owners(with_layers) == ["xnnpack"]
+    assert without_layers.quantization is None and with_layers.quantization.layers == 2
+
+
+def test_quantize_is_an_error_if_the_full_graph_has_no_layer():
+    options = {"backends": ["xnnpack"], "quantize": "int8-dynamic"}
+    fast = torch.compile(lambda x: x.sigmoid(), backend="offramp", fullgraph=True, options=options)
+    with pytest.raises(offramp.OfframpError, match="Leave quantize out"):
+        fast(torch.randn(2, 32))
+
+
 def test_parameters_that_keep_changing_become_inputs(plans):
     model, x = mlp(), torch.randn(2, 32)
     fast = compiled(model)

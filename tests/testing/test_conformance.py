@@ -14,6 +14,7 @@ from offramp._plugin import discovery
 from offramp._tools.cli import main
 from offramp.sdk import ops
 from offramp.testing import Report, Result, assert_conforms, conform, operators
+from offramp.testing._worker import Died, Worker
 
 LEAKY = ["view.LeakyRelu"]
 # The samples of that grid with a negative slope, which is where the plugin misbehaves.
@@ -93,7 +94,7 @@ def test_a_fault_that_no_sample_shows_alone_is_not_lost():
     ("fault", "detail"),
     [
         ("segfault", r"Segmentation fault(.|\n)*in misbehave"),
-        ("exit", r"exited with status 0\s+giving up"),
+        pytest.param("exit", "exited with status 0.*giving up", marks=pytest.mark.slow),
         ("visitor", "offramp-toy failed .*no such slope"),
     ],
 )
@@ -104,10 +105,20 @@ def test_a_crash_costs_only_its_own_samples(fault, detail):
     assert report.counts("toy")["delegated"] == 7
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_crash():
-    report = conform(toy("hang"), LEAKY, timeout=300)
+    report = conform(toy("hang"), LEAKY, timeout=10)
     assert faults(report) == {PLAIN: "crashed", AFTER_CONV: "crashed"}
-    assert "no answer within 300 s" in report.faults[0].detail
+    assert re.search(r"within 10 seconds(.|\n)*in misbehave", report.faults[0].detail)
+
+
+def test_a_request_that_times_out_is_reported():
+    worker = Worker(with_opinfo=False)
+    with pytest.raises(Died, match="did not finish within"):
+        worker.call("start", True, timeout=0.01)  # It imports OpInfo, which takes seconds.
+    worker.close()
+    with pytest.raises(offramp.OfframpError, match="was stopped"):
+        worker.call("operators", False)
 
 
 def test_a_compilers_veto_is_a_refusal():

@@ -213,7 +213,7 @@ def test_bad_arguments():
     ):
         with pytest.raises(offramp.OfframpError, match=f"{name} must be"):
             offramp.check(model(), program, (x,), **{name: value})
-    with pytest.raises(offramp.OfframpError, match="cannot write the reproducer"):
+    with pytest.raises(offramp.OfframpError, match="cannot write "):
         offramp.check(
             model(), on_toy(model(), x, wrong="cos"), (x,), reproducer="no/such/folder.pt2"
         )

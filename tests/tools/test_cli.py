@@ -608,6 +608,34 @@ for command in (
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_without_torch_saved_programs_work_and_other_commands_say_what_to_install():
+    script = """
+import sys
+sys.modules["torch"] = None
+import pytest
+from click.testing import CliRunner
+from offramp import OfframpError
+from offramp._tools.cli import main
+for command in (
+    "backends",
+    "run model.offramp input.npy",
+    "explain model.offramp --html report.html",
+    "bench model.offramp --calls 2 --profile",
+    "new-backend acme",
+):
+    result = CliRunner().invoke(main, command.split())
+    assert (result.exit_code, result.stderr) == (0, ""), (command, result.output)
+for command in "lower model.pt2", "explain model.pt2", "check model.pt2", "conform host":
+    result = CliRunner().invoke(main, command.split())
+    (line,) = result.stderr.splitlines()
+    assert result.exit_code == 1 and "needs PyTorch" in line and "[torch]" in line, line
+with pytest.raises(OfframpError, match="offramp.testing needs PyTorch"):
+    import offramp.testing
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_terminal_gets_progress_with_the_users_text_as_it_is():
     Path("model.offramp").rename("[bold]model")
     reader, terminal = pty.openpty()

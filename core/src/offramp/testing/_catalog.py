@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
+from offramp._torch_internals.conformance import opinfo_database
 from offramp.testing._grids import GRIDS, groups
 from offramp.testing._results import AFTER_CONV, GRID, QUANTIZED
 from offramp.testing._sample import Sample, is_image, seeded
@@ -26,7 +27,7 @@ _LAYERS = re.compile(
 def opinfos() -> dict[str, Any]:
     """The entries that support float32 on the CPU. Importing them changes torch's global state."""
     try:
-        from torch.testing._internal.common_methods_invocations import op_db
+        op_db = opinfo_database()
     except ModuleNotFoundError as error:
         raise OfframpError(
             f"PyTorch's OpInfo database needs the package {error.name}: pip install {error.name}"

@@ -14,7 +14,7 @@ _HEADER = '{"offramp_conformance": 1}\n'
 
 
 class Journal:
-    """`settings` are what each backend's results depend on: other runs' lines are passed over."""
+    """A results file. Lines written with other `settings` for a backend are ignored."""
 
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self._path, self._settings = path, settings

@@ -1,8 +1,7 @@
-"""Whether a result is right. No rule here knows an operator's name."""
+"""Decides whether a result matches PyTorch's. No rule depends on an operator's name."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from offramp._compiler.compare import relative_error
+from offramp._compiler.compare import as_array, relative_error
 from offramp._ir.values import Array
 from offramp._torch_internals import pytree, schema_of
+from offramp._torch_internals.conformance import TorchDispatchMode
 from offramp.testing._sample import Sample
+
+_array = functools.partial(as_array, widen=True)
 
 _NOISY_RUNS = 14
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -68,9 +69,9 @@ def judge(
         inputs = len(sample.inputs())
         if position >= len(expected) - inputs and _is_unchanged(sample, expected, position):
             return Verdict(f"overwrites input {position - len(expected) + inputs}")
-        held = ~_beyond(want, precision)
+        held = ~_out_of_range(want, precision)
         slack = tolerance * _peak(want[held])
-        left_out = ~held | _reached_from_beyond(sample, position, want, precision)
+        left_out = ~held | _tainted(sample, position, want, precision)
         good = left_out | _within(got, want, slack)
         if left_out.any() and good.all():
             leniency = "beyond the declared range"
@@ -88,19 +89,25 @@ def judge(
 
 
 def is_identity(sample: Sample) -> bool:
-    """Whether the call only hands back inputs, both on the sample's values and on very others."""
+    """Whether the call returns its inputs unchanged, also when they are scaled and negated."""
 
     def copies(change: Callable[[Tensor], Tensor]) -> bool:
-        inputs = sample.inputs(change)
-        return all(
+        inputs, results = sample.inputs(change), _eager_or_none(sample, change)
+        return results is not None and all(
             isinstance(result, Tensor)
             and any(_type(result) == _type(x) and torch.equal(result, x) for x in inputs)
-            for result in sample.eager(change)
+            for result in results
         )
 
-    with contextlib.suppress(Exception):
-        return copies(torch.clone) and copies(_on_floats(lambda x: x * -37.3))
-    return False
+    return copies(torch.clone) and copies(_on_floats(lambda x: x * -37.3))
+
+
+def _eager_or_none(sample: Sample, change: Callable[[Tensor], Tensor]) -> list[Any] | None:
+    """PyTorch's results on changed inputs, or None if those are outside the operator's domain."""
+    try:
+        return sample.eager(change)
+    except Exception:  # Operators reject their inputs with exceptions of every class.
+        return None
 
 
 def _type(item: Any) -> str:
@@ -113,14 +120,6 @@ def _types(items: Sequence[Any], sample: Sample) -> str:
     return ", ".join(map(_type, items[: len(items) - len(sample.inputs())]))
 
 
-def _array(item: Any) -> Array:
-    if not isinstance(item, Tensor):
-        return np.asarray(item)
-    if item.is_floating_point() or item.is_complex():
-        item = item.to(torch.complex128 if item.is_complex() else torch.float64)
-    return np.asarray(item.numpy(force=True))
-
-
 def _epsilon(item: Any) -> float:
     inexact = isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
     return torch.finfo(item.dtype).eps if inexact else 0
@@ -128,11 +127,11 @@ def _epsilon(item: Any) -> float:
 
 def _is_unchanged(sample: Sample, expected: Sequence[Any], position: int) -> bool:
     before = sample.inputs()[position - len(expected)]
-    return relative_error(_array(expected[position]), _array(before)) == 0
+    return relative_error(expected[position], before) == 0
 
 
-def _beyond(array: Array, precision: Precision) -> Array:
-    """The elements that the backend declares it cannot hold."""
+def _out_of_range(array: Array, precision: Precision) -> Array:
+    """A mask of the elements outside the backend's declared range."""
     if array.dtype.kind not in "fc":
         return np.zeros(array.shape, bool)
     finite = np.isfinite(array)
@@ -140,23 +139,20 @@ def _beyond(array: Array, precision: Precision) -> Array:
     return np.asarray(large if precision.propagates_nan else large | ~finite)
 
 
-def _reached_from_beyond(sample: Sample, position: int, want: Array, precision: Precision) -> Array:
-    """The elements of a result that change with the inputs that the backend cannot hold."""
+def _tainted(sample: Sample, position: int, want: Array, precision: Precision) -> Array:
+    """A mask of the result's elements that depend on out-of-range input elements."""
 
     def filled(x: Tensor, fill: float) -> Tensor:
         if not x.is_floating_point():
             return x.clone()
-        return x.masked_fill(torch.from_numpy(_beyond(_array(x), precision)), fill)
+        return x.masked_fill(torch.from_numpy(_out_of_range(_array(x), precision)), fill)
 
     reached = np.zeros(want.shape, bool)
-    if any(_beyond(_array(x), precision).any() for x in sample.tensors()):
+    if any(_out_of_range(_array(x), precision).any() for x in sample.tensors()):
         for fill in (math.nan, math.inf, -math.inf, 0, 1):
-            try:
-                result = sample.eager(functools.partial(filled, fill=fill))[position]
-            except Exception:  # The changed inputs are outside the operator's domain.
-                continue
-            other = _array(result)
-            reached |= other != want if other.shape == want.shape else True
+            if results := _eager_or_none(sample, functools.partial(filled, fill=fill)):
+                other = _array(results[position])
+                reached |= other != want if other.shape == want.shape else True
     return reached
 
 
@@ -172,12 +168,9 @@ class _HalfPrecision(TorchDispatchMode):
 
 def _is_lost_in_half(sample: Sample, position: int, want: Array) -> bool:
     """Whether such rounding moves PyTorch's own result by more than the size of that result."""
-    try:
-        with _HalfPrecision():  # type: ignore[no-untyped-call]
-            result = sample.eager()[position]
-    except Exception:  # The rounded values are outside an operator's domain.
-        return False
-    return 1 < relative_error(_array(result), want) < math.inf
+    with _HalfPrecision():  # type: ignore[no-untyped-call]
+        results = _eager_or_none(sample, torch.clone)
+    return results is not None and 1 < relative_error(_array(results[position]), want) < math.inf
 
 
 def _in_half(x: Tensor) -> Tensor:
@@ -203,7 +196,7 @@ def _nudged(x: Tensor, size: float, run: int, any_tie: bool) -> Tensor:
 
 
 def _jittered(x: Tensor, size: float, run: int) -> Tensor:
-    """`x` as a convolution within its tolerance may hand it on: no element is exact, and no tie."""
+    """`x` with the noise that a convolution may add within its tolerance. This breaks ties."""
     draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(run))
     noise = draws * 2 - 1 if run > 1 else 1 - 2 * run
     return x + noise * size * x.abs().max()
@@ -223,16 +216,13 @@ def _nearby_results(sample: Sample, expected: Sequence[Any], precision: Precisio
         jitter = functools.partial(_jittered, size=size, run=run)
         runs.append((sample.with_first_input(jitter), torch.clone))
     for changed, change in runs:
-        try:
-            results = changed.eager(_on_floats(change))
-        except Exception:  # The changed inputs are outside the operator's domain.
-            continue
-        if [getattr(item, "shape", None) for item in results] == shapes:
+        results = _eager_or_none(changed, _on_floats(change))
+        if results and [getattr(item, "shape", None) for item in results] == shapes:
             yield results
 
 
 def _peak(array: Array) -> float:
-    """The magnitude that a tolerance is a share of."""
+    """The largest finite magnitude, which tolerances are relative to."""
     return float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1.0
 
 

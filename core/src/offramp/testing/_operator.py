@@ -29,8 +29,8 @@ class OperatorRun:
             chosen = random.Random(f"{seed} {operator}").sample(chosen, limit)
         kept = set(chosen)
         self._names = tuple(n for n in self._samples if n.removesuffix(AFTER_CONV) in kept)
-        # For a fault that no sample shows alone: the batch that does.
-        self._company: dict[Result, Names] = {}
+        # For each fault that shows only in a batch, that batch.
+        self._failing_batch: dict[Result, Names] = {}
 
     def results(self, backends: Sequence[ConfiguredBackend]) -> dict[str, list[Result]]:
         found: dict[str, list[Result]] = {backend.name: [] for backend in backends}
@@ -87,13 +87,13 @@ class OperatorRun:
             fault = together[suspects[0]]
             detail = f"only in one model with samples {', '.join(names)}: {fault.detail}"
             results[suspects[0]] = fault = dataclasses.replace(fault, detail=detail)
-            self._company[fault] = names
+            self._failing_batch[fault] = names
         return results
 
     def _with_reproducer(self, backend: ConfiguredBackend, results: list[Result]) -> list[Result]:
         def size(fault: Result) -> tuple[bool, bool, int]:
             return (
-                fault in self._company,
+                fault in self._failing_batch,
                 AFTER_CONV in fault.sample,
                 self._samples[fault.sample][1],
             )
@@ -101,5 +101,7 @@ class OperatorRun:
         smallest = min((result for result in results if result.is_fault), key=size, default=None)
         if smallest is None:
             return results
-        script = self._call("reproduce", self._company.get(smallest, (smallest.sample,)), backend)
+        script = self._call(
+            "reproduce", self._failing_batch.get(smallest, (smallest.sample,)), backend
+        )
         return [dataclasses.replace(r, reproducer=script) if r is smallest else r for r in results]

@@ -1,13 +1,14 @@
-"""Trials of ops on integers. The oracle is PyTorch's run of the graph with its roundings."""
+"""Trials of quantized ops. The oracle is PyTorch's run of the same quantized graph."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from offramp._compiler.compare import relative_error
+from offramp._compiler.compare import QUANTIZED_TOLERANCE, relative_error
 from offramp._compiler.importer.entry import import_model
 from offramp._compiler.options import Options
 from offramp._compiler.pipeline import build_program, plan_model
+from offramp._compiler.quantize.quantizer import NothingToQuantize
 from offramp._compiler.reference import evaluate
 from offramp._compiler.targets import with_whole_graph
 from offramp._plugin.discovery import ConfiguredBackend, plugin
@@ -15,9 +16,6 @@ from offramp._program import Program
 from offramp.testing._sample import Sample
 from offramp.testing._trial import Finding, Trial, precision_of
 
-# An engine may round to the other neighbour, and a later layer may add to that: two and a half
-# steps of 8 bits, as a share of the largest magnitude.
-TOLERANCE = 0.02
 _WORST_FIRST = ("wrong", "refused", "delegated", "no-op")
 
 
@@ -30,9 +28,14 @@ class QuantizedTrial(Trial):
 
     def _run(self, backend: ConfiguredBackend) -> list[Finding]:
         schemes = list(plugin(backend.name).backend.schemes) if self._by_scheme else [None]
-        if not schemes:
-            return [Finding("refused", "the backend declares no scheme")] * len(self.samples)
-        runs = [self._run_scheme(backend, scheme) for scheme in schemes]
+        runs, reason = [], "the backend declares no scheme"
+        for scheme in schemes:
+            try:
+                runs.append(self._run_scheme(backend, scheme))
+            except NothingToQuantize as error:
+                reason = str(error)
+        if not runs:
+            return [Finding("refused", reason)] * len(self.samples)
         return [
             min(findings, key=lambda finding: _WORST_FIRST.index(finding.outcome))
             for findings in zip(*runs, strict=True)
@@ -57,12 +60,12 @@ class QuantizedTrial(Trial):
         findings = []
         for index, (finding, where) in enumerate(self._placements(program.plan, backend.name)):
             if self._by_scheme:
-                tolerance = max(TOLERANCE, precision_of(backend).tolerance)
+                tolerance = max(QUANTIZED_TOLERANCE, precision_of(backend).tolerance)
             else:
                 # One op on exact integers: only its own rounding may go to the other neighbour.
                 step = self.samples[index].kwargs["scale"]
                 tolerance = 1.5 * step / float(expected[index].abs().max())
-            error = relative_error(actual[index].numpy(), expected[index].numpy())
+            error = relative_error(actual[index], expected[index])
             if not error <= tolerance:
                 detail = f"error {error:.2g} against a tolerance of {tolerance:.2g} (on {where})"
                 finding = Finding("wrong", detail)

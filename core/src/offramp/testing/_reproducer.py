@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind
 
-from offramp._plugin.discovery import ConfiguredBackend, plugin
+from offramp._plugin.discovery import ConfiguredBackend
+from offramp._tools.report.data import changed_options
 from offramp._torch_internals import OpOverload
 from offramp.testing._trial import Trial
 
@@ -19,9 +19,7 @@ _MAX_ELEMENTS = 2000
 
 
 def _backend_text(backend: ConfiguredBackend) -> str:
-    defaults = dataclasses.asdict(plugin(backend.name).options({}))
-    options = dataclasses.asdict(backend.options).items()
-    given = "".join(f", {key}={item!r}" for key, item in options if item != defaults[key])
+    given = "".join(f", {key}={item!r}" for key, item in changed_options(backend).items())
     return f"offramp.backend({backend.name!r}{given})"
 
 
@@ -32,7 +30,7 @@ def rerun_script(backend: ConfiguredBackend, name: str) -> str:
 
 
 def script(trial: Trial, backend: ConfiguredBackend) -> str:
-    """The exported calls with their very values, or nothing if those are too many to print."""
+    """A script of the exported calls and their exact inputs. Empty if those are too large."""
     exported = trial.exported
     if sum(x.numel() for sample in trial.samples for x in sample.tensors()) > _MAX_ELEMENTS:
         return ""

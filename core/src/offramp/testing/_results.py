@@ -12,14 +12,14 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 # The operators that are argument grids for op views are named with this prefix.
 GRID = "view."
 QUANTIZED = "quantized."
-# How the names begin that are not OpInfo's.
+# The prefixes of operators that do not come from OpInfo.
 OURS = (GRID, QUANTIZED)
 AFTER_CONV = "+conv"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What became of one sample on one backend.
+    """The result of one sample on one backend.
 
     Attributes:
         sample: Its number within the operator, with "+conv" if it follows a convolution.

@@ -1,4 +1,4 @@
-"""Chooses operators, and shares them out among workers."""
+"""Chooses operators, and distributes them among worker processes."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class Sample:
 
     def eager(self, change: Callable[[Tensor], Tensor] = torch.clone) -> list[Any]:
         """PyTorch's results on changed copies of the tensors, then what the inputs hold."""
-        module, inputs = Call(self, change), self.inputs(change)
+        module, inputs = SampleModule(self, change), self.inputs(change)
         return [*seeded(module, inputs), *inputs]
 
     def between_convs(self) -> Sample:
@@ -52,7 +52,7 @@ class Sample:
         """
         if not self.after_conv or self.undefined:
             return self
-        results = seeded(Call(self), self.inputs())
+        results = seeded(SampleModule(self), self.inputs())
         images = tuple((n, y.shape) for n, y in enumerate(results) if is_image(y, ranks=(4,)))
         return replace(self, into_conv=images)
 
@@ -111,7 +111,7 @@ class _IdentityConv(nn.Module):
         return (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3](x, weight)
 
 
-class Call(nn.Module):
+class SampleModule(nn.Module):
     """A sample as a module, from the list of its inputs to the flat list of its results."""
 
     def __init__(self, sample: Sample, change: Callable[[Tensor], Tensor] = torch.clone) -> None:
@@ -122,16 +122,18 @@ class Call(nn.Module):
         self.convs = nn.ModuleDict({str(n): _IdentityConv(shape) for n, shape in sample.into_conv})
         if sample.after_conv:
             self.convs["first"] = _IdentityConv(sample.inputs()[0].shape)
-        constants = (x for x in sample.tensors() if isinstance(x, nn.Parameter))
-        for position, constant in enumerate(constants):
-            self.register_buffer(f"constant{position}", change(constant.detach()))
+        tensors = (x for x in sample.tensors() if isinstance(x, nn.Parameter))
+        constants = {f"constant{position}": x for position, x in enumerate(tensors)}
+        self.constants = list(constants)
+        for name, constant in constants.items():
+            self.register_buffer(name, change(constant.detach()))
         self.eval()
 
     def forward(self, inputs: list[Tensor]) -> list[Any]:
         if self.sample.after_conv:
             inputs = [self.convs["first"](inputs[0]), *inputs[1:]]
         given = iter(inputs)
-        constants = iter(self._buffers.values())
+        constants = (getattr(self, name) for name in self.constants)
         args, kwargs = pytree.tree_map_only(
             Tensor,
             lambda x: next(constants if isinstance(x, nn.Parameter) else given),
@@ -151,7 +153,7 @@ class Batch(nn.Module):
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         super().__init__()
-        self.calls = nn.ModuleList(map(Call, samples))
+        self.calls = nn.ModuleList(map(SampleModule, samples))
         self.eval()
 
     def forward(self, inputs: list[list[Tensor]]) -> list[list[Any]]:

@@ -31,6 +31,8 @@ _PATH = re.compile(r"calls\.(\d+)(\.convs\.)?")
 
 
 class Finding(NamedTuple):
+    """The fields of a `Result` that a trial decides."""
+
     outcome: Outcome
     detail: str = ""
     leniency: str = ""
@@ -61,7 +63,7 @@ class Trial:
         self._without_vendor: list[Verdict] | None = None
 
     def run(self, backend: ConfiguredBackend) -> list[Finding]:
-        """A finding for each sample. An exception is put down to all of them."""
+        """A finding for each sample. An exception counts as a crash of all of them."""
         try:
             with unchecked():
                 return self._run(backend)
@@ -115,7 +117,7 @@ class Trial:
             any_tie = declared.is_half and QUANTIZE in ops[index]
             precision = dataclasses.replace(declared, any_tie=any_tie) if ops[index] else exact
             verdict = judge(sample, actual[index], self.expected[index], precision)
-            # Rounding inside the backend is the backend's to answer for.
+            # Only a sample that runs partly in PyTorch can be excused as unstable.
             verdicts.append(verdict._replace(unstable=verdict.unstable and index in in_torch))
         return verdicts
 

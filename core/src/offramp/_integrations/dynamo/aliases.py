@@ -1,17 +1,18 @@
 """Gives a graph's results the aliases and strides that they have in PyTorch.
 
-A program's results are contiguous and its own. But after a graph break, the model may write to a
-result that is a view of an input or of another result. So the program returns each such view's
+A program's results are contiguous and alias nothing. But after a graph break, the model may write
+to a result that is a view of an input or of another result. So the program returns each such view's
 base, and PyTorch takes the views again.
 """
 
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from offramp._torch_internals.dynamo import example_of, has_storage
 
 _RESHAPE_IN_PLACE = frozenset(
     f"{name}_"
@@ -22,13 +23,9 @@ _RESHAPE_IN_PLACE = frozenset(
 )
 
 
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _storage(node: fx.Node) -> StorageWeakRef | None:
     example = example_of(node)
-    stored = isinstance(example, torch.Tensor) and torch._C._has_storage(example)
+    stored = isinstance(example, torch.Tensor) and has_storage(example)
     return StorageWeakRef(example.untyped_storage()) if stored else None
 
 
@@ -56,7 +53,7 @@ def _strides(example: torch.Tensor) -> list[int]:
     return [optimization_hint(stride) for stride in example.stride()]
 
 
-def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+def _with_memory_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     """The same tensor, with its axes in memory in that order."""
     back = sorted(range(len(order)), key=order.__getitem__)
     return tensor.permute(order).contiguous().permute(back)
@@ -71,9 +68,9 @@ def _memory_order(example: torch.Tensor) -> list[int] | None:
 
 
 def split_results(graph: fx.Graph) -> tuple[list[fx.Node], fx.GraphModule]:
-    """The nodes that the program returns, and what makes the graph's results of them.
+    """The nodes that the program returns, and a module that rebuilds the graph's results.
 
-    That takes the graph's inputs and the program's results, as two sequences.
+    The module takes the graph's inputs and the program's results, as two sequences.
     """
     results = graph.output_node().args[0]
     inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -91,14 +88,14 @@ def split_results(graph: fx.Graph) -> tuple[list[fx.Node], fx.GraphModule]:
         returned.append(node)
         result: fx.Node = computed[len(returned) - 1].node  # type: ignore[index]
         order = _memory_order(example_of(node)) if _storage(node) else None
-        return after.call_function(_in_order, (result, order)) if order else result
+        return after.call_function(_with_memory_order, (result, order)) if order else result
 
     def make(node: fx.Node) -> fx.Node:
         if node not in made:
-            made[node] = make_anew(node)
+            made[node] = rebuild(node)
         return made[node]
 
-    def make_anew(node: fx.Node) -> fx.Node:
+    def rebuild(node: fx.Node) -> fx.Node:
         storage, example = _storage(node), example_of(node)
         if node in inputs:
             return given[inputs[node]].node  # type: ignore[index, no-any-return]

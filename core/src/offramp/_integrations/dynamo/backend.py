@@ -18,8 +18,9 @@ from offramp._compiler.quantize.quantizer import NothingToQuantize
 from offramp._errors import InputError, OfframpError
 from offramp._integrations.dynamo.calibration import graph_inputs
 from offramp._integrations.dynamo.frozen import Snapshot
-from offramp._integrations.dynamo.graph import CapturedGraph, obstacle
+from offramp._integrations.dynamo.graph import CapturedGraph, fallback_reason
 from offramp._program import Program
+from offramp._torch_internals.dynamo import is_fullgraph
 
 _log = logging.getLogger("offramp")
 
@@ -33,10 +34,10 @@ _OPTIONS = [
 ] + ["compare_weights"]
 
 # A weight or a float becomes an input after this many changes in a row, with few calls between.
-_MOST_CHANGES = 3
+_MAX_CHANGES = 3
 _FEW_CALLS = 16
 # Modules of one class share a graph, and each has a program of its own.
-_MOST_PROGRAMS = 128
+_MAX_PROGRAMS = 128
 
 
 def offramp(
@@ -59,7 +60,7 @@ def offramp(
     compare = options.pop("compare_weights", True)
     if not isinstance(compare, bool):
         raise OfframpError(f"compare_weights must be True or False, not {compare!r}")
-    if reason := obstacle(module, examples):
+    if reason := fallback_reason(module, examples):
         _fall_back(reason, options)
         return module.forward
     if options.get("calibration") is not None:
@@ -75,7 +76,7 @@ def _fall_back(reason: str, options: Mapping[str, Any]) -> None:
 
 @dataclass
 class _Lowered:
-    """`program` is None if the graph does not export. `round` counts the changes before it."""
+    """A cache entry. `program` is None if export failed; `round` counts earlier weight changes."""
 
     program: Program | None
     passed: list[int]
@@ -86,8 +87,11 @@ class _Lowered:
 
 
 class _Compiled:
+    """One graph's cache of programs, keyed by its frozen weights and floats."""
+
     def __init__(self, graph: CapturedGraph, options: Mapping[str, Any], compare: bool) -> None:
         self._graph, self._options, self._compare = graph, options, compare
+        self._must_quantize = options.get("quantize") is not None and is_fullgraph()
         self._weights, self._floats = graph.weights, graph.floats
         # By the identities of the weights and the values of the floats.
         self._lowered: dict[tuple[Any, ...], _Lowered] = {}
@@ -122,10 +126,10 @@ class _Compiled:
         key = self._key(args)
         lowered = self._lowered.get(key)
         aliased = lowered and lowered.writes and self._aliased(args)
-        if lowered and not aliased and lowered.snapshot.holds(self._frozen(args)):
+        if lowered and not aliased and lowered.snapshot.is_current(self._frozen(args)):
             return lowered
-        self._retire(key)
-        self._thaw_restless(key)
+        self._evict(key)
+        self._unfreeze_volatile(key)
         lowered = self._lower(args)
         self._lowered[self._key(args)] = lowered
         return lowered
@@ -141,7 +145,7 @@ class _Compiled:
         given = {memory[position] for position in memory.keys() - set(self._weights)} - {0}
         return [position for position in self._weights if memory[position] in given]
 
-    def _retire(self, key: tuple[Any, ...]) -> None:
+    def _evict(self, key: tuple[Any, ...]) -> None:
         """Drop the program of weights that were changed or freed, and note which they were."""
         lowered = self._lowered.pop(key, None)
         # One change to each of many instances counts once.
@@ -153,52 +157,55 @@ class _Compiled:
             else:
                 self._changes.clear()
 
-    def _thaw_restless(self, key: tuple[Any, ...]) -> None:
-        """Make inputs of what changes too often to be lowered each time."""
+    def _unfreeze_volatile(self, key: tuple[Any, ...]) -> None:
+        """Turn weights and floats that change too often to lower each time into program inputs."""
         positions, parameters = [*self._weights, *self._floats], self._graph.parameters
         others = [
             {p for p, own, its in zip(positions, key, other, strict=True) if own != its}
-            for other in list(self._lowered)  # The garbage collector may retire one meanwhile.
+            for other in list(self._lowered)  # The garbage collector may evict one meanwhile.
         ]
         # With the same parameters it is the same instance, and what differs was replaced.
-        crowded = len(others) >= _MOST_PROGRAMS
+        crowded = len(others) >= _MAX_PROGRAMS
         changes = self._changes + Counter(
             p for differing in others if crowded or not differing & parameters for p in differing
         )
-        restless = {position for position in positions if changes[position] >= _MOST_CHANGES}
-        if restless & parameters:
+        volatile = {position for position in positions if changes[position] >= _MAX_CHANGES}
+        if volatile & parameters:
             warnings.warn(
                 "offramp stops freezing parameters that keep changing, so a backend that needs "
                 "constant weights leaves their layers to PyTorch",
                 stacklevel=2,
             )
-        self._thaw(restless)
+        self._unfreeze(volatile)
 
-    def _thaw(self, positions: Iterable[int]) -> None:
-        if thawed := set(positions):
+    def _unfreeze(self, positions: Iterable[int]) -> None:
+        if unfrozen := set(positions):
             self._lowered.clear()
-            self._weights = [position for position in self._weights if position not in thawed]
-            self._floats = [position for position in self._floats if position not in thawed]
+            self._weights = [position for position in self._weights if position not in unfrozen]
+            self._floats = [position for position in self._floats if position not in unfrozen]
 
     def _lower(self, args: Sequence[Any]) -> _Lowered:
-        self._thaw(self._aliased(args))
+        self._unfreeze(self._aliased(args))
         # Taken first, so that the next call notices what another thread writes meanwhile.
         key = self._key(args)
-        snapshot = Snapshot(self._frozen(args), lambda _: self._retire(key), self._compare)
+        snapshot = Snapshot(self._frozen(args), lambda _: self._evict(key), self._compare)
         frozen = {*self._weights, *self._floats}
         with torch.inference_mode(False), torch.no_grad():
+            exported = None
             try:
                 exported = self._graph.export(args, frozen)
                 # Apart from `lower`, whose other errors are about the options, and are raised.
                 imported = import_program(exported)
-                mutated = [int(name.removeprefix("weight")) for name in imported.state]
             except Exception as error:
+                # torch.export raises errors of every class. After it, any other class is our bug.
+                if exported is not None and not isinstance(error, OfframpError):
+                    raise
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 _fall_back(f"it does not export ({cause})", self._options)
                 return _Lowered(None, [], snapshot, self._round)
-            if mutated:
+            if mutated := [int(name.removeprefix("weight")) for name in imported.state]:
                 # The module keeps its own state: the program writes to it as to any input.
-                self._thaw(mutated)
+                self._unfreeze(mutated)
                 return self._lower(args)
             options, passed = dict(self._options), self._graph.passed(frozen)
             if calls := options.get("calibration"):
@@ -206,6 +213,8 @@ class _Compiled:
             try:
                 program = lower(exported, **options)
             except NothingToQuantize:
+                if self._must_quantize:
+                    raise
                 # Dynamo splits a model into graphs, and some of those have no layer.
                 options.update(quantize=None, calibration=None, max_error=None)
                 program = lower(exported, **options)

@@ -6,29 +6,29 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
+from offramp._torch_internals.dynamo import current_frame, is_fullgraph
 
 
 def graph_inputs(calibration: object, examples: Sequence[Any]) -> list[dict[int, Any]]:
     """For each call, its tensors by their position in the graph that Dynamo is compiling now."""
-    frame = InstructionTranslator.current_tx()
-    if not frame.one_graph:
+    if not is_fullgraph():
         raise OfframpError(
             "calibration holds inputs of the whole model, so that must be one graph: pass "
             'fullgraph=True to torch.compile, or use a scheme such as "int8-dynamic"'
         )
-    code = inspect.getargs(frame.f_code)
-    names = [name for name in (*code.args, code.varargs, code.varkw) if name in frame.f_locals]
-    leaves, _ = pytree.tree_flatten_with_path({name: frame.f_locals[name] for name in names})
+    code, variables = current_frame()
+    spec = inspect.getargs(code)
+    names = [name for name in (*spec.args, spec.varargs, spec.varkw) if name in variables]
+    leaves, _ = pytree.tree_flatten_with_path({name: variables[name] for name in names})
     found = {id(leaf): path for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
     paths = {position: found[id(x)] for position, x in enumerate(examples) if id(x) in found}
 
     inputs = []
     for number, item in enumerate(calibration if isinstance(calibration, Iterable) else [None]):
-        given = dict(pytree.tree_flatten_with_path(_bound(frame.f_code, item))[0])
+        given = dict(pytree.tree_flatten_with_path(_bound(code, item))[0])
         if missing := [path for path in paths.values() if path not in given]:
             raise OfframpError(
                 f"calibration item {number} lacks the argument {pytree.keystr(missing[0])}; give "

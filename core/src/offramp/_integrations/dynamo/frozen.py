@@ -9,13 +9,14 @@ import torch
 
 from offramp._ir.values import Array
 from offramp._runtime.tensors import to_array
+from offramp._torch_internals.dynamo import negated_view, version_of
 
 
 def _view(tensor: torch.Tensor) -> Array:
     """An array in the tensor's memory. A lazy conjugate or negation would be copied."""
     tensor = tensor.detach()
     tensor = tensor.conj() if tensor.is_conj() else tensor
-    return to_array(torch._neg_view(tensor) if tensor.is_neg() else tensor)
+    return to_array(negated_view(tensor) if tensor.is_neg() else tensor)
 
 
 def _bytes(array: Array) -> memoryview:
@@ -29,18 +30,18 @@ def _live(array: Array) -> memoryview | Array:
 
 
 class Snapshot:
-    """Tells if some tensors change. `on_death` is called when one is freed.
+    """Detects changes to some tensors. `on_free` is called when one is freed.
 
     A write through `.data` or NumPy, or to a tensor made in inference mode, does not advance the
     tensor's version. Only `compare` sees those, by keeping a copy of every byte.
     """
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], on_death: Callable[[Any], None], compare: bool
+        self, tensors: Sequence[torch.Tensor], on_free: Callable[[Any], None], compare: bool
     ) -> None:
-        self._references = [weakref.ref(tensor, on_death) for tensor in tensors]
-        self._counted = [not tensor.is_inference() for tensor in tensors]
-        self._marks = self._marks_of(tensors)
+        self._references = [weakref.ref(tensor, on_free) for tensor in tensors]
+        self._versioned = [not tensor.is_inference() for tensor in tensors]
+        self._stamps = self._stamps_of(tensors)
         # One graph may update a cache that the next reads, which must work without `compare` too.
         views = {
             position: _view(tensor)
@@ -50,13 +51,13 @@ class Snapshot:
         # A bytearray compares itself to any buffer with memcmp.
         self._copies = {at: (bytearray(_bytes(view)), _live(view)) for at, view in views.items()}
 
-    def _marks_of(self, tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-        pairs = zip(tensors, self._counted, strict=True)
-        return [(tensor.data_ptr(), counted and tensor._version) for tensor, counted in pairs]
+    def _stamps_of(self, tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+        pairs = zip(tensors, self._versioned, strict=True)
+        return [(x.data_ptr(), versioned and version_of(x)) for x, versioned in pairs]
 
-    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether the same tensors are unchanged. Their bytes are read only if still in place."""
-        return self._marks_of(tensors) == self._marks and all(map(self._same, self._copies))
+    def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the same tensors are unchanged. Bytes are compared only if none has moved."""
+        return self._stamps_of(tensors) == self._stamps and all(map(self._same, self._copies))
 
     def _same(self, position: int) -> bool:
         saved, view = self._copies[position]
@@ -69,8 +70,8 @@ class Snapshot:
             tensor = self._references[position]()
             return (
                 tensor is None
-                or self._marks[position]
-                != (tensor.data_ptr(), self._counted[position] and tensor._version)
+                or self._stamps[position]
+                != (tensor.data_ptr(), self._versioned[position] and version_of(tensor))
                 or (position in self._copies and not self._same(position))
             )
 

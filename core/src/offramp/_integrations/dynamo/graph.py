@@ -11,13 +11,14 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 
 from offramp._compiler.importer.retrace import without_mutation
-from offramp._integrations.dynamo.aliases import example_of, reshapes_shared_memory, split_results
+from offramp._integrations.dynamo.aliases import reshapes_shared_memory, split_results
+from offramp._torch_internals import dynamo
+from offramp._torch_internals.dynamo import example_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
 
 
-def obstacle(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
+def fallback_reason(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
     """Why the graph must run in PyTorch, if it must."""
     computed = [example_of(node) for node in module.graph.nodes if node.op != "placeholder"]
     if any(getattr(example, "grad_fn", None) is not None for example in computed):
@@ -49,7 +50,7 @@ def _symbolic(size: Any) -> bool:
 
 
 class CapturedGraph:
-    """Positions are those of the graph's inputs.
+    """A Dynamo graph, with its inputs classified. A position is an index into those inputs.
 
     Attributes:
         weights: The positions of parameters and buffers.
@@ -65,7 +66,7 @@ class CapturedGraph:
         self.inputs = list(module.graph.find_nodes(op="placeholder"))
         self.returned, finisher = split_results(module.graph)
         self.finish = finisher.forward
-        switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        switches = module.graph.find_nodes(op="call_function", target=dynamo.SET_GRAD_ENABLED)
         self.grad_mode: bool | None = switches[-1].args[0] if switches else None
 
         held = [attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")]
@@ -84,11 +85,10 @@ class CapturedGraph:
             shape = example_of(node).shape
             axes = self._axes[position] = [i for i, size in enumerate(shape) if _symbolic(size)]
             axis_of = {shape[axis].node.expr: (position, axis) for axis in axes} | axis_of
-            static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-            if node.meta["grapharg"].pass_arg_as_tensor:
+            if dynamo.is_wrapped_in_tensor(node):
                 # A NumPy array comes this way too.
                 self.floats += [position] if example.is_floating_point() and not shape else []
-            elif (static or position in self.parameters) and not axes:
+            elif (dynamo.is_static_input(node) or position in self.parameters) and not axes:
                 self.weights.append(position)
         for position, node in enumerate(self.inputs):
             size = example_of(node)
@@ -120,18 +120,20 @@ class CapturedGraph:
         )
         # Each has its own memory and keeps its strides, which decide whether `reshape` copies.
         examples = tuple(
-            copy.deepcopy(_ordinary(args[position])) if position in self._axes else args[position]
+            copy.deepcopy(_writable_view(args[position]))
+            if position in self._axes
+            else args[position]
             for position in passed
         )
         module = _Frozen(self, args, frozen).eval()
         dynamic = {"inputs": shapes} if any(shapes) else None
         exported = without_mutation(torch.export.export(module, examples, dynamic_shapes=dynamic))
         # A program cannot check conditions on strides, and Dynamo's own guards do.
-        exported._guards_code = [c for c in exported._guards_code if not _LAYOUT.search(c)]
+        dynamo.drop_stride_guards(exported)
         return exported
 
 
-def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
+def _writable_view(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor in the same memory that export may write to, even if inference mode made it."""
     if not tensor.is_inference():
         return tensor.detach()
@@ -140,18 +142,21 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Frozen(torch.nn.Module):
+    """The graph, with the frozen inputs as buffers and constants."""
+
     def __init__(self, graph: CapturedGraph, args: Sequence[Any], frozen: Collection[int]) -> None:
         super().__init__()
         self.captured, self.passed = graph, graph.passed(frozen)
         self.numbers = {p: args[p].item() for p in graph.floats if p in frozen}
+        self.frozen = list(frozen)
         for position in frozen:
-            self.register_buffer(f"weight{position}", _ordinary(args[position]))
+            self.register_buffer(f"weight{position}", _writable_view(args[position]))
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         graph = self.captured
-        given = {int(name.removeprefix("weight")): b for name, b in self._buffers.items()}
+        given = {position: getattr(self, f"weight{position}") for position in self.frozen}
         given |= zip(self.passed, inputs, strict=True)
-        given |= {p: given[tensor].shape[axis] for p, (tensor, axis) in graph.sizes.items()}  # type: ignore[misc, union-attr]
+        given |= {p: given[tensor].shape[axis] for p, (tensor, axis) in graph.sizes.items()}
         known: dict[fx.Node, Any] = {node: given.get(p) for p, node in enumerate(graph.inputs)}
         for position, number in self.numbers.items():
             known |= {

@@ -1,4 +1,4 @@
-"""`to_pte`."""
+"""`to_pte`, which lowers a model to a file for ExecuTorch's runtime."""
 
 import dataclasses
 import importlib.util
@@ -15,10 +15,11 @@ from offramp._compiler.exclusions import Exclusions
 from offramp._compiler.options import Options
 from offramp._compiler.targets import Backends, Target, vendor_targets
 from offramp._errors import OfframpError
-from offramp._format.container import PathLike, replacing
+from offramp._format.container import PathLike
 from offramp._format.kinds import PTE, check_output
 from offramp._plugin.discovery import blame
 from offramp._program import Plan
+from offramp._tools.report.files import writing
 from offramp._torch_internals import pytree
 
 
@@ -56,8 +57,7 @@ def to_pte(
         )
     if not isinstance(path, str | os.PathLike):
         raise OfframpError(f"path must be the name of the .pte file, not {path!r:.80}")
-    name = os.fspath(path)
-    check_output(name, PTE)
+    check_output(path, PTE)
     _require_contiguous(_examples(model, args, kwargs))
     options = Options(
         vendors=_with_delegates(vendor_targets(backends), named=backends is not None),
@@ -67,14 +67,11 @@ def to_pte(
         calibration=calibration,
         max_error=max_error,
     )
-    try:
-        with replacing(name) as draft:
-            plan = plan_for(model, args, kwargs, dynamic_shapes, options)
-            from offramp._integrations.executorch.writing import write
+    with writing(path) as draft:
+        plan = plan_for(model, args, kwargs, dynamic_shapes, options)
+        from offramp._integrations.executorch.writing import write
 
-            return Plan(write(plan, draft, verify))
-    except OSError as error:
-        raise OfframpError(f"cannot write {name}: {error.strerror or error}") from error
+        return Plan(write(plan, draft, verify))
 
 
 def _with_delegates(targets: Sequence[Target], named: bool) -> list[Target]:
@@ -112,7 +109,7 @@ def _examples(model: object, args: object, kwargs: object) -> dict[str, Any]:
 
 
 def _require_contiguous(examples: Mapping[str, Any]) -> None:
-    """The runtime copies an input's bytes, whatever its strides, and no file can see those."""
+    """The runtime copies an input's bytes and ignores its strides, which a .pte cannot check."""
     for name, x in examples.items():
         if isinstance(x, np.ndarray):
             problem = "" if x.flags.c_contiguous else "is not contiguous"

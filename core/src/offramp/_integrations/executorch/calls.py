@@ -19,7 +19,7 @@ from offramp._plugin.discovery import blame
 from offramp._plugin.pte import PteDelegate
 from offramp._runtime.blocks import steps_in
 
-_MOST_ROUNDS = 256
+_MAX_ITERATIONS = 256
 
 
 # Export takes the `repr` of each key in a module's dicts, and this one's would be a whole model.
@@ -45,16 +45,18 @@ class Flow:
 
 
 # A claim of `host` or `torch` is a call to ExecuTorch's own kernels.
-Call: TypeAlias = Claim | Delegated | Flow
+Instruction: TypeAlias = Claim | Delegated | Flow
 
 
 @dataclass(frozen=True, eq=False)
 class Body:
+    """The main program, or a branch or loop body."""
+
     inputs: Sequence[Value]
-    calls: Sequence[Call]
+    calls: Sequence[Instruction]
     outputs: Sequence[Value]
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[Instruction]:
         """Every call, those in bodies included."""
         for call in self.calls:
             yield call
@@ -72,8 +74,8 @@ class Body:
         return Body(self.inputs, calls, [v for c in calls for v in c.results if v not in used])
 
 
-def describe(call: Call | Node) -> str:
-    """The call, as its user would find it in the model."""
+def describe(call: Instruction | Node) -> str:
+    """The call's op and its place in the model, for an error message."""
     if isinstance(call, Delegated):
         first = describe(call.part.claims[0])
         return f"the {call.part.backend} partition that starts at {first}"
@@ -88,7 +90,7 @@ def calls_of(plan: Partitioned, executable: Executable) -> Body:
     steps = {step.partition: step for step in steps_in(executable.main)}
     numbers: Mapping[Part, int] = {part: i for i, part in enumerate(plan.region.partitions())}
 
-    def calls(part: Part) -> Sequence[Call]:
+    def calls(part: Part) -> Sequence[Instruction]:
         if part.bodies:
             node = part.claims[0].node
             return [Flow(node, [*node.values()], node.results(), [*map(body, part.bodies)])]
@@ -115,18 +117,18 @@ def calls_of(plan: Partitioned, executable: Executable) -> Body:
 
 
 def require_short_loops(region: Region, repeats: int = 1) -> None:
-    """A `map` or a `scan` is unrolled. `repeats` counts the rounds of the loops around these."""
+    """A `map` or a `scan` is unrolled. `repeats` is the iteration count of the outer loops."""
     for part in (part for part in region.parts if part.bodies):
         node = part.claims[0].node
-        rounds: Dim = 1
+        iterations: Dim = 1
         if node.op == "control.map":
-            rounds = [*node.values()][node.args["carried"]].shape[0]
-        fixed = node.op != "control.while_loop" and isinstance(rounds, int)
-        if not (fixed and 0 < repeats * int(rounds) <= _MOST_ROUNDS):
+            iterations = [*node.values()][node.args["carried"]].shape[0]
+        fixed = node.op != "control.while_loop" and isinstance(iterations, int)
+        if not (fixed and 0 < repeats * int(iterations) <= _MAX_ITERATIONS):
             raise OfframpError(
                 f"a .pte file cannot hold the loop {describe(node)}, since it is not a map or "
-                f"scan of a fixed length from 1 to {_MOST_ROUNDS}. Export its body, and loop in "
+                f"scan of a fixed length from 1 to {_MAX_ITERATIONS}. Export its body, and loop in "
                 "the app"
             )
         for body in part.bodies:
-            require_short_loops(body, repeats * int(rounds))
+            require_short_loops(body, repeats * int(iterations))

@@ -14,7 +14,7 @@ from offramp._plugin.pte import PteDelegate
 
 
 class Results:
-    """Stands where ExecuTorch keeps a delegate's original program, which it runs only for types."""
+    """A stub for a delegate's original program, which ExecuTorch runs only for output types."""
 
     def __init__(self) -> None:
         self._types: list[tuple[Sequence[Any], torch.dtype]] = []

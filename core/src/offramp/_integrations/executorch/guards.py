@@ -27,7 +27,7 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 
 class SizeCheck:
-    """It is false if there is nothing to check."""
+    """The export's guards on input sizes, as ops in the file. False if there are none."""
 
     def __init__(self, signature: Signature, inputs: Sequence[Value]) -> None:
         bounded = (s for s in signature.symbols if s.minimum > 1)

@@ -24,24 +24,24 @@ def nodes_of(claim: Claim) -> tuple[Node, ...]:
     view, node = claim.view, claim.node
     if not (node.members and isinstance(view, Gather) and view.input.is_constant):
         return node.members or (node,)
-    table, how = view.input, view.input.quantization
+    table, qparams = view.input, view.input.quantization
     if (
-        how is None
+        qparams is None
         or (table.dtype, table.rank, view.axis, view.wraps) != ("int8", 2, 0, False)
         or (view.indices.dtype, view.output.dtype) != ("int64", "float32")
-        or how.zero_point.any()
-        or len(how.scale) not in (1, table.shape[0])
+        or qparams.zero_point.any()
+        or len(qparams.scale) not in (1, table.shape[0])
     ):
         return node.members
     rows, columns = map(int, table.shape)
     op, data, limit = "embedding_byte", table.data, 128
-    if how.bits == 4 and columns % 2 == 0:
+    if qparams.bits == 4 and columns % 2 == 0:
         # Unlike `pack_int4`, this kernel has the first of two integers in the high half.
         shifted = (data + 8).astype(np.uint8)
         op, data, limit = "embedding_4bit", shifted[:, 0::2] << 4 | shifted[:, 1::2], 8
     args = {
         "weight": Value.of(data),
-        "weight_scales": Value.of(np.broadcast_to(how.scale, (rows, how.scale.shape[1]))),
+        "weight_scales": Value.of(np.broadcast_to(qparams.scale, (rows, qparams.scale.shape[1]))),
         "weight_zero_points": None,
         "weight_quant_min": -limit,
         "weight_quant_max": limit - 1,
@@ -70,9 +70,9 @@ def _quantization(node: Node, args: dict[str, Any]) -> Any:
     if node.op not in (QUANTIZE, DEQUANTIZE) or node.args["scale"].numel != 1:
         return QUANTIZED_OPS[node.op](**args)
     x, kernels = args["input"], torch.ops.quantized_decomposed
-    steps = node.args["scale"].data.item(), node.args["zero_point"].data.item()
+    qparams = node.args["scale"].data.item(), node.args["zero_point"].data.item()
     if node.op == QUANTIZE:
         limits = args["minimum"], args["maximum"]
-        return kernels.quantize_per_tensor.default(x, *steps, *limits, args["dtype"])
+        return kernels.quantize_per_tensor.default(x, *qparams, *limits, args["dtype"])
     limits = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
-    return kernels.dequantize_per_tensor.default(x, *steps, *limits, x.dtype)
+    return kernels.dequantize_per_tensor.default(x, *qparams, *limits, x.dtype)

@@ -38,19 +38,19 @@ def _tensor(value: Value) -> Any:
 
 
 class _Scope(NamedTuple):
-    """What a body reads beside its inputs, as the trace has it."""
+    """The traced constants and symbolic sizes that a body can read."""
 
     constants: Mapping[Value, Any]
     sizes: Mapping[str, Any]
 
 
 class _Program(torch.nn.Module):
-    """Unless it is `whole`, it has no state and returns the body's outputs as they are.
+    """The calls as a module to export. Unless `whole`, it returns the body's raw outputs.
 
-    Without `foreign`, zeros stand for the results of delegates that cannot run on this machine.
+    Without `device_delegates`, delegates that cannot run on this machine return zeros.
     """
 
-    def __init__(self, model: Model, main: Body, whole: bool, foreign: bool) -> None:
+    def __init__(self, model: Model, main: Body, whole: bool, device_delegates: bool) -> None:
         super().__init__()
         self.main, self.signature, self.whole = main, model.signature, whole
         calls = list(main.walk())
@@ -58,7 +58,7 @@ class _Program(torch.nn.Module):
         self.delegates = {
             call: LoweredBackendModule(call.delegate)
             for call in calls
-            if isinstance(call, Delegated) and (foreign or call.runs_on_host)
+            if isinstance(call, Delegated) and (device_delegates or call.runs_on_host)
         }
         self.lowered = torch.nn.ModuleList(self.delegates.values())
         self.constants = {v: f"constant{i}" for i, v in enumerate(self._constants_in(main))}
@@ -150,7 +150,7 @@ class _Program(torch.nn.Module):
         return [*state, *(torch.stack(column) for column in zip(*rows, strict=True))]
 
     def _branch(self, call: Flow, operands: Sequence[Any], scope: _Scope) -> Sequence[Any]:
-        """A body is traced apart, so it is handed its constants and sizes as more operands."""
+        """Branches are traced separately, so constants and sizes are passed as operands."""
         predicate, *inputs = operands
         needed = list(dict.fromkeys(v for body in call.bodies for v in self._constants_in(body)))
         first, second = len(inputs), len(inputs) + len(needed)
@@ -161,12 +161,12 @@ class _Program(torch.nn.Module):
             return tuple(self._run(body, given[:first], _Scope(constants, sizes)))
 
         bodies = (functools.partial(run, body) for body in call.bodies)
-        handed = (*inputs, *(scope.constants[value] for value in needed), *scope.sizes.values())
-        return list(torch.ops.higher_order.cond(predicate, *bodies, handed))
+        passed = (*inputs, *(scope.constants[value] for value in needed), *scope.sizes.values())
+        return list(torch.ops.higher_order.cond(predicate, *bodies, passed))
 
 
 def serialize(
-    model: Model, main: Body, file: BinaryIO, *, whole: bool = True, foreign: bool = True
+    model: Model, main: Body, file: BinaryIO, *, whole: bool = True, device_delegates: bool = True
 ) -> list[str]:
     """Write the `.pte`, and list the kernels that it names.
 
@@ -181,13 +181,13 @@ def serialize(
     for value, example in zip(values, examples, strict=True):
         ranges[example] = shapes.ranges_of(value, model.signature.symbols)
     flat = tuple(with_literals(model.signature.arguments, examples))
-    program = _Program(model, main, whole, foreign).eval()
+    program = _Program(model, main, whole, device_delegates).eval()
     with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
         # Neither is the user's to act on, and the second comes even for initialized state.
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
         warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
         exported = torch.export.export(program, flat, dynamic_shapes=ranges if values else None)
-        # Whether a kernel exists for each call is the trial's to say.
+        # The trial run checks that each call has a kernel.
         edge = to_edge(exported, compile_config=EdgeCompileConfig(_check_ir_validity=False))
         config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([_STATE])])
         written = edge.to_executorch(config)

@@ -56,9 +56,9 @@ def require_bounds(model: Model) -> None:
 
 def ranges_of(value: Value, known: Iterable[Symbol]) -> dict[int, Any]:
     """An input's entry in `dynamic_shapes`."""
-    most = {symbol.name: symbol.maximum or 0 for symbol in known}
+    maxima = {symbol.name: symbol.maximum or 0 for symbol in known}
     return {
-        axis: ExportedDim.DYNAMIC(max=evaluate(dim, most))
+        axis: ExportedDim.DYNAMIC(max=evaluate(dim, maxima))
         for axis, dim in enumerate(value.shape)
         if isinstance(dim, Sym)
     }

@@ -1,4 +1,4 @@
-"""Writes the file, tries it in ExecuTorch's runtime, and names the node at fault."""
+"""Writes the file, tries it in ExecuTorch's runtime, and finds the node that fails."""
 
 import bisect
 import dataclasses
@@ -30,12 +30,11 @@ from offramp._ir.graph import Graph
 from offramp._ir.summary import Summary
 from offramp._ir.values import Value
 from offramp._plugin.child import ChildProcess
-from offramp._runtime.tensors import to_array
 
 _RUNTIME = ChildProcess("ExecuTorch's runtime")
 _TRIAL_SECONDS = 1800
 # An error of this many tolerances is a fault, and not rounding that builds up.
-_GROSS = 20
+_FAULT_FACTOR = 20
 _REASON_LENGTH = 400
 
 
@@ -66,6 +65,8 @@ def write(plan: Partitioned, file: BinaryIO, verify: bool | None) -> Summary:
 
 
 class _Trial:
+    """Serializes the program, runs it in a child process and compares it with PyTorch."""
+
     def __init__(self, plan: Partitioned, main: Body, runs: bool) -> None:
         self.plan, self.model, self.main = plan, plan.model, main
         self.inputs: list[Any] | None = None
@@ -86,7 +87,7 @@ class _Trial:
                 return "the .pte has a delegate that runs only on its device, and was not run whole"
             outputs = self._run(file)
         except EngineError as failure:
-            raise self._blamed(failure) from failure
+            raise self._error_at_first_failure(failure) from failure
         if self.inputs is None:
             return "the .pte loads in ExecuTorch's runtime, and was not run"
         if any(claim.node.ordered for p in self.plan.region.partitions() for claim in p.claims):
@@ -107,10 +108,10 @@ class _Trial:
 
     def _try_first(self, count: int) -> None:
         with tempfile.NamedTemporaryFile(suffix=".pte") as file:
-            self._serialize(self.main.until(count), file.file, whole=False, foreign=False)  # type: ignore[arg-type]
+            self._serialize(self.main.until(count), file.file, whole=False, device_delegates=False)  # type: ignore[arg-type]
             self._run(file)  # type: ignore[arg-type]
 
-    def _blamed(self, failure: EngineError) -> OfframpError:
+    def _error_at_first_failure(self, failure: EngineError) -> OfframpError:
         """The error for the first call with which the program fails."""
         failures: dict[int, EngineError] = {}
 
@@ -139,7 +140,7 @@ class _Trial:
         return OfframpError(f"ExecuTorch cannot run {describe(call)}: {reason}\n{advice}")
 
     def _compare(self, outputs: Sequence[Any]) -> str:
-        """Against PyTorch. Rounding alone can change an integer that is computed from floats."""
+        """Compare with PyTorch. Integers computed from floats may differ through rounding."""
         assert self.model.examples is not None
         graph, signature = self.plan.region.graph(), self.model.signature
         reference = evaluate(graph, self.model.examples, self.model.sizes)
@@ -157,14 +158,13 @@ class _Trial:
             wanted = None if index is None else reference[index]
             if not isinstance(wanted, torch.Tensor):
                 continue
-            pair = (x.float() if x.dtype == torch.bfloat16 else x for x in (actual, wanted))
-            error = relative_error(*map(to_array, pair))
+            error = relative_error(actual, wanted)
             integral = not (wanted.is_floating_point() or wanted.is_complex())
             if integral and actual.shape == wanted.shape and graph.outputs[index] in rounded:
                 remark = f", but the integers of result {position} differ" if error else remark
                 continue
             precision = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
-            if error > _GROSS * max(tolerance, precision):
+            if error > _FAULT_FACTOR * max(tolerance, precision):
                 found = "differs" if integral else "differs in NaN or shape"
                 found = f"is off by {error:.1e}" if error < math.inf else found
                 raise OfframpError(
@@ -183,7 +183,7 @@ def _positions(results: Tree) -> list[Any]:
 
 
 def _from_floats(graph: Graph) -> set[Value]:
-    """The values that rounding may have changed."""
+    """The values that depend on a float."""
     found: set[Value] = set()
     for node in graph.nodes:
         values = [*node.values(), *node.results()]

@@ -1,4 +1,4 @@
-"""`check`: one call of the model and of the program, with neither changed by it."""
+"""`check`: compares one call of the model and of the program, and changes neither."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ from offramp._ir.sources import without_folders
 from offramp._program import Program
 from offramp._tools.check.diagnosis import Diagnosis, Finding, targets_of
 from offramp._tools.check.outcome import (
-    Call,
+    Arguments,
     eager_outcome,
     error_of,
     program_outcome,
@@ -26,11 +26,11 @@ from offramp._tools.check.outcome import (
 from offramp._tools.check.report import CheckReport
 from offramp._tools.report.data import engines_here
 
-_EXACT = 1e-4
-# With `quantize=`, other inputs may fare this much worse than the calibration data did.
-_UNSEEN = 1.5
-_UNMEASURED = 0.05
-_MOST_NAMES = 3
+_MIN_TOLERANCE = 1e-4
+# With `quantize=`, other inputs may have this many times the calibration data's error.
+_UNSEEN_DATA_MARGIN = 1.5
+_MIN_QUANTIZED_TOLERANCE = 0.05
+_MAX_NAMES = 3
 
 
 def check(
@@ -79,18 +79,20 @@ def check(
 def _compare(
     model: torch.nn.Module | ExportedProgram,
     program: Program,
-    call: Call,
+    call: Arguments,
     tolerance: float,
     reproducer: str | os.PathLike[str] | None,
 ) -> Finding:
     quantized = program.plan.quantization is not None
     module, own = _module_of(model), state_of(program)
     start = tensors_named(module, own)
-    apart = [name for name in start if error_of([own[name]], [start[name]], quantized) > tolerance]
+    diverged = [
+        name for name in start if error_of([own[name]], [start[name]], quantized) > tolerance
+    ]
     actual = program_outcome(program, call)
     expected = eager_outcome(module, call, own)
-    # State that was apart before the call says nothing of the call.
-    kept = {name: tensor for name, tensor in actual.state.items() if name not in apart}
+    # State that had diverged before the call is not compared.
+    kept = {name: tensor for name, tensor in actual.state.items() if name not in diverged}
     error = dataclasses.replace(actual, state=kept).error_against(expected, quantized)
     finding: Finding = {"error": error}
     if error <= tolerance and not quantized:
@@ -98,7 +100,7 @@ def _compare(
     if error > tolerance and start:
         actual = program_outcome(program, call, start)
         if actual.error_against(expected, quantized) <= tolerance:
-            named = ", ".join((apart or list(start))[:_MOST_NAMES])
+            named = ", ".join((diverged or list(start))[:_MAX_NAMES])
             detail = (
                 f"the program is right from the model's state, but has its own ({named}); make "
                 "the same calls of both, or reset both"
@@ -126,11 +128,11 @@ def _tolerance(program: Program) -> float:
     report = program.plan.quantization
     if report is not None:
         return (
-            _UNSEEN * report.max_error
+            _UNSEEN_DATA_MARGIN * report.max_error
             if report.max_error
-            else max(_UNSEEN * (report.error or 0), _UNMEASURED)
+            else max(_UNSEEN_DATA_MARGIN * (report.error or 0), _MIN_QUANTIZED_TOLERANCE)
         )
     declared = [target.tolerance for target in targets_of(program)]
     nodes = (node for partition in program.plan.partitions for node in partition.nodes)
     rounds = any(node.op.startswith("quant.") for node in nodes)
-    return max(QUANTIZED_TOLERANCE if rounds else _EXACT, *declared, 0)
+    return max(QUANTIZED_TOLERANCE if rounds else _MIN_TOLERANCE, *declared, 0)

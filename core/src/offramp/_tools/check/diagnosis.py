@@ -1,6 +1,6 @@
-"""Finds where a program parts from its model.
+"""Finds the node where a program first diverges from its model.
 
-A payload does not show what is inside it. So the model is partitioned again as the program's plan
+A payload is opaque. So the model is partitioned again as the program's plan
 says, and ranges of each partition are built and run on PyTorch's values, as `verify` does.
 """
 
@@ -32,7 +32,7 @@ from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST, TORCH
 from offramp._program import Program
 from offramp._runtime.blocks import steps_in
-from offramp._tools.check.outcome import Call, Outcome, error_of, program_outcome
+from offramp._tools.check.outcome import Arguments, Outcome, error_of, program_outcome
 from offramp._tools.check.report import LayerDeviation
 from offramp._tools.check.reproducer import save_reproducer
 from offramp._torch_internals import pytree
@@ -40,9 +40,9 @@ from offramp._torch_internals import pytree
 # Some fields of a `CheckReport`.
 Finding: TypeAlias = dict[str, Any]
 
-_MOST_MODULES = 3
-# Two spellings of one computation in float32 may be this far apart.
-_SAME = 1e-5
+_MAX_MODULES = 3
+# Equivalent float32 computations may differ by this much.
+_FLOAT32_NOISE = 1e-5
 
 
 def targets_of(program: Program) -> list[Target]:
@@ -58,9 +58,9 @@ def targets_of(program: Program) -> list[Target]:
 def _imported(
     model: torch.nn.Module | ExportedProgram,
     program: Program,
-    call: Call,
+    call: Arguments,
 ) -> Model:
-    """The axes that the program leaves open stay open, so that the export has the same nodes."""
+    """Import the model with the program's dynamic axes, so that it has the same nodes."""
     if isinstance(model, ExportedProgram):
         return import_model(model)
     shapes: Any = ShapesCollection()
@@ -77,7 +77,7 @@ class Diagnosis:
     """The model, lowered again for one call with the program's backends, refusals and ranges."""
 
     def __init__(
-        self, model: torch.nn.Module | ExportedProgram, program: Program, call: Call
+        self, model: torch.nn.Module | ExportedProgram, program: Program, call: Arguments
     ) -> None:
         vetoes = {
             (refusal.node.name, refusal.backend): Refused(refusal.reason)
@@ -113,21 +113,21 @@ class Diagnosis:
         """Why the program's outcome is not the model's, when both start from the same state."""
         sizes = self._batch.sizes
         reference = reference_values(self._plan.region, self._batch.inputs, sizes)
-        culprits: dict[Claim, Fault] = {}
+        faults: dict[Claim, Fault] = {}
         drifting = []
         for part in self._plan.region.partitions():
             if part.backend != TORCH and all(value in reference for value in part.outputs):
                 verifier = Verifier(part, reference, sizes)
                 if (error := verifier.whole_error()) > verifier.tolerance:
-                    culprits |= verifier.find_faults(error)
+                    faults |= verifier.find_faults(error)
                     drifting.append(verifier)
-        if culprits:
-            first, fault = next(iter(culprits.items()))
-            return self._blaming("wrong op", first, str(fault.refusal)) | {
-                "exclusion": _exclusion([self._nodes[c.root.origin.name] for c in culprits]),
+        if faults:
+            first, fault = next(iter(faults.items()))
+            return self._finding_at("wrong op", first, str(fault.refusal)) | {
+                "exclusion": _exclusion([self._nodes[c.root.origin.name] for c in faults]),
                 "reproducer": save_reproducer(fault.claims, reference, sizes, reproducer),
             }
-        if finding := self._before_the_engine(actual, expected):
+        if finding := self._model_mismatch(actual, expected):
             return finding
         if self.layers:
             worst = max(self.layers, key=lambda layer: layer.alone).node
@@ -141,16 +141,16 @@ class Diagnosis:
         if drifting:
             claim = drifting[0].first_to_drift()
             detail = "each node is right alone; their rounding passes the tolerance here"
-            return self._blaming("rounding", claim, drifting[0].overflow_in(claim) or detail)
+            return self._finding_at("rounding", claim, drifting[0].overflow_in(claim) or detail)
         detail = "each partition is right alone; the model amplifies their rounding"
         return {"cause": "rounding", "detail": detail}
 
-    def _before_the_engine(self, actual: Outcome, expected: Outcome) -> Finding | None:
-        """A cause that accounts for half of the error, and has nothing to do with rounding."""
-        share = max(actual.error_against(expected, self._l2) / 2, _SAME)
+    def _model_mismatch(self, actual: Outcome, expected: Outcome) -> Finding | None:
+        """Whether a changed model or the export explains at least half of the error."""
+        share = max(actual.error_against(expected, self._l2) / 2, _FLOAT32_NOISE)
         # Weights cannot be compared: what is folded depends on the state and the example sizes.
-        twin = Program(build_program(self._plan, verify=False)[1], simulate=True)
-        if program_outcome(twin, self._call).error_against(actual, self._l2) >= share:
+        replica = Program(build_program(self._plan, verify=False)[1], simulate=True)
+        if program_outcome(replica, self._call).error_against(actual, self._l2) >= share:
             detail = "this model, lowered now, gives other results than the program; lower it again"
             return {"cause": "another model", "detail": detail}
         outputs = evaluate(self._float, self._batch.inputs, self._batch.sizes)
@@ -163,7 +163,7 @@ class Diagnosis:
             return {"cause": "export", "detail": detail}
         return None
 
-    def _blaming(self, cause: str, claim: Claim, detail: str) -> Finding:
+    def _finding_at(self, cause: str, claim: Claim, detail: str) -> Finding:
         node = self._nodes[claim.root.origin.name]
         return {"cause": cause, "node": node, "backend": claim.backend, "detail": detail}
 
@@ -171,6 +171,6 @@ class Diagnosis:
 def _exclusion(nodes: Sequence[PlanNode]) -> dict[str, list[str]]:
     """A few modules if that covers the nodes, and else their ops."""
     modules = list(dict.fromkeys(node.module for node in nodes))
-    if all(modules) and len(modules) <= _MOST_MODULES:
+    if all(modules) and len(modules) <= _MAX_MODULES:
         return {"exclude_modules": modules}
     return {"exclude_ops": list(dict.fromkeys(node.op for node in nodes))}

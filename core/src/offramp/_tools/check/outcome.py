@@ -1,4 +1,4 @@
-"""What one call gives and leaves behind, taken so that neither model nor program is changed."""
+"""A call's results, mutated inputs and new state, captured without changing model or program."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from offramp._program import Program
 from offramp._runtime.tensors import to_array, to_tensor
 from offramp._torch_internals import pytree
 
-Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 State: TypeAlias = Mapping[str, torch.Tensor]
 
 
@@ -30,7 +30,7 @@ class Outcome:
     state: State
 
     def error_against(self, expected: "Outcome", l2: bool) -> float:
-        """State counts where both have it."""
+        """The largest error. Only state that both sides have is compared."""
         shared = [name for name in self.state if name in expected.state]
         got, wanted = (
             [*side.results, *side.inputs, *(side.state[name] for name in shared)]
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def error_of(actual: list[Any], expected: list[Any], l2: bool = False) -> float:
-    """The largest among the leaves. Without `l2`, it is that of `relative_error`."""
+    """The largest error among the leaves: `relative_error`, or relative L2 error with `l2`."""
     if len(actual) != len(expected):
         return math.inf
     pairs = zip(actual, expected, strict=True)
@@ -48,16 +48,11 @@ def error_of(actual: list[Any], expected: list[Any], l2: bool = False) -> float:
 
 
 def _leaf_error(got: Any, wanted: Any, l2: bool) -> float:
-    if isinstance(got, float) and isinstance(wanted, float):
-        got, wanted = (torch.tensor(x, dtype=torch.float64) for x in (got, wanted))
-    if not isinstance(got, torch.Tensor) or not isinstance(wanted, torch.Tensor):
+    if not isinstance(wanted, torch.Tensor | float):
         return 0.0 if type(got) is type(wanted) and got == wanted else math.inf
-    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return math.inf
-    pair = (x.double() if x.is_floating_point() else x for x in (got, wanted))
-    error = relative_error(*(x.numpy(force=True) for x in pair))
+    error = relative_error(got, wanted)
     # The L2 error leaves out NaN and infinities, so those must agree first.
-    if l2 and wanted.is_floating_point() and error < math.inf:
+    if l2 and torch.is_tensor(wanted) and wanted.is_floating_point() and error < math.inf:
         return relative_l2([[got]], [[wanted]])
     return error
 
@@ -82,18 +77,18 @@ def _tables(owner: torch.nn.Module) -> Iterable[dict[str, Any]]:
     return vars(owner), owner._buffers, owner._parameters
 
 
-def program_outcome(program: Program, call: Call, start: State | None = None) -> Outcome:
+def program_outcome(program: Program, call: Arguments, start: State | None = None) -> Outcome:
     """`start` replaces the program's own state, wherever it has a tensor of the same type."""
-    twin = copy.copy(program)
+    replica = copy.copy(program)
     for position, (name, own) in enumerate(state_of(program).items()):
         given = (start or {}).get(name, own)
         if (given.shape, given.dtype) == (own.shape, own.dtype):
-            twin._state[position] = to_array(given).copy()
-    return Outcome(*_called(twin, call), state_of(twin))
+            replica._state[position] = to_array(given).copy()
+    return Outcome(*_called(replica, call), state_of(replica))
 
 
-def eager_outcome(module: torch.nn.Module, call: Call, state: Collection[str]) -> Outcome:
-    """`state` names the tensors to give with it."""
+def eager_outcome(module: torch.nn.Module, call: Arguments, state: Collection[str]) -> Outcome:
+    """Run the model in eager mode. `state` names the tensors to capture after the call."""
     with _restored(module, tensors_named(module, state).values()):
         try:
             leaves = _called(module, call)
@@ -104,7 +99,7 @@ def eager_outcome(module: torch.nn.Module, call: Call, state: Collection[str]) -
         return Outcome(*leaves, {n: x.clone() for n, x in tensors_named(module, state).items()})
 
 
-def _called(function: Any, call: Call) -> tuple[list[Any], list[Any]]:
+def _called(function: Any, call: Arguments) -> tuple[list[Any], list[Any]]:
     args, kwargs = pytree.tree_map(own_tensor, call)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         results = pytree.tree_leaves(function(*args, **kwargs))

@@ -9,7 +9,7 @@ from typing import Any
 from offramp._ir.summary import PlanNode
 from offramp._tools.report.text import one_line
 
-_MOST_LAYERS = 10
+_MAX_LAYERS = 10
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class CheckReport:
         if self.reproducer:
             lines += [f"The node alone is saved as {self.reproducer}"]
         if self.layers:
-            worst = sorted(self.layers, key=lambda layer: -layer.alone)[:_MOST_LAYERS]
+            worst = sorted(self.layers, key=lambda layer: -layer.alone)[:_MAX_LAYERS]
             lines += [
                 f"The {len(worst)} worst of {len(self.layers)} quantized layers:",
                 "    alone  cumulative",

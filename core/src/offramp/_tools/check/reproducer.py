@@ -14,12 +14,11 @@ import torch
 from offramp._backends.torch.interpreter import call_node, to_torch
 from offramp._compiler.partition.claims import Claim
 from offramp._compiler.reference import evaluate
-from offramp._errors import OfframpError
-from offramp._format.container import replacing
 from offramp._format.kinds import REPRODUCER_MARK
 from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.values import Value
 from offramp._runtime.tensors import to_array
+from offramp._tools.report.files import writing
 from offramp._torch_internals import pytree
 
 
@@ -46,15 +45,15 @@ class _Nodes(torch.nn.Module):
 
 
 def _in_float(group: Node, known: dict[Value, Any], sizes: Mapping[str, int]) -> Node:
-    """A quantized group's own op, on the floats that its integers stand for."""
+    """The float op at the root of a quantized group, on its dequantized operands."""
     sources = list(itertools.takewhile(lambda m: m.op.startswith("quant."), group.members))
     node, operands = group.members[len(sources)], group.operands()
-    reals = [source.results()[0] for source in sources]
-    tensors = evaluate(Graph(operands, sources, reals), [known[v] for v in operands], sizes)
-    known |= dict(zip(reals, tensors, strict=True))
+    floats = [source.results()[0] for source in sources]
+    tensors = evaluate(Graph(operands, sources, floats), [known[v] for v in operands], sizes)
+    known |= dict(zip(floats, tensors, strict=True))
     weights = {
-        real: Value.of(to_array(known[real]))
-        for real, source in zip(reals, sources, strict=True)
+        value: Value.of(to_array(known[value]))
+        for value, source in zip(floats, sources, strict=True)
         if not source.operands()
     }
     return dataclasses.replace(node, args=replace_values(node.args, weights))
@@ -81,11 +80,7 @@ def save_reproducer(
         for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # It holds absolute paths and source text.
     torch.export.save(exported, saved, extra_files={REPRODUCER_MARK: ""})
-    try:
-        file = Path(tempfile.mkdtemp(prefix="offramp-"), "node.pt2") if path is None else Path(path)
-        with replacing(os.fspath(file)) as draft:
-            draft.write(saved.getbuffer())
-    except OSError as error:
-        cause = error.strerror or error
-        raise OfframpError(f"cannot write the reproducer {path}: {cause}") from error
+    file = Path(tempfile.mkdtemp(prefix="offramp-"), "node.pt2") if path is None else Path(path)
+    with writing(file) as draft:
+        draft.write(saved.getbuffer())
     return file

@@ -12,7 +12,7 @@ import click
 from offramp._errors import OfframpError
 
 COMMANDS = ["backends", "lower", "run", "explain", "check", "bench", "conform", "new-backend"]
-# The library's errors give the way out in Python's terms.
+# The library's errors name Python arguments. These are the flags for them.
 _FLAGS = {
     "simulate=True": "--simulate",
     "fallback=False": "--no-fallback",

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from offramp._errors import InputError, OfframpError
-from offramp._format.container import replacing
+from offramp._errors import InputError
 from offramp._ir.values import Array
+from offramp._tools.report.files import writing
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
@@ -41,16 +41,13 @@ def _numbers(array: object) -> Array:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write all to an .npz file, or the only one to an .npy file. A failure changes nothing."""
-    try:
-        with replacing(str(path)) as file:
-            if path.suffix.lower() == ".npy":
-                (array,) = arrays.values()
-                np.save(file, array, allow_pickle=False)
-                return
-            # numpy.savez would take an array named "file" for its own argument.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
-    except OSError as error:
-        raise OfframpError(f"cannot write {path}: {error.strerror or error}") from error
+    with writing(path) as file:
+        if path.suffix.lower() == ".npy":
+            (array,) = arrays.values()
+            np.save(file, array, allow_pickle=False)
+            return
+        # numpy.savez would take an array named "file" for its own argument.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)

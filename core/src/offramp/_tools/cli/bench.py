@@ -22,13 +22,12 @@ from offramp._tools.cli.imports import import_modules
 from offramp._tools.cli.inputs import gather, inputs_of, source_of
 from offramp._tools.cli.made_up import made_up_inputs
 from offramp._tools.cli.progress import working
-from offramp._tools.cli.run import stand_ins
 from offramp._tools.report.data import engines_here
 from offramp._tools.report.profile import duration
-from offramp._tools.report.text import one_line
+from offramp._tools.report.text import counted, one_line, stand_ins
 
 _SECONDS = 1.0
-_FEWEST_CALLS = 3
+_MIN_CALLS = 3
 
 
 @click.command()
@@ -132,7 +131,7 @@ def _time(program: Program, arguments: dict[str, Any]) -> float:
 
 
 def _repeat(call: Callable[[], float], calls: int | None) -> list[float]:
-    times = [call() for _ in range(calls or _FEWEST_CALLS)]
+    times = [call() for _ in range(calls or _MIN_CALLS)]
     deadline = time.perf_counter() + _SECONDS - sum(times)
     while calls is None and time.perf_counter() < deadline:
         times.append(call())
@@ -142,15 +141,12 @@ def _repeat(call: Callable[[], float], calls: int | None) -> list[float]:
 def _text(result: dict[str, Any]) -> str:
     took = {name: duration(seconds) for name, seconds in result["seconds"].items()}
     inputs = [f"{name}: {x['dtype']}{x['shape']}" for name, x in result["inputs"].items()]
-    threads = f"{result['threads']} thread{'s' * (result['threads'] > 1)}"
+    threads = counted(result["threads"], "thread")
     lines = [
         f"{took['median']} a call: the median of {result['calls']:,} on {threads}",
         f"  fastest {took['fastest']}, 90th percentile {took['p90']}",
         f"  loading {took['load']}, first call {took['first']}",
         f"  {'made-up ' * result['made_up']}inputs: {', '.join(inputs) or 'none'}",
-    ]
-    lines += [
-        f"  {line}, whose times say nothing of the hardware"
-        for line in stand_ins(result["engines"])
+        *stand_ins(result["engines"], timed=True),
     ]
     return "\n".join(map(one_line, lines))

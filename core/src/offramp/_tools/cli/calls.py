@@ -23,9 +23,8 @@ def call_of(
     exported: ExportedProgram, program: Program, sources: Sequence[Source]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments in the model's own classes. With no files, they are the export's examples."""
-    from torch.utils import _pytree as pytree
-
     from offramp._compiler.importer.export import own_tensor
+    from offramp._torch_internals import pytree
 
     if not sources and exported.example_inputs is not None:
         args, kwargs = exported.example_inputs

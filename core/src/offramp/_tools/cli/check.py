@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import offramp
+from offramp._extras import require_torch
 from offramp._format import kinds
 from offramp._tools.cli import options
 from offramp._tools.cli.calls import call_of, with_calibration
@@ -61,6 +62,7 @@ def check(
       offramp check model.pt2 model.offramp image.npy
       offramp check model.pt2 -b FIRST -b SECOND --simulate
     """
+    require_torch("offramp check")
     sources = [source_of(text) for text in files]
     given = [model, *settings["calibration"], *(path for _, path in sources)]
     options.check_outputs([(reproducer, kinds.REPRODUCER)], given)

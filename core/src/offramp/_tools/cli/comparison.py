@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,32 +11,34 @@ from offramp._errors import OfframpError
 from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend
 from offramp._tools.cli.progress import working
-from offramp._tools.report.data import compute_shares
+from offramp._tools.report.data import changed_options, compute_shares, engine_of
 from offramp._tools.report.text import one_line
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-# Every row has them all, as None where they do not apply.
-_FINDINGS = "share", "partitions", "nodes", "torch_nodes", "engine", "costliest_refusal", "error"
+# Every row has all of these keys, with None where one does not apply.
+_COLUMNS = "share", "partitions", "nodes", "torch_nodes", "engine", "costliest_refusal", "error"
 _FIGURES = "{share:7.1%}  {partitions:10,}  {nodes:6,}  {torch_nodes:13,}  {engine}"
 
 
 def compare_backends(
     exported: ExportedProgram, backends: Sequence[ConfiguredBackend] | None, **settings: Any
 ) -> list[dict[str, Any]]:
-    """A row for each backend, the best first. One that fails has an `error`, and stops no other."""
+    """A row for each backend, the best first. One that fails gets a row with an `error`."""
     installed = [name for name in discovery.names() if name not in (HOST, TORCH)]
     chosen: Sequence[str | ConfiguredBackend] = backends or installed
     if not chosen:
         raise OfframpError("no backend is installed; install a plugin from plugins/")
     rows: list[dict[str, Any]] = []
     for backend in chosen:
-        name = backend if isinstance(backend, str) else backend.name
-        row = {"backend": name, "options": _changed_options(backend), **dict.fromkeys(_FINDINGS)}
+        name, options = (
+            (backend, {}) if isinstance(backend, str) else (backend.name, changed_options(backend))
+        )
+        row = {"backend": name, "options": options, **dict.fromkeys(_COLUMNS)}
         try:
             with working(f"Partitioning for {name}"):
-                row |= _findings(name, offramp.partition(exported, backends=[backend], **settings))
+                row |= _columns(name, offramp.partition(exported, backends=[backend], **settings))
         except OfframpError as error:
             row["error"] = str(error)
         rows.append(row)
@@ -48,14 +49,7 @@ def compare_backends(
     return [*sorted(worked, key=lambda row: (-row["share"], row["partitions"])), *failed]
 
 
-def _changed_options(backend: str | ConfiguredBackend) -> dict[str, Any]:
-    if isinstance(backend, str):
-        return {}
-    defaults = {field.name: field.default for field in dataclasses.fields(backend.options)}
-    return {key: value for key, value in vars(backend.options).items() if value != defaults[key]}
-
-
-def _findings(name: str, plan: offramp.Plan) -> dict[str, Any]:
+def _columns(name: str, plan: offramp.Plan) -> dict[str, Any]:
     own = [part for part in plan.partitions if part.backend == name]
     costs: Counter[str] = Counter()
     left = {node.name for part in plan.partitions if part.backend == TORCH for node in part.nodes}
@@ -63,13 +57,12 @@ def _findings(name: str, plan: offramp.Plan) -> dict[str, Any]:
         if refusal.backend == name and refusal.node.name in left:
             op, reason = refusal.node.op, refusal.reason
             costs[reason if op in reason else f"{op}: {reason}"] += max(refusal.node.flops, 1)
-    here = discovery.plugin(name).availability()
     return {
         "share": compute_shares(plan._summary).get(name, 0.0),
         "partitions": len(own),
         "nodes": sum(len(part.nodes) for part in own),
         "torch_nodes": len(left),
-        "engine": "native" if here.native else here.stand_in or "unavailable",
+        "engine": engine_of(name),
         "costliest_refusal": max(costs, key=costs.__getitem__, default=None),
     }
 

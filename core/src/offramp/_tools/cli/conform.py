@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from offramp._extras import require_torch
 from offramp._format import kinds
 from offramp._tools.cli.options import (
     NEW_FILE,
@@ -63,6 +64,7 @@ def conform(
     Runs PyTorch's OpInfo samples and a grid of arguments for every op view. Exits with status 1
     if a sample is wrong or crashes.
     """
+    require_torch("offramp conform")
     from offramp import testing
     from offramp.testing._run import engine
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offramp._errors import OfframpError
+from offramp._extras import require_torch
 from offramp._tools.cli.imports import import_modules, root_cause
 from offramp._tools.cli.progress import working
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def is_exported(path: Path) -> bool:
-    """Whether this is such an archive. It takes no torch to tell."""
+    """Whether the file is a .pt2 archive. This does not import torch."""
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith("archive_format") for name in archive.namelist())
@@ -33,7 +34,7 @@ def require_exported(path: Path) -> None:
 
 
 def _require_intact(path: Path) -> None:
-    """PyTorch reads weights without a look at their checksums."""
+    """PyTorch reads weights without verifying their checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
             fault = archive.testzip()
@@ -46,10 +47,11 @@ def _require_intact(path: Path) -> None:
 def read_exported(path: Path, modules: Sequence[str], allow_pickle: bool) -> ExportedProgram:
     """`modules` are imported first, for the operators and classes that they register."""
     require_exported(path)
+    require_torch(f"reading {path}")
     with working(f"Reading {path}"), path.open("rb") as file:
         import_modules(modules)
         _require_intact(path)
-        from offramp._tools.cli.pt2 import RunsCode, load_pt2
+        from offramp._torch_internals.pt2 import RunsCode, load_pt2
 
         try:
             return load_pt2(file, trusted=allow_pickle)

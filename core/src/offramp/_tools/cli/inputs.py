@@ -20,13 +20,13 @@ Source: TypeAlias = tuple[str | None, Path]
 
 
 def inputs_of(executable: Executable) -> dict[str, Value]:
-    """By name. The block has the state after these."""
+    """The program's flat inputs by name, without its state."""
     leaves = names.leaf_names(executable.signature.arguments)
     return dict(zip(leaves, executable.main.inputs, strict=False))
 
 
 def source_of(text: str) -> Source:
-    """From NAME=FILE or FILE. A file's own name may hold an equals sign."""
+    """Parse NAME=FILE or FILE. A file's own name may hold an equals sign."""
     name, equals, path = text.partition("=")
     if equals and not os.path.exists(text):
         return name, Path(path).expanduser()
@@ -63,7 +63,7 @@ def gather(sources: Sequence[Source], takes: Mapping[str, Value]) -> list[Any]:
         given[name] = array
     if len(named) + len(unnamed) > len(takes):
         raise mismatch(f"{len(named) + len(unnamed)} arrays are too many")
-    places = _places([path for path, _ in unnamed], list(takes), given)
+    places = _assign_files([path for path, _ in unnamed], list(takes), given)
     given |= zip(places, (array for _, array in unnamed), strict=True)
     if missing := [name for name in takes if name not in given]:
         raise mismatch(f"missing {', '.join(missing)}")
@@ -73,10 +73,12 @@ def gather(sources: Sequence[Source], takes: Mapping[str, Value]) -> list[Any]:
     ]
 
 
-def _places(files: Sequence[Path], inputs: Sequence[str], given: Collection[str]) -> list[str]:
+def _assign_files(
+    files: Sequence[Path], inputs: Sequence[str], given: Collection[str]
+) -> list[str]:
     """The input for each file: by position, unless the files' names say otherwise."""
     in_order = [name for name in inputs if name not in given][: len(files)]
-    hints = [_named_after(file.stem, inputs) for file in files]
+    hints = [_inputs_suggested_by(file.stem, inputs) for file in files]
     agreed = {name for name, hint in zip(in_order, hints, strict=True) if name in hint}
     misplaced = [i for i, hint in enumerate(hints) if hint and agreed.isdisjoint(hint)]
     if not misplaced:
@@ -91,7 +93,7 @@ def _places(files: Sequence[Path], inputs: Sequence[str], given: Collection[str]
     )
 
 
-def _named_after(stem: str, inputs: Sequence[str]) -> list[str]:
+def _inputs_suggested_by(stem: str, inputs: Sequence[str]) -> list[str]:
     """The inputs that a file's name suggests.
 
     "Attention Mask", "val_attention_mask_0" and "mask" all suggest `attention_mask`.

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import offramp
+from offramp._extras import require_torch
 from offramp._format import kinds
 from offramp._tools.cli import options
 from offramp._tools.cli.calls import with_calibration
@@ -51,6 +52,7 @@ def lower(
       offramp lower model.pt2 -o phone.offramp -b FIRST:option=value -b SECOND
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
+    require_torch("offramp lower")
     require_exported(model)
     output = output or _default_output(model)
     kind = kinds.PTE if output.suffix.lower() == ".pte" else kinds.PROGRAM
@@ -73,7 +75,7 @@ def lower(
 
 
 def _default_output(model: Path) -> Path:
-    """No two models share one: `model.v1` gives `model.v1.offramp`."""
+    """Distinct models get distinct outputs: `model.v1` gives `model.v1.offramp`."""
     stem = model.stem if model.suffix.lower() == ".pt2" else model.name
     output, usual = (model.with_name(stem + suffix) for suffix in (".offramp", ".pt2"))
     if usual.exists() and not usual.samefile(model):

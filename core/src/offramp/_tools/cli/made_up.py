@@ -13,16 +13,16 @@ from offramp._ir.values import BIT_DTYPES, SCALAR_DTYPES, Array, Value, storage_
 
 # Tried in turn for all the dynamic sizes, each within its range, until the export's guards hold.
 _SIZES = (16, 32, 64, 128, 224, 256, *range(2, 16), *range(17, 32))
-_MOST_ELEMENTS = 1 << 30
+_MAX_ELEMENTS = 1 << 30
 
 
 def made_up_inputs(signature: Signature, takes: Mapping[str, Value]) -> list[Any]:
     """The flat inputs. An integer is 1, which suits a token, an index, a mask and a divisor."""
     sizes, integers = _sizes(signature), dict(signature.integers)
     shapes = [[dims.evaluate(size, sizes) for size in value.shape] for value in takes.values()]
-    if sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
+    if sum(map(math.prod, shapes)) > _MAX_ELEMENTS:
         raise InputError(
-            f"inputs of more than {_MOST_ELEMENTS:,} elements are not made up; give them"
+            f"inputs of more than {_MAX_ELEMENTS:,} elements are not made up; give them"
         )
     return [
         SCALAR_DTYPES[value.dtype](sizes[integers[position]] if position in integers else 1)

@@ -9,7 +9,7 @@ from offramp._ir.graph import Named
 
 
 def leaf_names(tree: Tree, root: str = "") -> list[str]:
-    """A name for each leaf, in order. `root` begins those of a tree whose top has no keys."""
+    """A name for each leaf, in order. `root` is the prefix if the top level has no keys."""
     names = list(_names(tree, "" if tree.keys else root))
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)

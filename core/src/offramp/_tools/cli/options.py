@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import typing
@@ -50,12 +51,12 @@ def parse_backend(text: str) -> ConfiguredBackend:
             raise OfframpError(f"{setting!r} has no value; write {name}:{option}=VALUE")
         if option in options:
             raise OfframpError(f"the option {option!r} is given twice in {text}")
-        options[option] = _typed(value, hints.get(option))
+        options[option] = _parse_value(value, hints.get(option))
     return backend(name, **options)
 
 
-def _typed(text: str, hint: Any) -> Any:
-    """What `text` spells. It stays text where the option takes it as such, as in "chip=9955"."""
+def _parse_value(text: str, hint: Any) -> Any:
+    """Parse an option's value. It stays a string if the option takes one, as in "chip=9955"."""
     choices = (hint, *typing.get_args(hint))
     if text.lower() == "none" and type(None) in choices:
         return None
@@ -73,70 +74,65 @@ def _parse_backends(
     return [parse_backend(text) for text in texts] or None
 
 
-def partitioning(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options of `offramp.partition`, which reach the command under its names."""
-    options = [
-        click.option(
-            "-b",
-            "--backend",
-            "backends",
-            metavar="NAME[:OPTION=VALUE,...]",
-            multiple=True,
-            callback=_parse_backends,
-            help="A backend to try; repeat it for several, in order. The default is those that "
-            "run on this machine.",
-        ),
-        click.option(
-            "--exclude-op",
-            "exclude_ops",
-            metavar="OP",
-            multiple=True,
-            help="Leave an operator, such as aten.gelu, to PyTorch. Repeatable.",
-        ),
-        click.option(
-            "--exclude-module",
-            "exclude_modules",
-            metavar="PATH",
-            multiple=True,
-            help="Leave a submodule, such as encoder.layer.0, to PyTorch. Repeatable.",
-        ),
-        click.option(
-            "--fallback/--no-fallback",
-            default=True,
-            help="Whether PyTorch may run what no backend takes. If not, that is an error.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that adds all the options, in this order."""
+    return lambda command: functools.reduce(lambda c, add: add(c), reversed(options), command)
 
 
-def quantizing(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options that `calls.with_calibration` turns into those of `offramp.partition`."""
-    options = [
-        click.option(
-            "--quantize",
-            metavar="SCHEME",
-            help="One of the first backend's schemes, such as int8, int8-dynamic or int4.",
-        ),
-        click.option(
-            "--calibration",
-            type=click.Path(exists=True, path_type=Path),
-            multiple=True,
-            help="Real inputs: an .npy or .npz file of one call, or of calls stacked on a new "
-            "first axis, or a folder of such files. Repeatable.",
-        ),
-        click.option(
-            "--max-error",
-            type=float,
-            metavar="ERROR",
-            help="Keep layers in float until the relative L2 error on the calibration data is "
-            "within this, such as 0.02.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+# These reach a command under the names that `offramp.partition` takes.
+partitioning = _together(
+    click.option(
+        "-b",
+        "--backend",
+        "backends",
+        metavar="NAME[:OPTION=VALUE,...]",
+        multiple=True,
+        callback=_parse_backends,
+        help="A backend to try; repeat it for several, in order. The default is those that "
+        "run on this machine.",
+    ),
+    click.option(
+        "--exclude-op",
+        "exclude_ops",
+        metavar="OP",
+        multiple=True,
+        help="Leave an operator, such as aten.gelu, to PyTorch. Repeatable.",
+    ),
+    click.option(
+        "--exclude-module",
+        "exclude_modules",
+        metavar="PATH",
+        multiple=True,
+        help="Leave a submodule, such as encoder.layer.0, to PyTorch. Repeatable.",
+    ),
+    click.option(
+        "--fallback/--no-fallback",
+        default=True,
+        help="Whether PyTorch may run what no backend takes. If not, that is an error.",
+    ),
+)
+# So do these, once `calls.with_calibration` has read the files.
+quantizing = _together(
+    click.option(
+        "--quantize",
+        metavar="SCHEME",
+        help="One of the first backend's schemes, such as int8, int8-dynamic or int4.",
+    ),
+    click.option(
+        "--calibration",
+        type=click.Path(exists=True, path_type=Path),
+        multiple=True,
+        help="Real inputs: an .npy or .npz file of one call, or of calls stacked on a new "
+        "first axis, or a folder of such files. Repeatable.",
+    ),
+    click.option(
+        "--max-error",
+        type=float,
+        metavar="ERROR",
+        help="Keep layers in float until the relative L2 error on the calibration data is "
+        "within this, such as 0.02.",
+    ),
+)
 
 
 def any_given(settings: Mapping[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from offramp._tools.cli.imports import import_modules
 from offramp._tools.cli.inputs import gather, inputs_of, source_of
 from offramp._tools.cli.progress import working
 from offramp._tools.report.data import engines_here
-from offramp._tools.report.text import one_line
+from offramp._tools.report.text import one_line, stand_ins
 
 
 @click.command()
@@ -60,7 +60,7 @@ def run(
         program = load(file, threads=threads, simulate=simulate)
         signature, main = program._executable.signature, program._executable.main
         takes = inputs_of(program._executable)
-        # The block has what it updates after its results.
+        # The block's outputs after the results are mutated inputs and state.
         gives = dict(zip(names.leaf_names(signature.results, "output"), main.outputs, strict=False))
         if output:
             _check_fits(output, gives)
@@ -104,8 +104,3 @@ def _check_fits(output: Path, gives: Mapping[str, Value]) -> None:
 
 def _dtype(value: Value, array: Array) -> str:
     return value.dtype if value.dtype in BIT_DTYPES else array.dtype.name
-
-
-def stand_ins(engines: Mapping[str, str]) -> list[str]:
-    """A line for each backend that ran on a simulator or an emulator."""
-    return [f"{name} ran on its {engine}" for name, engine in engines.items() if engine != "native"]

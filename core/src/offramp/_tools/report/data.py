@@ -1,6 +1,5 @@
 """A plan as plain data, with what this machine can say of its backends."""
 
-import contextlib
 import dataclasses
 from collections import Counter
 from typing import Any
@@ -19,14 +18,23 @@ def compute_shares(summary: Summary) -> dict[str, float]:
     return {name: count / (flops.total() or 1) for name, count in flops.most_common()}
 
 
+def engine_of(backend: str) -> str:
+    """What the backend would run on here: "native", "simulator", "emulator" or "unavailable"."""
+    try:
+        here = discovery.plugin(backend).availability()
+    except OfframpError:  # A saved plan can be explained without its plugins.
+        return "unavailable"
+    return "native" if here.native else here.stand_in or "unavailable"
+
+
 def engines_here(summary: Summary) -> dict[str, str]:
-    """What each backend would run on here: "native", "simulator", "emulator" or "unavailable"."""
-    engines = dict.fromkeys(compute_shares(summary), "unavailable")
-    for name in engines:
-        with contextlib.suppress(OfframpError):
-            here = discovery.plugin(name).availability()
-            engines[name] = "native" if here.native else here.stand_in or "unavailable"
-    return engines
+    return {name: engine_of(name) for name in compute_shares(summary)}
+
+
+def changed_options(backend: discovery.ConfiguredBackend) -> dict[str, Any]:
+    """The options that differ from their defaults."""
+    defaults = dataclasses.asdict(discovery.plugin(backend.name).options({}))
+    return {k: v for k, v in dataclasses.asdict(backend.options).items() if v != defaults[k]}
 
 
 def plan_data(summary: Summary) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from offramp._ir.summary import PlanNode, Summary
 from offramp._plugin.delegate import OpTime
 from offramp._tools.report.data import engines_here
 from offramp._tools.report.files import write_text
-from offramp._tools.report.text import one_line
+from offramp._tools.report.text import counted, one_line, stand_ins
 
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 _MICROSECONDS = 1e6
 
 
@@ -123,9 +123,9 @@ class Profile:
             for (partition, _, kind, origin), total in sorted(totals.items())
         ]
 
-        self._silent = [p for p in self.partitions if p.calls and p.partition not in measured]
+        self._estimated = [p for p in self.partitions if p.calls and p.partition not in measured]
         self._times = [NodeTime(o.partition, o.type, o.node, o.seconds) for o in self.operators]
-        for part in self._silent:
+        for part in self._estimated:
             own = summary.partitions[part.partition].nodes
             rate = part.seconds / (sum(max(node.flops, 1) for node in own) or 1)
             self._times += [NodeTime(part.partition, None, n, rate * max(n.flops, 1)) for n in own]
@@ -185,13 +185,9 @@ class Profile:
                 start += length
 
     def __str__(self) -> str:
-        count = len(self.partitions)
-        lines = [f"Profile: {duration(self.seconds)} in {count:,} partition{'s' * (count != 1)}"]
-        stand_ins = {p.backend: p.engine for p in self.partitions if p.engine != "native"}
-        lines += [
-            f"  {name} ran on its {engine}, whose times say nothing of the hardware"
-            for name, engine in stand_ins.items()
-        ]
+        count = counted(len(self.partitions), "partition")
+        lines = [f"Profile: {duration(self.seconds)} in {count}"]
+        lines += stand_ins({p.backend: p.engine for p in self.partitions}, timed=True)
         partitions = [
             (f"{p.partition} {_place(p)}" + f", {p.calls:,} calls" * (p.calls != 1), p.seconds)
             for p in self.partitions
@@ -208,8 +204,8 @@ class Profile:
         lines += [*_table("Modules", modules, whole), *_table("Operators", operators, whole)]
         if self._times:
             lines += [f"Module and operator shares are of the {duration(whole)} spent in operators"]
-        if self._silent:
-            names = ", ".join(sorted({p.backend for p in self._silent}))
+        if self._estimated:
+            names = ", ".join(sorted({p.backend for p in self._estimated}))
             lines += [
                 f"No operator times from {names}: module times there are estimated by compute"
             ]
@@ -224,7 +220,7 @@ def _place(part: PartitionTime) -> str:
 
 def _table(title: str, rows: Sequence[tuple[str, float]], whole: float) -> Iterator[str]:
     ranked = sorted(rows, key=lambda row: -row[1])
-    shown, rest = ranked[:_MOST_ROWS], ranked[_MOST_ROWS:]
+    shown, rest = ranked[:_MAX_ROWS], ranked[_MAX_ROWS:]
     if rest:
         shown.append((f"... and {len(rest):,} more", sum(seconds for _, seconds in rest)))
     if shown:

@@ -11,9 +11,9 @@ from offramp._tools.report.data import compute_shares, engines_here
 from offramp._tools.report.placement import BUILT_IN, nesting
 
 _WIDTH = 120
-_MOST_PARTITIONS = 8
-_MOST_NOTES = 4
-_MOST_REASONS = 5
+_MAX_PARTITIONS = 8
+_MAX_NOTES = 4
+_MAX_REASONS = 5
 _ENGINES = {
     "simulator": "runs on a simulator here",
     "emulator": "runs on the emulator here",
@@ -21,7 +21,7 @@ _ENGINES = {
 }
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -37,9 +37,9 @@ def _backends(
 ) -> Iterator[str]:
     for name, share in shares.items():
         parts = [part for part in summary.partitions if part.backend == name]
-        nodes = _count(sum(len(part.nodes) for part in parts), "node")
+        nodes = counted(sum(len(part.nodes) for part in parts), "node")
         engine = f" ({_ENGINES[engines[name]]})" if engines[name] in _ENGINES else ""
-        where = f"{nodes} in {_count(len(parts), 'partition')}{engine}"
+        where = f"{nodes} in {counted(len(parts), 'partition')}{engine}"
         yield f"  {name:<9}{share:7.1%} of the compute, {where}"
         if name == HOST:
             yield f"{'':13}({BUILT_IN[HOST]})"
@@ -47,26 +47,26 @@ def _backends(
 
 def _partitions(summary: Summary) -> Iterator[str]:
     parts, inside = summary.partitions, nesting(summary.flow)
-    for index, part in enumerate(parts[:_MOST_PARTITIONS]):
-        nodes = _count(len(part.nodes), "node")
+    for index, part in enumerate(parts[:_MAX_PARTITIONS]):
+        nodes = counted(len(part.nodes), "node")
         where = f"[{' > '.join(inside[index])}] " if inside.get(index) else ""
         yield f"  {index:>2} {part.backend:<9}{nodes:>12}  {where}{_ops(part.nodes)}"
-    if len(parts) > _MOST_PARTITIONS:
-        yield f"     ... and {len(parts) - _MOST_PARTITIONS:,} more"
+    if len(parts) > _MAX_PARTITIONS:
+        yield f"     ... and {len(parts) - _MAX_PARTITIONS:,} more"
     notes: dict[str, list[int]] = {}
     for index, part in enumerate(parts):
         for note in part.notes:
             notes.setdefault(note, []).append(index)
-    # That a partition passed is the least of the news.
+    # Notes of success come last.
     ranked = sorted(notes, key=lambda note: note.startswith("verified"))
-    for note in ranked[:_MOST_NOTES]:
+    for note in ranked[:_MAX_NOTES]:
         some = notes[note]
         listed = f"partition{'s' * (len(some) > 1)} {', '.join(map(str, some))}"
         yield from _wrapped(f"{listed if len(some) < 5 else f'{len(some):,} partitions'}: {note}")
 
 
 def _places(example: str, every: set[str], noun: str) -> str:
-    return f"{_count(len(every), noun)}, such as {example}" if len(every) > 1 else example
+    return f"{counted(len(every), noun)}, such as {example}" if len(every) > 1 else example
 
 
 def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
@@ -74,7 +74,7 @@ def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
     for refusal in refusals:
         groups.setdefault((refusal.backend, refusal.reason), []).append(refusal.node)
     ranked = sorted(groups.items(), key=lambda group: -sum(node.flops for node in group[1]))
-    for (backend, reason), nodes in ranked[:_MOST_REASONS]:
+    for (backend, reason), nodes in ranked[:_MAX_REASONS]:
         costliest = max(nodes, key=lambda node: node.flops)
         yield f"  {backend}: {reason}"
         modules = {node.module for node in nodes}
@@ -82,8 +82,8 @@ def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
         yield f"    {_ops(nodes)}" + (f" in {where}" if any(modules) else "")
         if costliest.source:
             yield "    " + _places(costliest.source, {node.source for node in nodes}, "line")
-    if len(ranked) > _MOST_REASONS:
-        yield f"  ... and {_count(len(ranked) - _MOST_REASONS, 'more reason')}: see plan.refusals"
+    if len(ranked) > _MAX_REASONS:
+        yield f"  ... and {counted(len(ranked) - _MAX_REASONS, 'more reason')}: see plan.refusals"
 
 
 def _extensions(summary: Summary, packages: Mapping[str, str]) -> Iterator[str]:
@@ -92,7 +92,7 @@ def _extensions(summary: Summary, packages: Mapping[str, str]) -> Iterator[str]:
         for node in part.nodes:
             if node.package not in ("", packages.get(part.backend, node.package)):
                 claimed.setdefault((part.backend, node.package), []).append(node)
-    for (backend, package), nodes in list(claimed.items())[:_MOST_NOTES]:
+    for (backend, package), nodes in list(claimed.items())[:_MAX_NOTES]:
         yield f"  on {backend}, claimed by {package}: {_ops(nodes)}"
 
 
@@ -102,7 +102,7 @@ def _quantization(summary: Summary) -> Iterator[str]:
         return
     error = "" if report.error is None else f", error {report.error:.3g} on the calibration data"
     budget = "" if report.max_error is None else f" (budget {report.max_error:g})"
-    yield f"Quantized to {report.scheme}: {_count(report.layers, 'layer')}{error}{budget}"
+    yield f"Quantized to {report.scheme}: {counted(report.layers, 'layer')}{error}{budget}"
     if report.float_layers:
         modules = {n.name: n.module or n.name for part in summary.partitions for n in part.nodes}
         names = ", ".join(modules.get(name, name) for name in report.float_layers)
@@ -114,16 +114,24 @@ def _wrapped(text: str) -> list[str]:
 
 
 def one_line(text: str) -> str:
-    """Names from the user's model cannot move the cursor or break the layout."""
+    """The text without control characters, cut to the width of a screen."""
     printable = "".join(char if char.isprintable() else " " for char in text[: _WIDTH + 1])
     return printable if len(printable) <= _WIDTH else f"{printable[: _WIDTH - 3]}..."
+
+
+def stand_ins(engines: Mapping[str, str], timed: bool = False) -> list[str]:
+    """A line for each backend that ran on a simulator or an emulator."""
+    line = "{} ran on its {}"
+    if timed:
+        line = f"  {line}, whose times say nothing of the hardware"
+    return [line.format(name, engine) for name, engine in engines.items() if engine != "native"]
 
 
 def render(summary: Summary) -> str:
     shares, engines = compute_shares(summary), engines_here(summary)
     packages = {n: discovery.plugin(n).package for n in shares if engines[n] != "unavailable"}
     nodes = sum(len(part.nodes) for part in summary.partitions)
-    lines = [f"Plan: {_count(nodes, 'node')} in {_count(len(summary.partitions), 'partition')}"]
+    lines = [f"Plan: {counted(nodes, 'node')} in {counted(len(summary.partitions), 'partition')}"]
     if summary.partitions:
         lines += [*_backends(summary, shares, engines), "Partitions:", *_partitions(summary)]
     lines += [*_extensions(summary, packages), *_quantization(summary)]

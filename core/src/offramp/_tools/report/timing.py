@@ -1,4 +1,4 @@
-"""Times a call. It wires the program's adapters anew with clocks, so other calls pay nothing."""
+"""Profiles a call with timed copies of the program's runners, so other calls pay nothing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from offramp._runtime.blocks import Runner, runner_for
 from offramp._runtime.session import Session
 from offramp._tools.report.profile import Profile, Span
 
-_MOST_ROUNDS = 9
+_MAX_SAMPLES = 9
 _ENOUGH_SECONDS = 0.5
 
 
@@ -43,10 +43,10 @@ def profile_call(
 
         return run_timed
 
-    def asked(step: Step) -> Runner:
+    def with_op_times(step: Step) -> Runner:
         run = session.open_step(step)
 
-        def run_and_ask(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+        def run_and_profile(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
             before = [copy.copy(item) for item in inputs]  # The host updates caches in place.
             outputs = run(inputs, sizes)
             # An engine is not called for an empty batch.
@@ -57,14 +57,14 @@ def profile_call(
                 operators.append((step.partition, own))
             return outputs
 
-        return run_and_ask
+        return run_and_profile
 
-    # The first call builds and packs. Partitions are timed apart from operators, since an engine
+    # The first call is a warm-up. Partitions are timed apart from operators, since an engine
     # that times its operators runs slower.
     call(session.run or session.open())
     run = runner_for(executable.main, timed)
     (start, seconds), spans = _median(lambda: call(run), spans)
-    run = runner_for(executable.main, asked)
+    run = runner_for(executable.main, with_op_times)
     _, operators = _median(lambda: call(run), operators)
     spans = [span._replace(start=span.start - start) for span in spans]
     return Profile(executable.summary, seconds, spans, operators)
@@ -74,10 +74,10 @@ def _median(
     call: Callable[[], tuple[float, float]], records: list[Any]
 ) -> tuple[tuple[float, float], list[Any]]:
     """The start and length of the median of several calls, and what it added to `records`."""
-    rounds: list[tuple[tuple[float, float], list[Any]]] = []
+    samples: list[tuple[tuple[float, float], list[Any]]] = []
     deadline = time.perf_counter() + _ENOUGH_SECONDS
-    while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
+    while not samples or (len(samples) < _MAX_SAMPLES and time.perf_counter() < deadline):
         records.clear()
-        rounds.append((call(), records.copy()))
-    rounds.sort(key=lambda round_: round_[0][1])
-    return rounds[(len(rounds) - 1) // 2]
+        samples.append((call(), records.copy()))
+    samples.sort(key=lambda sample: sample[0][1])
+    return samples[(len(samples) - 1) // 2]

@@ -23,7 +23,7 @@ def render(names: Names) -> dict[Path, str]:
 
 
 def write(files: dict[Path, str], folder: Path) -> None:
-    """Write into a new or empty folder. A failure takes back whatever was made.
+    """Write into a new or empty folder. A failure removes whatever was created.
 
     Renaming a finished folder into place would strand a shell that stands in the empty one.
     """

@@ -1,4 +1,4 @@
-"""The vocabulary that grids are written in."""
+"""Helpers that make the grids' tensors and samples."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sample:
 
 
 def x(*shape: int) -> Tensor:
-    """An input, wide enough to reach the bends of activations."""
+    """An input, wide enough to reach the nonlinear parts of activations."""
     return torch.randn(shape) * 2
 
 

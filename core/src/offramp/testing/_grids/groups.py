@@ -1,16 +1,16 @@
-"""Grids for ops on integers: float layers for `quantize=`, and groups as PT2E leaves them."""
+"""Grids for quantized ops: float layers for `quantize=`, and PT2E's dequantize-op-quantize."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the `quantized_decomposed` operators.
 import torch.nn.functional as F
 from torch import Tensor
 
+from offramp._torch_internals.conformance import quantized_decomposed
 from offramp.testing._grids.base import Samples, call, constant, integers, product, weight, x
 
-_OPS = torch.ops.quantized_decomposed
+_OPS = quantized_decomposed
 _PICTURE = (2, 4, 7, 6)
 _SCALE = 0.05
 
@@ -71,7 +71,7 @@ def _between(image: Tensor, first: Tensor, op: Callable[[Tensor], Tensor], last:
 
 
 def between() -> Samples:
-    """What stays on integers between two layers."""
+    """Ops that stay quantized between two layers."""
     for op in (residual, pool, pad, shuffle):
         yield call(_between, x(*_PICTURE) + 1, weight(4, 4, 1, 1), op, weight(3, 4, 1, 1))
 
@@ -131,7 +131,7 @@ def cat(*parts: Tensor) -> Tensor:
 
 
 def pt2e() -> Samples:
-    """A scale of 0.05 is the input's own, so a move can copy; at any other it must round again."""
+    """A scale of 0.05 is the input's own, so data movement can copy; any other requantizes."""
     layers = [(F.linear, (3, 6)), (F.conv2d, (3, 4, 2, 2)), (F.conv_transpose2d, (4, 3, 2, 2))]
     for dtype in (torch.int8, torch.uint8):
         for op, shape in layers:

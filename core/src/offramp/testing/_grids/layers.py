@@ -168,7 +168,7 @@ def layer_norm() -> Samples:
         yield call(F.layer_norm, x(*shape), tail, eps=0.5)
     yield call(F.layer_norm, x(3, 5), (5,), None, weight(5))
     yield call(F.layer_norm, x(3, 5), (5,), x(5), x(5))
-    # A variance taken as the mean square less the squared mean loses its digits here.
+    # A variance computed as E[x^2] - E[x]^2 suffers cancellation here.
     yield call(F.layer_norm, x(3, 16) + 100, (16,))
     yield call(torch.native_layer_norm, x(*IMAGE), (5,), weight(5), weight(5), 1e-5)
 

@@ -1,12 +1,11 @@
 """Grids for the conversions between floats and quantized integers."""
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the `quantized_decomposed` operators.
 
+from offramp._torch_internals.conformance import quantized_decomposed
 from offramp.testing._grids.base import IMAGE, Samples, call, constant, corners, integers, x
 
-_OPS = torch.ops.quantized_decomposed
-# Scale, zero point, least, greatest and dtype. With the first, halves are ties and 100 saturates.
+# Scale, zero point, min, max and dtype. With the first, halves are ties and 100 saturates.
 _PER_TENSOR = [
     (1.0, 40, -128, 127, torch.int8),
     (0.03, 0, -127, 127, torch.int8),
@@ -22,15 +21,27 @@ def _per_channel() -> tuple[object, ...]:
 def quantize() -> Samples:
     for parameters in _PER_TENSOR:
         for given in (x(*IMAGE), corners()):
-            yield call(_OPS.quantize_per_tensor, given, *parameters)
-    yield call(_OPS.quantize_per_channel, x(*IMAGE), *_per_channel())
+            yield call(quantized_decomposed.quantize_per_tensor, given, *parameters)
+    yield call(quantized_decomposed.quantize_per_channel, x(*IMAGE), *_per_channel())
 
 
 def dequantize() -> Samples:
-    for scale, zero_point, least, greatest, dtype in _PER_TENSOR:
-        given = integers(*IMAGE, low=least, high=greatest + 1).to(dtype)
-        yield call(_OPS.dequantize_per_tensor, given, scale, zero_point, least, greatest, dtype)
-    yield call(_OPS.dequantize_per_channel, integers(*IMAGE).to(torch.int8), *_per_channel())
+    for scale, zero_point, minimum, maximum, dtype in _PER_TENSOR:
+        given = integers(*IMAGE, low=minimum, high=maximum + 1).to(dtype)
+        yield call(
+            quantized_decomposed.dequantize_per_tensor,
+            given,
+            scale,
+            zero_point,
+            minimum,
+            maximum,
+            dtype,
+        )
+    yield call(
+        quantized_decomposed.dequantize_per_channel,
+        integers(*IMAGE).to(torch.int8),
+        *_per_channel(),
+    )
 
 
 GRIDS = {"Dequantize": dequantize, "Quantize": quantize}

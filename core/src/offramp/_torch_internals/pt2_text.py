@@ -35,7 +35,7 @@ _FACTORIES = ("list", "dict", "set", "tuple", "int", "float", "bool", "str")
 
 
 class RunsCode(Exception):
-    """The message says what the file holds."""
+    """Loading the file could run code. The message names the offending content."""
 
 
 def require_plain_text(item: Any, field: str = "") -> None:

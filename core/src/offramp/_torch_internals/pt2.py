@@ -17,8 +17,8 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.export.pt2_archive import _package, constants
 
-from offramp._tools.cli.pt2_text import RunsCode, require_plain_keys, require_plain_text
 from offramp._torch_internals import pytree
+from offramp._torch_internals.pt2_text import RunsCode, require_plain_keys, require_plain_text
 
 __all__ = ["RunsCode", "load_pt2"]
 
