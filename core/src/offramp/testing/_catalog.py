@@ -1,7 +1,5 @@
 """The operators and their samples: PyTorch's OpInfo database, and a grid for each op view."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import re

@@ -1,7 +1,5 @@
 """A run's results on disk, as JSON lines: one for each finished operator and backend."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Decides whether a result matches PyTorch's. No rule depends on an operator's name."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Runs one operator's samples in batches, and narrows each fault down to its sample."""
 
-from __future__ import annotations
-
 import dataclasses
 import random
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Trials of quantized ops. The oracle is PyTorch's run of the same quantized graph."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from offramp._compiler.compare import QUANTIZED_TOLERANCE, relative_error

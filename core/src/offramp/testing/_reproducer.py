@@ -1,7 +1,5 @@
 """Writes a fault as a script that needs neither the OpInfo database nor the rest of the run."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a conformance run found. Imports no torch."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass

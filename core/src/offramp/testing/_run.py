@@ -1,7 +1,5 @@
 """Chooses operators, and distributes them among worker processes."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import difflib

@@ -1,7 +1,5 @@
 """The requests that a worker process serves. A backend travels as its name and its options."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import warnings

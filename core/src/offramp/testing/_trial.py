@@ -1,7 +1,5 @@
 """Exports some samples as one module, and lowers, runs and judges it on each backend."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import traceback

@@ -1,7 +1,5 @@
 """A child process in which a backend may crash or hang without harm to the run."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import os

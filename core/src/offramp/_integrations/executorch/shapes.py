@@ -12,6 +12,7 @@ from offramp._errors import OfframpError
 from offramp._ir.dims import Atom, Dim, Sym, evaluate, substitute, symbols
 from offramp._ir.executable import Symbol, Tree
 from offramp._ir.values import Value
+from offramp._torch_internals.tools import assume
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "//": operator.floordiv,
@@ -88,7 +89,7 @@ def bind(values: Sequence[Value | None], tensors: Sequence[Any], sizes: dict[str
 def relate(values: Sequence[Value], tensors: Sequence[Any], sizes: Mapping[str, Any]) -> None:
     """Tell the export which of its input sizes go together."""
     for dim, size in _dynamic_axes(values, tensors):
-        torch._check(size == traced_size(dim, sizes))
+        assume(size == traced_size(dim, sizes))
 
 
 def _dynamic_axes(values: Sequence[Value | None], tensors: Sequence[Any]) -> list[tuple[Sym, Any]]:

@@ -16,6 +16,7 @@ from offramp._errors import OfframpError
 from offramp._program import Program
 from offramp._runtime.tensors import to_array, to_tensor
 from offramp._torch_internals import pytree
+from offramp._torch_internals.tools import attribute_tables
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 State: TypeAlias = Mapping[str, torch.Tensor]
@@ -67,14 +68,10 @@ def tensors_named(module: torch.nn.Module, names: Collection[str]) -> State:
     return {
         name: tensor.detach()
         for path, owner in module.named_modules(remove_duplicate=False)
-        for table in _tables(owner)
+        for table in attribute_tables(owner)
         for key, tensor in table.items()
         if (name := f"{path}.{key}".lstrip(".")) in names and isinstance(tensor, torch.Tensor)
     }
-
-
-def _tables(owner: torch.nn.Module) -> Iterable[dict[str, Any]]:
-    return vars(owner), owner._buffers, owner._parameters
 
 
 def program_outcome(program: Program, call: Arguments, start: State | None = None) -> Outcome:
@@ -109,7 +106,9 @@ def _called(function: Any, call: Arguments) -> tuple[list[Any], list[Any]]:
 @contextmanager
 def _restored(module: torch.nn.Module, state: Iterable[torch.Tensor]) -> Iterator[None]:
     """Undoes what the block assigns to attributes, and writes to `state` or to any buffer."""
-    tables = [(table, dict(table)) for owner in module.modules() for table in _tables(owner)]
+    tables = [
+        (table, dict(table)) for owner in module.modules() for table in attribute_tables(owner)
+    ]
     contents = [(x, x.clone()) for x in (*state, *module.buffers()) if x.layout is torch.strided]
     try:
         yield

@@ -1,7 +1,5 @@
 """`offramp bench`."""
 
-from __future__ import annotations
-
 import copy
 import math
 import statistics

@@ -1,7 +1,5 @@
 """`offramp conform`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

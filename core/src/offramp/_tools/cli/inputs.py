@@ -1,7 +1,5 @@
 """A program's arguments, from the files that a command names."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata

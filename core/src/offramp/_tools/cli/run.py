@@ -1,7 +1,5 @@
 """`offramp run`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

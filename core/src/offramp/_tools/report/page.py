@@ -4,8 +4,6 @@ The plan goes in as JSON, and the page's script makes text nodes of it. No name 
 ever part of the markup.
 """
 
-from __future__ import annotations
-
 import html
 import json
 from importlib import resources

@@ -1,7 +1,5 @@
 """Where the time of a call went: as a table, as plain data and as a Chrome trace."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections import Counter, defaultdict

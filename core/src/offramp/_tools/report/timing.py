@@ -1,7 +1,5 @@
 """Profiles a call with timed copies of the program's runners, so other calls pay nothing."""
 
-from __future__ import annotations
-
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -2,7 +2,7 @@
 
 import torch
 
-from offramp._torch_internals.conformance import quantized_decomposed
+from offramp._torch_internals.conformance import quantized_decomposed as ops
 from offramp.testing._grids.base import IMAGE, Samples, call, constant, corners, integers, x
 
 # Scale, zero point, min, max and dtype. With the first, halves are ties and 100 saturates.
@@ -21,15 +21,15 @@ def _per_channel() -> tuple[object, ...]:
 def quantize() -> Samples:
     for parameters in _PER_TENSOR:
         for given in (x(*IMAGE), corners()):
-            yield call(quantized_decomposed.quantize_per_tensor, given, *parameters)
-    yield call(quantized_decomposed.quantize_per_channel, x(*IMAGE), *_per_channel())
+            yield call(ops.quantize_per_tensor, given, *parameters)
+    yield call(ops.quantize_per_channel, x(*IMAGE), *_per_channel())
 
 
 def dequantize() -> Samples:
     for scale, zero_point, minimum, maximum, dtype in _PER_TENSOR:
         given = integers(*IMAGE, low=minimum, high=maximum + 1).to(dtype)
         yield call(
-            quantized_decomposed.dequantize_per_tensor,
+            ops.dequantize_per_tensor,
             given,
             scale,
             zero_point,
@@ -38,7 +38,7 @@ def dequantize() -> Samples:
             dtype,
         )
     yield call(
-        quantized_decomposed.dequantize_per_channel,
+        ops.dequantize_per_channel,
         integers(*IMAGE).to(torch.int8),
         *_per_channel(),
     )
