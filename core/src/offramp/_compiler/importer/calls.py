@@ -1,4 +1,4 @@
-"""Makes nodes of PyTorch calls, each in its plainest spelling. Import and tracing share it."""
+"""Builds nodes from PyTorch calls, in canonical form. The importer and the tracer share it."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(name if "::" in name else f"aten::{name}" for name in text.split())
 
 
-# Values have no strides and are never written to, so these give their operand back.
+# Values have no strides and are never written to, so these are identities.
 _IDENTITIES = _names(
     "alias alias_copy clone contiguous detach detach_ detach_copy lift lift_fresh lift_fresh_copy "
     "positive requires_grad_ resolve_conj resolve_neg _lazy_clone prims::view_of prims::clone"
@@ -101,7 +101,7 @@ def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, A
 
 
 def is_identity(op: Any, args: Mapping[str, Any]) -> bool:
-    """Whether the call gives the elements of its operand back, and writes nothing."""
+    """Whether the call returns the elements of its operand, and writes nothing."""
     name = schema_of(op).name
     return name in _IDENTITIES or (name in _DROPOUTS and not (args["train"] and args["p"]))
 
@@ -109,14 +109,14 @@ def is_identity(op: Any, args: Mapping[str, Any]) -> bool:
 def make_node(
     op: Any, args: dict[str, Any], outputs: Sequence[Value | None], origin: Origin
 ) -> Node | Value:
-    """The node for a call with bound arguments, or the operand that the call only gives back."""
+    """The node for a call with bound arguments, or its operand if it is an identity."""
     first = next(iter(args.values()), None)
     if len(outputs) == 1 and (output := outputs[0]) is not None:
         if isinstance(first, Value) and (
             is_identity(op, args) or (schema_of(op).name in _CASTS and first.dtype == output.dtype)
         ):
             return first
-        op, args = _plainest(op, args, first, output)
+        op, args = _canonical(op, args, first, output)
         args = bind(op, (), args)
     elif schema_of(op).name in _UNIQUES and args.get("dim") == -1:
         # PyTorch's fake kernel repeats the input's shape behind the new size.
@@ -134,7 +134,7 @@ def make_node(
     )
 
 
-def _plainest(
+def _canonical(
     op: Any, args: dict[str, Any], first: Any, output: Value
 ) -> tuple[Any, dict[str, Any]]:
     name, dtype = schema_of(op).name, Named("dtype", output.dtype)
@@ -165,7 +165,7 @@ def is_random(op: Any, args: Mapping[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     # Attention and recurrent layers carry the tag for their dropout.
-    chance = args.get("dropout_p", args.get("dropout", 1))
+    probability = args.get("dropout_p", args.get("dropout", 1))
     training = args.get("train", args.get("training")) is not False
-    idle = schema_of(op).name in _DROPOUTS and not args["p"]
-    return training and chance != 0 and not idle
+    disabled = schema_of(op).name in _DROPOUTS and not args["p"]
+    return training and probability != 0 and not disabled

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from offramp._compiler.importer.branches import refuse_other_branches
+from offramp._compiler.importer.assumptions.branches import refuse_other_branches
+from offramp._compiler.importer.assumptions.observe import observing
 from offramp._compiler.importer.export import export, positional_names, require_no_lost_data
 from offramp._compiler.importer.model import Model, import_program
-from offramp._compiler.importer.observe import observing
 from offramp._errors import OfframpError
 from offramp._ir.graph import Graph
 from offramp._ir.values import Value
@@ -42,7 +42,7 @@ def import_model(
 
 
 def _inherit_modules(graph: Graph) -> None:
-    """Export names no module inside control flow. Those nodes get the module that holds it."""
+    """Export names no module inside control flow. Those nodes inherit the outer node's."""
     for outer in graph.walk():
         for node in (node for body in outer.bodies for node in body.nodes):
             if not node.origin.module:

@@ -14,9 +14,10 @@ from offramp._compiler.importer.trees import hide_enums
 from offramp._compiler.importer.weights import require_dense
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import DATA_DEPENDENT_ERRORS
 from offramp._warn import warn
 
-_MOST_LINES = 12
+_MAX_LINES = 12
 
 
 def export(
@@ -48,7 +49,7 @@ def export(
     except OfframpError:
         raise
     except Exception as error:
-        raise OfframpError(_explanation(error)) from error
+        raise OfframpError(_explanation(error, dynamic_shapes is not None)) from error
 
 
 def require_no_lost_data(exported: ExportedProgram) -> None:
@@ -79,7 +80,7 @@ def _check_request(model: object, args: object, kwargs: object) -> None:
 
 
 def own_tensor(leaf: Any) -> Any:
-    """A tensor of its own: given one tensor twice, export would read both from one input."""
+    """A copy of an example input. Export would merge two inputs that are the same tensor."""
     if isinstance(leaf, np.ndarray):
         try:
             return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
@@ -93,15 +94,16 @@ def own_tensor(leaf: Any) -> Any:
     return leaf.detach().clone()
 
 
-def _explanation(error: Exception) -> str:
-    cause = "\n".join(str(error).strip().splitlines()[:_MOST_LINES])
+def _explanation(error: Exception, dynamic: bool) -> str:
+    cause = "\n".join(str(error).strip().splitlines()[:_MAX_LINES])
     advice = "Change the model until torch.export.export accepts it with these inputs"
-    if "DataDependent" in type(error).__name__:
+    if isinstance(error, DATA_DEPENDENT_ERRORS):
         advice += "; a branch on a tensor's value needs torch.cond"
-    elif "specialized" in cause:
-        advice += "; a dynamic size must be at least 2 in the example inputs"
-    elif "dynamic_shapes" in cause or "Constraints violated" in cause:
-        advice = "Change dynamic_shapes to fit the inputs and the sizes that the model allows"
+    elif dynamic:
+        advice += (
+            ". Change dynamic_shapes to fit the inputs and the sizes that the model allows; "
+            "a dynamic size must be at least 2 in the example inputs"
+        )
     return f"the model does not export ({type(error).__name__}): {cause}\n{advice}"
 
 

@@ -10,12 +10,12 @@ from offramp._ir.graph import Node, call_key
 from offramp._ir.values import SCALAR_DTYPES, Array, Value, storage_dtype
 from offramp._runtime.tensors import to_array
 
-# A constant may grow to this many bytes, or to twice its operands. Beyond, it is made per call.
-_MOST_GROWN = 1 << 20
+# A constant may grow to this many bytes, or to twice its operands. A larger one is not folded.
+_MAX_FOLDED_BYTES = 1 << 20
 # Up to this many bytes, folding is done at once; above, when the weight is serialized.
-_MOST_EAGER = 1 << 18
+_MAX_EAGER_BYTES = 1 << 18
 # Each read of a deferred constant runs its nodes again, so a longer chain is computed and kept.
-_MOST_DEFERRED = 8
+_MAX_DEFERRED_NODES = 8
 
 
 def _nbytes(value: Value) -> int:
@@ -36,11 +36,11 @@ def _is_foldable(node: Node) -> bool:
     ):
         return False
     read, written = sum(map(_nbytes, node.values())), sum(map(_nbytes, results))
-    return written <= max(_MOST_GROWN, 2 * read)
+    return written <= max(_MAX_FOLDED_BYTES, 2 * read)
 
 
 class ConstantFolder:
-    """Remembers the calls that it has seen."""
+    """Constant folding and common subexpression elimination, one node at a time."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Node | tuple[Value | None, ...]] = {}
@@ -59,7 +59,7 @@ class ConstantFolder:
     def _folded(self, node: Node) -> Node | tuple[Value | None, ...]:
         work = 1 + sum(self._work.get(value, 0) for value in node.values())
         largest = max(map(_nbytes, (*node.values(), *node.results())), default=0)
-        if largest > _MOST_EAGER and work <= _MOST_DEFERRED:
+        if largest > _MAX_EAGER_BYTES and work <= _MAX_DEFERRED_NODES:
             deferred = tuple(
                 value and Value(value.dtype, value.shape, partial(_computed, node, position))
                 for position, value in enumerate(node.outputs)

@@ -10,14 +10,22 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 
-from offramp._compiler.importer.aliasing import StrideUse, layout_of
+from offramp._compiler.importer.assumptions.aliasing import StrideUse, layout_of
+from offramp._compiler.importer.assumptions.guards import guards_of
+from offramp._compiler.importer.assumptions.ranges import (
+    example_sizes,
+    squeeze_guards,
+    symbol_ranges,
+)
+from offramp._compiler.importer.assumptions.small_sizes import (
+    Corner,
+    refuse_failing_sizes,
+    with_guard,
+)
 from offramp._compiler.importer.calls import value_of
-from offramp._compiler.importer.fx_graph import Importer
-from offramp._compiler.importer.guards import guards_of
-from offramp._compiler.importer.ranges import example_sizes, squeeze_guards, symbol_ranges
 from offramp._compiler.importer.retrace import without_mutation
-from offramp._compiler.importer.small_sizes import Corner, refuse_failing_sizes, with_guard
 from offramp._compiler.importer.symbols import dim_of
+from offramp._compiler.importer.translate.fx_graph import Importer
 from offramp._compiler.importer.trees import tree_of, varies
 from offramp._compiler.importer.weights import constants_of, require_separate
 from offramp._errors import OfframpError
@@ -48,12 +56,12 @@ class Model:
     arguments: list[Any] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     # The sizes at which the module's Python code takes a branch with other results than the
-    # graph's, and what a call is told. The signature refuses them.
+    # graph's, each with its error message. The signature refuses them.
     branches: dict[Corner, str] = field(default_factory=dict)
 
 
 class _Inputs:
-    """What stands for each placeholder of an exported graph."""
+    """The value, size or literal for each placeholder of an exported graph."""
 
     def __init__(self, exported: ExportedProgram) -> None:
         specs = exported.graph_signature

@@ -1,4 +1,4 @@
-"""Where an exported node stands in the user's model."""
+"""Finds the module and the source line that an exported node came from."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 @functools.lru_cache(maxsize=4096)
 def _source(trace: str) -> str:
-    """`file:line` of the innermost frame outside PyTorch. It is saved, so it holds no more."""
+    """`file:line` of the innermost frame outside PyTorch. Files store it, so the path is cut."""
     frames = _FRAME.findall(trace)
     own = [
         (path, line)

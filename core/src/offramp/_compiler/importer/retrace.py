@@ -1,8 +1,7 @@
-"""Has PyTorch rewrite a program without mutation, and steers it round what it gets wrong."""
+"""Functionalizes a program with `run_decompositions`, and works around the faults of that."""
 
 import copy
 import dataclasses
-import functools
 import warnings
 from typing import Any
 
@@ -11,11 +10,19 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
-from offramp._backends.torch.interpreter import flatten
-from offramp._compiler.importer.calls import aten, bind, is_identity
-from offramp._compiler.importer.mutation import needs_retracing, updates_statistics
+from offramp._compiler.importer.calls import aten, is_identity
+from offramp._compiler.importer.fx_nodes import (
+    all_nodes,
+    arguments_of,
+    graph_modules,
+    op_name,
+    returns_alias,
+    storages,
+)
+from offramp._compiler.importer.mutation import is_composite, needs_retracing, updates_statistics
 from offramp._errors import OfframpError
-from offramp._torch_internals import OpOverload, schema_of
+from offramp._torch_internals import schema_of
+from offramp._torch_internals.importing import composite_kernel, replace_in_program
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # These often give views. A program that was loaded from a file has no other way to tell.
@@ -24,20 +31,18 @@ _MAY_GIVE_VIEWS = ("aten::einsum", "aten::type_as", "aten::broadcast_tensors", "
 
 def without_mutation(exported: ExportedProgram) -> ExportedProgram:
     """A program whose in-place ops, if any are left, can each be swapped for `out_of_place`."""
-    nodes = [node for module in _modules(exported.graph_module) for node in module.graph.nodes]
+    nodes = all_nodes(exported.graph_module)
     if not any(map(needs_retracing, nodes)):
         return exported
     # Retracing trusts the schema of each op that it keeps whole, so these run their C++ kernels.
-    hiding: list[Any] = [node.target for node in nodes if _hides_effects(node)]
-    opened = {op: functools.partial(op._op_dk, _COMPOSITE) for op in hiding}
-    prepared = copy.copy(exported)
-    _make_constants_buffers(prepared)
-    if any(_is_idle_dropout(node) or _scalar_in(node) is not None for node in nodes):
-        prepared._graph_module = _respelled(exported.graph_module)
+    decompositions: Any = {n.target: composite_kernel(n.target) for n in nodes if _hides_effects(n)}
+    prepared = _constants_as_buffers(exported)
+    if any(_is_noop_dropout(node) or _scalar_in(node) is not None for node in nodes):
+        prepared = replace_in_program(prepared, graph_module=_retraceable(exported.graph_module))
     try:
         with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            retraced: ExportedProgram = prepared.run_decompositions(opened)
+            return prepared.run_decompositions(decompositions)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         if any(getattr(node.target, "__name__", "") == "_unwrap_for_grad" for node in nodes):
@@ -49,60 +54,47 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
             f"PyTorch cannot rewrite the model's in-place operations ({cause}). Use their "
             "out-of-place forms, and write to no buffer or input that shares memory with another"
         ) from error
-    return retraced
-
-
-def _modules(module: fx.GraphModule) -> list[fx.GraphModule]:
-    return [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
 
 
 def _hides_effects(node: fx.Node) -> bool:
     """Whether a composite op gives a view, or writes, and its schema says neither."""
-    op = node.target
-    if not isinstance(op, OpOverload) or op.namespace != "aten":
+    op, name = node.target, op_name(node)
+    if not name.startswith("aten::") or "dropout" in name or not is_composite(op):
         return False
-    declared = schema_of(op).is_mutable or any(
-        result.alias_info for result in schema_of(op).returns
-    )
-    if declared or "dropout" in op.name() or not op.has_kernel_for_dispatch_key(_COMPOSITE):
+    if schema_of(op).is_mutable or returns_alias(node):
         return False
-    operands = {storage for operand in node.all_input_nodes for storage in storages(operand)}
     return (
-        schema_of(op).name in _MAY_GIVE_VIEWS
-        or updates_statistics(op, bind(op, node.args, node.kwargs))
-        or not operands.isdisjoint(storages(node))
+        name in _MAY_GIVE_VIEWS
+        or updates_statistics(op, arguments_of(node))
+        or any(storages(node) & storages(operand) for operand in node.all_input_nodes)
     )
 
 
-def storages(node: fx.Node) -> list[int]:
-    tensors = [x for x in flatten(node.meta.get("val")) if isinstance(x, torch.Tensor)]
-    return [x.untyped_storage()._cdata for x in tensors if torch._C._has_storage(x)]
-
-
-def _make_constants_buffers(exported: ExportedProgram) -> None:
+def _constants_as_buffers(exported: ExportedProgram) -> ExportedProgram:
     """Only buffers may be written to, and no two of them may share memory.
 
     A tensor that the model reaches through a plain attribute is exported as a constant, even if
     it is also a buffer, as in transformers' caches. A module that is used twice has its buffers
     under two names. Either way, export reads one placeholder and leaves the other unused.
     """
-    exported._state_dict, exported._constants = dict(exported.state_dict), dict(exported.constants)
+    state_dict, constants = dict(exported.state_dict), dict(exported.constants)
     placeholders = exported.graph.find_nodes(op="placeholder")
     specs: list[InputSpec] = []
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
         if spec.kind is InputKind.CONSTANT_TENSOR:
             spec = dataclasses.replace(spec, kind=InputKind.BUFFER, persistent=False)
         if spec.kind is InputKind.BUFFER and not node.users:
-            tensors: Any = exported._state_dict if spec.persistent else exported._constants
+            tensors: Any = state_dict if spec.persistent else constants
             tensors[spec.target] = tensors[spec.target].clone()
         specs.append(spec)
-    exported._graph_signature = dataclasses.replace(exported.graph_signature, input_specs=specs)
+    signature = dataclasses.replace(exported.graph_signature, input_specs=specs)
+    return replace_in_program(
+        exported, state_dict=state_dict, constants=constants, graph_signature=signature
+    )
 
 
-def _is_idle_dropout(node: fx.Node) -> bool:
-    op = node.target
-    is_dropout = isinstance(op, OpOverload) and "dropout" in op.name()
-    return is_dropout and is_identity(op, bind(op, node.args, node.kwargs))
+def _is_noop_dropout(node: fx.Node) -> bool:
+    return "dropout" in op_name(node) and is_identity(node.target, arguments_of(node))
 
 
 def _scalar_in(node: fx.Node) -> torch.Tensor | None:
@@ -113,12 +105,12 @@ def _scalar_in(node: fx.Node) -> torch.Tensor | None:
     return held if isinstance(held, torch.Tensor) and not held.dim() else None
 
 
-def _respelled(original: fx.GraphModule) -> fx.GraphModule:
+def _retraceable(original: fx.GraphModule) -> fx.GraphModule:
     result = copy.deepcopy(original)
-    for module in _modules(result):
+    for module in graph_modules(result):
         for node in module.graph.nodes:
-            if _is_idle_dropout(node):
-                # It gives its operand back, but would be retraced as a copy. The signature knows
+            if _is_noop_dropout(node):
+                # It returns its operand, but would be retraced as a copy. The signature knows
                 # outputs by name, so those keep the node.
                 node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
                 node.replace_all_uses_with(node.all_input_nodes[0], lambda u: u.op != "output")

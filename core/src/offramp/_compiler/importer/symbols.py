@@ -1,4 +1,4 @@
-"""From PyTorch's symbolic sizes to `Sym`."""
+"""Converts PyTorch's symbolic sizes to `Sym`."""
 
 import functools
 import math

@@ -1,15 +1,20 @@
-"""Tells from its ops that a graph was exported in training mode."""
+"""Warns of a graph that was exported in training mode."""
+
+from typing import Any
 
 from torch import fx
 
-from offramp._compiler.importer.calls import bind, is_random
-from offramp._torch_internals import OpOverload
+from offramp._compiler.importer.calls import is_random
+from offramp._compiler.importer.fx_nodes import (
+    all_nodes,
+    arguments_of,
+    op_name,
+)
 from offramp._warn import warn
 
 
 def warn_of_training(graph_module: fx.GraphModule) -> None:
-    graphs = [inner.graph for inner in graph_module.modules() if isinstance(inner, fx.GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
+    for node in all_nodes(graph_module):
         if _trains(node):
             warn(
                 f"the model was exported in training mode: {node.target} will behave as in "
@@ -19,10 +24,10 @@ def warn_of_training(graph_module: fx.GraphModule) -> None:
 
 
 def _trains(node: fx.Node) -> bool:
-    op = node.target
-    if not isinstance(op, OpOverload) or op.namespace != "aten":
+    if not op_name(node).startswith("aten::"):
         return False
-    args = bind(op, node.args, node.kwargs)
+    op: Any = node.target
+    args = arguments_of(node)
     training = args.get("train") or args.get("training") or args.get("use_input_stats")
     if "running_mean" in args:
         # Without running statistics, a norm does the same in both modes.

@@ -1,4 +1,4 @@
-"""From PyTorch's descriptions of nested arguments and results to ours."""
+"""Converts pytree specs of arguments and results to `Tree`s."""
 
 import enum
 from collections import OrderedDict, defaultdict
@@ -14,6 +14,7 @@ from offramp._ir.values import Value
 from offramp._runtime import fixed
 from offramp._runtime.classes import CONTEXTS, ORDERED_DICT, SIZE, registered_name
 from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import set_context
 
 _T = TypeVar("_T")
 
@@ -24,7 +25,7 @@ def varies(item: Any) -> bool:
 
 
 def tree_of(spec: Any, items: Iterator[Any]) -> Tree:
-    """`items` gives what stands at each of the spec's leaves."""
+    """`items` gives the value, size or literal for each of the spec's leaves."""
     if spec.is_leaf():
         item = reveal_enums(next(items))
         if isinstance(item, enum.Enum):
@@ -78,7 +79,7 @@ class _OrderedKeys(list[Any]):
 def fix_order(spec: Any, ordered: Collection[tuple[Any, ...]]) -> None:
     """Have calls keep the order of each dict in `spec` whose keys are among `ordered`."""
     if spec.type is dict and tuple(spec.context) in ordered:
-        object.__setattr__(spec, "_context", _OrderedKeys(spec.context))
+        set_context(spec, _OrderedKeys(spec.context))
     for child in spec.children():
         fix_order(child, ordered)
 

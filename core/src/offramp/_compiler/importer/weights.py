@@ -1,4 +1,4 @@
-"""The tensors that a model holds, as constants."""
+"""Converts a model's tensors to constants."""
 
 import zlib
 from collections.abc import Hashable, Mapping

@@ -1,1 +1,1 @@
-"""What `forward` changes besides tensors in place: `torch.export` drops all of it silently."""
+"""Handles the side effects of `forward` that `torch.export` drops. Start at `tracing`."""

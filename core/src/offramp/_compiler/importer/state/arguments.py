@@ -1,4 +1,4 @@
-"""What `forward` does with the lists and dicts that it is given."""
+"""Tracks what `forward` does with the lists and dicts that it is given."""
 
 import dis
 import sys
@@ -8,6 +8,7 @@ import torch
 
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import flatten_as_dict
 
 # `f(**batch)` reads the keys, but matches them by name.
 _UNPACKING = ("DICT_MERGE", "CALL_FUNCTION_EX")
@@ -30,11 +31,7 @@ def _noting(name: str) -> Any:
 
 for _name in "__iter__", "__reversed__", "keys", "values", "items", "popitem":
     setattr(_Watched, _name, _noting(_name))
-# It flattens as a dict does, and comes back as a plain one.
-_NODE = pytree.SUPPORTED_NODES[dict]
-pytree._private_register_pytree_node(
-    _Watched, _NODE.flatten_fn, _NODE.unflatten_fn, flatten_with_keys_fn=_NODE.flatten_with_keys_fn
-)
+flatten_as_dict(_Watched)
 
 
 class Arguments:

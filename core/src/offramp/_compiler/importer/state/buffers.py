@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import (
     disable_proxy_modes_tracing,
     get_proxy_mode,
@@ -15,13 +14,20 @@ from torch.fx.experimental.proxy_tensor import (
 )
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from offramp._compiler.importer.state.numbering import same_view, storage_of, written_by
+from offramp._compiler.importer.fx_nodes import (
+    written_by,
+)
+from offramp._compiler.importer.state.numbering import same_view
 from offramp._compiler.importer.state.snapshot import Slot, Snapshot
 from offramp._compiler.importer.state.unknown import require_known
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
-
-_DATA: Any = vars(torch._C.TensorBase)["data"]
+from offramp._torch_internals.importing import (
+    TENSOR_DATA,
+    FakeTensor,
+    remove_buffer_assignment_hook,
+    storage_of,
+)
 
 
 class Assignments:
@@ -30,16 +36,13 @@ class Assignments:
     def __init__(self, tensors: Mapping[Slot, torch.Tensor], inputs: list[Any]) -> None:
         self._tensors, self._inputs = tensors, inputs
         self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
-        # For each of those whose `.data` was assigned, by identity: its first memory.
+        # The original data of each tensor whose `.data` was assigned, by `id`.
         self._first: dict[int, torch.Tensor] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # Export's own record of assigned buffers misses submodules, and ignores shapes and aliases.
-        hooks = torch.nn.modules.module._global_buffer_registration_hooks
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy":
-                del hooks[key]
+        remove_buffer_assignment_hook()
         data = property(self._get_data, self._set_data)
         with mock.patch.object(torch.Tensor, "data", data):
             yield
@@ -47,13 +50,13 @@ class Assignments:
     def _get_data(self, tensor: torch.Tensor) -> Any:
         # The proxy mode is off in other threads, and inside PyTorch's own kernels.
         if not get_proxy_mode():
-            return _DATA.__get__(tensor)
+            return TENSOR_DATA.__get__(tensor)
         # Export fails on a constant whose only use is a `detach` that nothing reads.
         return tensor.detach() if isinstance(tensor, FakeTensor) or tensor.requires_grad else tensor
 
     def _set_data(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         if not get_proxy_mode():
-            _DATA.__set__(tensor, new)
+            TENSOR_DATA.__set__(tensor, new)
             return
         require_known(new)
         if same_view(tensor, new):
@@ -67,11 +70,11 @@ class Assignments:
             )
         if name:
             self._first.setdefault(id(tensor), tensor.detach())
-        self._point(tensor, new.detach())
+        self._rebind(tensor, new.detach())
 
-    def _point(self, tensor: torch.Tensor, target: torch.Tensor) -> None:
+    def _rebind(self, tensor: torch.Tensor, target: torch.Tensor) -> None:
         with disable_proxy_modes_tracing():
-            _DATA.__set__(tensor, target)
+            TENSOR_DATA.__set__(tensor, target)
         self._tracer.tensor_tracker[tensor] = get_proxy_slot(target, self._tracer)
 
     def commit(self, snapshot: Snapshot, results: Any) -> Any:
@@ -84,10 +87,10 @@ class Assignments:
             if id(slot.get()) in latest:
                 slot.set(latest[id(slot.get())])
         if self._first:
-            results = _replaced(results, lambda t: latest.get(id(t), t))
+            results = pytree.tree_map_only(torch.Tensor, lambda t: latest.get(id(t), t), results)
         for tensor in self._tensors.values():
             if id(tensor) in self._first:
-                self._point(tensor, self._first.pop(id(tensor)))
+                self._rebind(tensor, self._first.pop(id(tensor)))
 
         now = {slot: slot.get() for slot in self._tensors}
         moved = {
@@ -104,7 +107,7 @@ class Assignments:
             sharing = [
                 s for s, held in self._tensors.items() if storage_of(held) == storage_of(old)
             ]
-            # A copy would reach another holder of the old memory, or part those of the new.
+            # A copy would change other aliases of the old memory, or break aliasing of the new.
             tied = any(now[other] is not now[slot] for other in sharing)
             shared = holders[storage_of(now[slot])] > len(sharing)
             if tied or (shared and written & {storage_of(old), storage_of(now[slot])}):
@@ -114,7 +117,7 @@ class Assignments:
         def kept(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.clone() if storage_of(tensor) in overwritten else tensor
 
-        results = _replaced(results, kept)
+        results = pytree.tree_map_only(torch.Tensor, kept, results)
         for slot, _, new in list(snapshot.changes()):
             if slot not in moved and isinstance(new, torch.Tensor):
                 slot.set(kept(new))
@@ -125,14 +128,6 @@ class Assignments:
         return results
 
 
-def _replaced(results: Any, function: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, function, results)
-
-
 def _fits(new: Any, old: torch.Tensor) -> bool:
-    tensor = isinstance(new, torch.Tensor)
-    return (
-        tensor
-        and new.dtype == old.dtype
-        and statically_known_true(sym_eq(tuple(new.shape), tuple(old.shape)))
-    )
+    same_dtype = isinstance(new, torch.Tensor) and new.dtype == old.dtype
+    return same_dtype and statically_known_true(sym_eq(tuple(new.shape), tuple(old.shape)))

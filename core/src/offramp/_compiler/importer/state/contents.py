@@ -1,16 +1,18 @@
 """Saves, compares and restores what is inside a tensor, an array, a set or a random generator."""
 
 import copy
-import operator
 import random
 from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
-from offramp._compiler.importer.state.numbering import written_by
+from offramp._compiler.importer.fx_nodes import (
+    attribute_of,
+    written_by,
+)
+from offramp._torch_internals.importing import unset_fake_temporarily, version_of
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -18,10 +20,6 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 def is_dense(tensor: torch.Tensor) -> bool:
     special = tensor.is_nested or tensor.is_quantized
     return tensor.is_cpu and tensor.layout is torch.strided and not special
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_traced(tensor: Any, saved: Any) -> bool:
@@ -32,8 +30,8 @@ def is_traced(tensor: Any, saved: Any) -> bool:
     if tensor.is_inference() and mode:  # It has no version.
         tracer: Any = mode.tracer
         written = [x for node in tracer.graph.nodes for x in written_by(node) if x.op == "get_attr"]
-        return any(operator.attrgetter(str(x.target))(tracer.root) is tensor for x in written)
-    return bool(_version(tensor) != saved[0])
+        return any(attribute_of(x, tracer.root) is tensor for x in written)
+    return bool(version_of(tensor) != saved[0])
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,7 +45,7 @@ def _memory(tensor: torch.Tensor) -> torch.Tensor:
 def save(item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         with disable_proxy_modes_tracing(), unset_fake_temporarily():
-            return _version(item), np.from_dlpack(_memory(item)).tobytes()
+            return version_of(item), np.from_dlpack(_memory(item)).tobytes()
     if isinstance(item, np.ndarray):
         return item.tobytes(), item.copy() if item.dtype.hasobject else None
     if isinstance(item, GENERATORS):

@@ -2,12 +2,10 @@
 
 import itertools
 from collections.abc import Hashable, Mapping
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
@@ -15,22 +13,23 @@ from torch.fx.experimental.symbolic_shapes import (
     sym_eq,
 )
 
+from offramp._compiler.importer.fx_nodes import (
+    all_nodes,
+    attribute_of,
+    graph_modules,
+    written_by,
+)
+from offramp._compiler.importer.symbols import SYMBOLIC
 from offramp._runtime.tensors import to_array
-from offramp._torch_internals import OpOverload, pytree, schema_of
+from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import FakeTensor, storage_of, unset_fake_temporarily
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-
-class Number(NamedTuple):
-    """Equal for equal computations. It `varies` if it depends on an input, state or chance."""
+class ValueNumber(NamedTuple):
+    """Equal for equal computations. It `varies` if it depends on an input, state or a random op."""
 
     value: int
     varies: bool
-
-
-def storage_of(tensor: Any) -> int | None:
-    stored = isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor)
-    return tensor.untyped_storage()._cdata if stored else None
 
 
 def same_view(a: Any, b: Any) -> bool:
@@ -42,29 +41,18 @@ def same_view(a: Any, b: Any) -> bool:
     return not lazy and statically_known_true(sym_eq(*layouts))
 
 
-def written_by(node: fx.Node) -> list[fx.Node]:
-    """The operands that the node changes in place."""
-    written: list[fx.Node] = []
-    if isinstance(node.target, OpOverload):
-        for position, argument in enumerate(schema_of(node.target).arguments):
-            if argument.alias_info and argument.alias_info.is_write:
-                given = node.args[position : position + 1] or node.kwargs.get(argument.name)
-                fx.map_arg(given, written.append)
-    return written
-
-
 class Numbering:
     """Call `begin` before each call that `tracer` records, and `end` after it."""
 
     def __init__(self, tracer: Any) -> None:
         self._tracer = tracer
         self._table: dict[Hashable, int] = {}
-        self._nodes: dict[fx.Node, Number] = {}
+        self._nodes: dict[fx.Node, ValueNumber] = {}
         # For each storage, the last write to it.
-        self._writes: dict[int | None, Number] = {}
-        self._unbacked: dict[str, Number] = {}
+        self._writes: dict[int | None, ValueNumber] = {}
+        self._unbacked: dict[str, ValueNumber] = {}
         self._roots: list[tuple[Hashable, torch.Tensor, fx.Node | None]] = []
-        self._given: dict[int, Number] = {}
+        self._given: dict[int, ValueNumber] = {}
         # For the storage of a constant's fake, that of the constant.
         self._real: dict[int | None, int | None] = {}
         self._start = 0
@@ -100,16 +88,16 @@ class Numbering:
         left = [self._writes.get(storage_of(tensor)) for _, tensor, _ in self._roots]
         return structure, list(map(self.of, leaves)), left
 
-    def of(self, item: Any) -> Number:
+    def of(self, item: Any) -> ValueNumber:
         if isinstance(item, torch.Tensor):
             node = self._node(item)
             return self._read(node) if node else self._constant(item)
-        if isinstance(item, _SYMBOLIC) and str(item) in self._unbacked:
+        if isinstance(item, SYMBOLIC) and str(item) in self._unbacked:
             return self._unbacked[str(item)]
         return self._number(repr(item), False)
 
-    def _number(self, key: Hashable, varies: bool) -> Number:
-        return Number(self._table.setdefault(key, len(self._table)), varies)
+    def _number(self, key: Hashable, varies: bool) -> ValueNumber:
+        return ValueNumber(self._table.setdefault(key, len(self._table)), varies)
 
     def _node(self, tensor: torch.Tensor) -> fx.Node | None:
         slot = get_proxy_slot(tensor, self._tracer, None)
@@ -117,34 +105,32 @@ class Numbering:
 
     def _storage(self, node: fx.Node) -> int | None:
         if node.op == "get_attr":
-            return storage_of(attrgetter(str(node.target))(self._tracer.root))
+            return storage_of(attribute_of(node, self._tracer.root))
         storage = storage_of(node.meta.get("val"))
         return self._real.get(storage, storage)
 
-    def _read(self, node: fx.Node) -> Number:
+    def _read(self, node: fx.Node) -> ValueNumber:
         number = self._nodes.get(node) or self._number(node, True)
         storage = self._storage(node)
         write = self._writes.get(storage) if storage else None
         return self._number((number, write), number.varies or write.varies) if write else number
 
-    def _constant(self, item: Any) -> Number:
+    def _constant(self, item: Any) -> ValueNumber:
         if id(item) in self._given:
             return self._given[id(item)]
         if isinstance(item, fx.GraphModule):
-            bodies = [m for m in item.modules() if isinstance(m, fx.GraphModule)]
-            held = [n for body in bodies for n in body.graph.find_nodes(op="get_attr")]
-            found = [attrgetter(n.target)(n.graph.owning_module) for n in held]
-            return self._number((*map(_body, bodies), *map(self._constant, found)), False)
+            held = [self._constant(attribute_of(n)) for n in all_nodes(item) if n.op == "get_attr"]
+            return self._number((*map(_body, graph_modules(item)), *held), False)
         if isinstance(item, torch.Tensor) and not isinstance(item, FakeTensor):
             with disable_proxy_modes_tracing(), unset_fake_temporarily():
                 return self._number((item.dtype, item.shape, to_array(item).tobytes()), False)
         return self._number(id(item) if torch.is_tensor(item) else repr(item), False)
 
-    def _compute(self, node: fx.Node) -> Number:
+    def _compute(self, node: fx.Node) -> ValueNumber:
         example = node.meta.get("val")
         if node.op == "get_attr":
-            return self._constant(attrgetter(str(node.target))(self._tracer.root))
-        if isinstance(example, _SYMBOLIC) and not free_unbacked_symbols(example):
+            return self._constant(attribute_of(node, self._tracer.root))
+        if isinstance(example, SYMBOLIC) and not free_unbacked_symbols(example):
             return self.of(example)
         source = next(iter(node.all_input_nodes), None)
         # As in `self.mask = self.mask.bool()`, which changes nothing after the first call.
@@ -159,7 +145,7 @@ class Numbering:
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         varies = random or any(number.varies for number in operands.values())
         number = self._number((node.target, arguments, getattr(example, "dtype", None)), varies)
-        if isinstance(example, _SYMBOLIC):
+        if isinstance(example, SYMBOLIC):
             self._unbacked[str(example)] = number
         return number
 

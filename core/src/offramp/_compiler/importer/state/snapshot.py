@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from offramp._compiler.importer.state import contents
 from offramp._compiler.importer.state.unknown import Unknown
+from offramp._torch_internals.importing import CALL_OVERRIDE, MODULE_TABLES, FakeTensor
 
 ABSENT: Any = object()
 _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
@@ -31,7 +31,6 @@ _NOT_STATE = (
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
-_MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Snapshot:
     """
 
     def __init__(self, model: torch.nn.Module, earlier: "Snapshot | None" = None) -> None:
-        """`earlier` lends its copies of arrays and tensors, if no code has run since."""
+        """Reuses the copies of arrays and tensors in `earlier`, if no code has run since."""
         self._copies = {id(r.holder): r.saved for r in earlier._opaque} if earlier else {}
         # The names in the code that was visited, and the methods that it has not named so far.
         self._named = {"forward"}
@@ -161,7 +160,7 @@ class Snapshot:
             self._visit_module(item, prefix, slot)
         elif issubclass(kind, torch.Tensor):
             # Export swaps a module's parameters and buffers for fakes, but may write to others.
-            swapped = slot and self._seen.get(slot.identity) is _MEMBERS
+            swapped = slot and self._seen.get(slot.identity) is MODULE_TABLES
             if kind is torch.Tensor and not swapped and contents.is_dense(item):
                 self._record_contents(item, name, slot)
             else:
@@ -186,7 +185,7 @@ class Snapshot:
         elif kind is types.FunctionType:
             self._visit_function(item)
         elif issubclass(kind, type):
-            if _is_users(item.__module__):
+            if _is_user_code(item.__module__):
                 self._visit_class(item)
         elif kind in (staticmethod, classmethod, property):
             self._pending.append((item.fget if kind is property else item.__func__, name, None))
@@ -197,9 +196,9 @@ class Snapshot:
 
     def _visit_module(self, module: torch.nn.Module, prefix: str, slot: Slot | None) -> None:
         attributes = vars(module)
-        for name in _MEMBERS:
+        for name in MODULE_TABLES:
             if isinstance(members := attributes.get(name), dict):
-                self._seen[id(members)] = _MEMBERS
+                self._seen[id(members)] = MODULE_TABLES
                 self._record(_Record(members, prefix + "{}", slot, True))
         self._visit_object(module, prefix, slot)
 
@@ -224,7 +223,7 @@ class Snapshot:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self._pending.append((getattr(function, "__wrapped__", None), "", None))
-        if not _is_users(function.__globals__.get("__name__")):
+        if not _is_user_code(function.__globals__.get("__name__")):
             return
         code, name = function.__code__, function.__name__
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -250,7 +249,7 @@ class Snapshot:
                 continue
             if type(value) is OrderedDict and not value:
                 self._empty.append((value, record, key))
-            elif key != "_compiled_call_impl":
+            elif key != CALL_OVERRIDE:
                 slot = record.slot(key)
                 self._pending.append((value, slot.name, slot))
 
@@ -262,7 +261,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _is_users(module: Any) -> bool:
+def _is_user_code(module: Any) -> bool:
     """Whether the Python module of that name is the user's own, and not an installed library."""
     package = str(module).partition(".")[0]
     if package in sys.stdlib_module_names or package in ("torch", "offramp"):

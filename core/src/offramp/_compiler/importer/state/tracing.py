@@ -9,7 +9,6 @@ import functools
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -30,14 +29,13 @@ from offramp._compiler.importer.state.unknown import (
 from offramp._compiler.importer.trees import fix_order, hide_enums, reveal_enums
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import RNN_CACHES, intercept_call
 
-_MOST_CALLS = 24
+_MAX_CALLS = 24
 # A global generator cannot be replaced by an unknown value, so this many of its draws are tried.
 _DRAWS = 8
 _GLOBAL_GENERATOR = "the global state of random or numpy.random"
-_MOST_NAMES = 8
-# torch's recurrent layers refresh these from their parameters.
-_DERIVED = ("_flat_weights", "_flat_weight_refs")
+_MAX_NAMES = 8
 
 
 class _IndependentError(Exception):
@@ -50,14 +48,14 @@ def export_with_state(
     changed: list[str] = []
     ordered: set[tuple[Any, ...]] = set()
 
-    def once(forward: Any, earlier: Snapshot, args: Any, kwargs: Any) -> Any:
-        call = _Call(model, Branches(), earlier=earlier)
+    def once(earlier: Snapshot, forward: Any, args: Any, kwargs: Any) -> Any:
+        call = _TracedCall(model, Branches(), earlier=earlier)
         results = call.run(forward, args, kwargs)
         ordered.update(call.ordered)
         changed.extend(call.names())
         return hide_enums(results)
 
-    def repeatedly(forward: Any, earlier: Snapshot, args: Any, kwargs: Any) -> None:
+    def repeatedly(earlier: Snapshot, forward: Any, args: Any, kwargs: Any) -> None:
         _require_independent(model, forward, args, kwargs)
         raise _IndependentError
 
@@ -75,24 +73,10 @@ def export_with_state(
 
 @contextlib.contextmanager
 def _calling(model: torch.nn.Module, function: Callable[..., Any]) -> Iterator[None]:
-    """Have `function` run in place of the model's call, hooks included. Then restore the model."""
-    kind, snapshot, entered = type(model), Snapshot(model), False
-    own = kind.__call__ if kind.__call__ is not torch.nn.Module.__call__ else None
-    original = own or kind._call_impl
-
-    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal entered
-        if entered or module is not model:
-            return original(module, *args, **kwargs)
-        entered = True
-        return function(functools.partial(original, model), snapshot, args, kwargs)
-
+    """Run `function` in place of the model's call, and then restore the model."""
+    snapshot = Snapshot(model)
     try:
-        if own:
-            with mock.patch.object(kind, "__call__", call):
-                yield
-        else:
-            vars(model)["_compiled_call_impl"] = functools.partial(call, model)
+        with intercept_call(model, functools.partial(function, snapshot)):
             yield
     finally:
         snapshot.restore()
@@ -103,7 +87,7 @@ def _generators() -> Hashable:
     return random.getstate(), repr(state["state"].get("pos", state["state"]))
 
 
-class _Call:
+class _TracedCall:
     """One traced call of the model, with the values in the slots `unknown` hidden from it."""
 
     def __init__(
@@ -118,7 +102,7 @@ class _Call:
             slot.set(Unknown(slot.name, branches))
         self.snapshot = Snapshot(model, earlier)
         self.changes: dict[Slot, tuple[Any, Any]] = {}
-        self.drew = False
+        self.used_generator = False
         self.ordered: set[tuple[Any, ...]] = set()
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -137,11 +121,11 @@ class _Call:
         results = assignments.commit(snapshot, results)
         for slot, iterator in iterators.items():
             slot.set(iterator)
-        self.drew = _generators() != generators
+        self.used_generator = _generators() != generators
         self.changes = {
             slot: (old, new)
             for slot, old, new in snapshot.changes()
-            if not slot.name.rpartition(".")[2].startswith(_DERIVED)
+            if not slot.name.rpartition(".")[2].startswith(RNN_CACHES)
         }
         return results
 
@@ -149,13 +133,13 @@ class _Call:
         # A tensor that is only stored is the least likely to matter, so those come last.
         slots = sorted(self.changes, key=lambda slot: torch.is_tensor(self.changes[slot][1]))
         names = [*sorted(self._branches.used), *(slot.name for slot in slots)]
-        return names + [_GLOBAL_GENERATOR] * self.drew
+        return names + [_GLOBAL_GENERATOR] * self.used_generator
 
 
 def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs: Any) -> None:
     """Trace calls until they change nothing more. Each must compute what the first did.
 
-    What changes for the second time becomes unknown, and each way through the branches on unknown
+    What changes for the second time becomes unknown, and each path through the branches on unknown
     values is then traced.
     """
     numbering = Numbering(get_proxy_mode().tracer)  # type: ignore[union-attr]
@@ -165,10 +149,10 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
     unknown: set[Slot] = set()
     names: list[str] = []
     paths: list[dict[Any, bool]] = [{}]
-    for count in range(1, _MOST_CALLS):
+    for count in range(1, _MAX_CALLS):
         path = paths.pop()
         branches = Branches(path)
-        call = _Call(model, branches, unknown)
+        call = _TracedCall(model, branches, unknown)
         given = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         if count == 1:
             held.update(call.snapshot.tensors.items())
@@ -176,11 +160,12 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
         numbering.begin(held | inputs)
         try:
             with unknown_builtins() if unknown else contextlib.nullcontext():
-                found = numbering.end(call.run(forward, *given))
+                results = call.run(forward, *given)
         except DependsError:
             raise
-        except Exception as error:
+        except Exception as error:  # The model failed on changed or unknown state.
             raise DependsError(*branches.used or names) from error
+        found = numbering.end(results)
         expected = expected or found
         if found != expected:
             raise DependsError(*sorted(branches.used) or names)
@@ -190,10 +175,10 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
             for slot, (old, new) in call.changes.items()
             if slot not in unknown and not (count > 1 and _interchangeable(old, new, numbering))
         }
-        # A stored size is another on each call, although this trace has one symbol for it.
+        # A stored size may differ between calls, although this trace has one symbol for it.
         unknown |= {s for s, new in fresh.items() if s in changed or type(new) is torch.SymInt}
         changed |= fresh.keys()
-        if fresh or (call.drew and count < _DRAWS):
+        if fresh or (call.used_generator and count < _DRAWS):
             paths = [{}]
             continue
         decided = list(branches.taken.items())
@@ -206,7 +191,7 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
 
 
 def _interchangeable(old: Any, new: Any, numbering: Numbering) -> bool:
-    """Whether the next call would go with the new tensor as this one did with the old."""
+    """Whether the next call would trace the same with the new tensor as this did with the old."""
     if not (torch.is_tensor(old) and torch.is_tensor(new)):
         return False
     before, after = numbering.of(old), numbering.of(new)
@@ -218,7 +203,7 @@ def _explanation(names: Iterable[str]) -> str:
     # The layers of a model repeat their attributes, and one of each will do.
     distinct = {name.rpartition(".")[2]: name for name in reversed(list(names))}
     shown = [n if n == _GLOBAL_GENERATOR else repr(n) for n in reversed(distinct.values())]
-    listed = ", ".join(shown[:_MOST_NAMES]) + (" and more" if len(shown) > _MOST_NAMES else "")
+    listed = ", ".join(shown[:_MAX_NAMES]) + (" and more" if len(shown) > _MAX_NAMES else "")
     return (
         f"forward changes {listed}, and later calls depend on the change, which a program cannot "
         "keep. Hold such state in a registered buffer of fixed shape and dtype, or pass it in and "

@@ -1,7 +1,7 @@
-"""A stand-in for state that differs on every call, such as a counter or a growing list.
+"""A placeholder for state that differs on every call, such as a counter or a growing list.
 
-If `forward` gives the same graph with the stand-in, whichever way its branches on it go, then no
-value of the state can change a result.
+If `forward` traces to the same graph on every branch that tests the placeholder, then no value of
+the state can change a result.
 """
 
 import builtins
@@ -12,7 +12,7 @@ from unittest import mock
 
 from offramp._torch_internals import pytree
 
-_MOST_TESTS = 10_000
+_MAX_TESTS = 10_000
 
 
 class DependsError(Exception):
@@ -64,7 +64,7 @@ class Unknown:
     def __bool__(self) -> bool:
         branches = self._derive()._branches
         branches.tests += 1
-        if branches.tests > _MOST_TESTS:  # A loop that it bounds.
+        if branches.tests > _MAX_TESTS:  # A loop that it bounds.
             self._refuse()
         caller = sys._getframe(1)
         return branches.taken.setdefault((caller.f_code, caller.f_lasti), False)

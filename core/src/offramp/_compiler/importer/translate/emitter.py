@@ -14,12 +14,14 @@ from offramp._ir.values import Value, storage_dtype
 
 
 class Emitter:
+    """Appends nodes to `graph`, with constant folding."""
+
     def __init__(self) -> None:
         self.graph = Graph()
         self._folder = ConstantFolder()
 
     def add(self, node: Node) -> tuple[Value | None, ...]:
-        """The values that stand for the node's results, which may be earlier ones or constants."""
+        """Add a node. Its results may turn out to be earlier values or constants."""
         added = self._folder.add(node)
         if added is node:
             self.graph.nodes.append(node)
@@ -28,7 +30,7 @@ class Emitter:
     def call(self, op: Any, args: dict[str, Any], example: Any, origin: Origin) -> Any:
         """Add a call whose results are like `example`, and give them in its structure."""
         outputs = [value_of(item) for item in flatten(example)]
-        # Batch norm gives two empty results, and nobody should have to compute those.
+        # Batch norm gives two empty results, which no backend should have to compute.
         empty = [_empty_constant(value) if len(outputs) > 1 else None for value in outputs]
         computed = [None if known else value for known, value in zip(empty, outputs, strict=True)]
         made = make_node(op, args, computed, origin)
@@ -38,7 +40,7 @@ class Emitter:
         return nested_like(example, [known or value for known, value in results])
 
     def tensor(self, op: Any, result: Value, origin: Origin, /, *args: Any, **kwargs: Any) -> Value:
-        """Add a call of our own making, which has one result."""
+        """Add a call that is not in the export, and has one result."""
         made = make_node(op, bind(op, args, kwargs), [result], origin)
         value = made if isinstance(made, Value) else self.add(made)[0]
         assert value is not None

@@ -1,4 +1,4 @@
-"""Finds the sizes of 0 and 1 at which an op would fail, or give another shape than export says."""
+"""Finds the sizes of 0 and 1 at which an op fails, or gives another shape than export says."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from offramp._ir.executable import Signature
 from offramp._ir.graph import Graph, Node, call_key
 from offramp._ir.values import SCALAR_DTYPES, Value
 
-# Some sizes, each with the value 0 or 1. All other sizes are larger.
+# A corner case: some sizes, each with the value 0 or 1. All other sizes are larger.
 Corner = frozenset[tuple[Dim, int]]
 
 # These take operands of any size, as pointwise ops do.
@@ -28,8 +28,8 @@ _ANY_SIZE = re.compile(
 )
 # Their meta kernels check less than their CPU kernels do.
 _NEEDS_DATA = re.compile(r"index|gather|scatter|take|pad")
-_SMALL = 1 << 14
-_MOST_COMBINED = 3
+_MAX_CPU_ELEMENTS = 1 << 14
+_MAX_COMBINED = 3
 
 
 def corners(example: Mapping[str, int]) -> list[Corner]:
@@ -41,7 +41,7 @@ def corners(example: Mapping[str, int]) -> list[Corner]:
     found = {frozenset((name, 1) for name in example)}
     for groups in ([[name] for name in example], equal):
         found |= {frozenset((name, 0) for name in group) for group in groups}
-        for count in range(1, _MOST_COMBINED + (len(groups) <= _MOST_COMBINED + 1)):
+        for count in range(1, _MAX_COMBINED + (len(groups) <= _MAX_COMBINED + 1)):
             for some in itertools.combinations(groups, count):
                 found.add(frozenset((name, 1) for group in some for name in group))
     ordered = sorted(filter(None, found), key=lambda corner: (len(corner), sorted(corner)))
@@ -66,7 +66,7 @@ def admits(signature: Signature, sizes: Mapping[str, int]) -> bool:
 def refusing(signature: Signature, problems: Mapping[Corner, str | None]) -> Signature:
     """The signature with a guard against each corner that has a problem. None means it works."""
 
-    def inside(corner: Corner) -> Dim:
+    def at_corner(corner: Corner) -> Dim:
         return math.prod(apply("==", size, value) for size, value in corner)
 
     covered: list[Corner] = []
@@ -75,10 +75,12 @@ def refusing(signature: Signature, problems: Mapping[Corner, str | None]) -> Sig
             continue
         # A larger corner that works is an exception to this one.
         larger = [c for c, other in problems.items() if c > corner and not other]
-        spared = [inside(c - corner) for c in larger if not any(other < c for other in larger)]
-        refused = inside(corner)
-        if spared:
-            refused *= apply("==", sum(spared), 0)
+        exceptions = [
+            at_corner(c - corner) for c in larger if not any(other < c for other in larger)
+        ]
+        refused = at_corner(corner)
+        if exceptions:
+            refused *= apply("==", sum(exceptions), 0)
         else:
             covered.append(corner)
         signature = with_guard(signature, 1 - refused, problem)
@@ -109,7 +111,7 @@ def refuse_failing_sizes(
         names = symbols(sizes)
         if not names or depends_on_data(sizes) or not _may_fail(node, tensors):
             continue
-        key = reached, call_key(node, _stand_in_key)
+        key = reached, call_key(node, _dummy_key)
         if key in seen or not names <= example.keys():
             continue
         seen.add(key)
@@ -125,7 +127,7 @@ def refuse_failing_sizes(
 
 
 def _nodes(graph: Graph, reached: Dim) -> Iterator[tuple[Node, Dim]]:
-    """Each node, with what the sizes must meet for a call to reach it."""
+    """Each node, with the condition on sizes under which it runs."""
     conditions = {n.outputs[0]: n.args["value"] for n in graph.nodes if n.op == "python.value"}
     for node in graph.nodes:
         yield node, reached
@@ -135,7 +137,7 @@ def _nodes(graph: Graph, reached: Dim) -> Iterator[tuple[Node, Dim]]:
             yield from _nodes(body, reached * side)
 
 
-def _stand_in_key(value: Value) -> Hashable:
+def _dummy_key(value: Value) -> Hashable:
     return value if value.is_constant and _is_index(value) else (value.dtype, value.shape)
 
 
@@ -159,23 +161,23 @@ def _problem(node: Node, sizes: Mapping[str, int], example: Mapping[str, int]) -
         counts = [evaluate(value.numel, sizes) for value in (*node.values(), *node.results())]
     except ZeroDivisionError:
         return f"a size of {where} divides by zero"
-    # Some CPU kernels end the process on an empty tensor.
-    real = min(counts) > 0 and (max(counts) <= _SMALL or _NEEDS_DATA.search(node.op))
+    # Some CPU kernels crash on an empty tensor.
+    real = min(counts) > 0 and (max(counts) <= _MAX_CPU_ELEMENTS or _NEEDS_DATA.search(node.op))
     device = "cpu" if real else "meta"
     problem = _trial(node, sizes, device)
-    # What also fails at the example's sizes cannot be tried on zeros, or without data.
+    # If it also fails at the example's sizes, the dummy operands are at fault.
     return f"{where} {problem}" if problem and not _trial(node, example, device) else None
 
 
 def _trial(node: Node, sizes: Mapping[str, int], device: str) -> str | None:
-    def stand_in(value: Value) -> torch.Tensor:
+    def dummy(value: Value) -> torch.Tensor:
         if device == "cpu" and value.is_constant and _is_index(value):
             return torch.as_tensor(to_torch(value, value.data))
         zero = torch.zeros((), dtype=getattr(torch, value.dtype), device=device)
         return zero.expand([max(size, 0) for size in evaluate(value.shape, sizes)])
 
     try:
-        results = run_node(node, {value: stand_in(value) for value in node.values()}, sizes)
+        results = run_node(node, {value: dummy(value) for value in node.values()}, sizes)
     except (OfframpError, ZeroDivisionError) as error:
         return f"fails: {str(error.__cause__ or error).strip().partition(chr(10))[0][:200]}"
     for value, result in zip(node.outputs, results, strict=False):

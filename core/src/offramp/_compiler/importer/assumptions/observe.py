@@ -13,18 +13,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-from torch._subclasses.fake_tensor import FakeTensor
 
 from offramp._compiler.importer.calls import aten
 from offramp._compiler.importer.symbols import SYMBOLIC
 from offramp._ir.sources import short_path
+from offramp._torch_internals.importing import FakeTensor, rewrite_calls, unsimplified
 
-# The methods through which Python learns something of a symbolic number, and what each tells.
-_QUESTIONS: dict[str, Callable[..., Any]] = {
+# The methods that read the value of a symbolic number, each with its equivalent on plain numbers.
+_QUERIES: dict[str, Callable[..., Any]] = {
     **{f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "__sym_max__": operator.ge,
     "__sym_min__": operator.le,
@@ -34,21 +34,21 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
 _LAYOUT_READERS = ("is_contiguous", "stride", "storage_offset", "dim_order")
 # PyTorch's modules that run as part of a model. Dynamo runs the branches of `torch.cond`.
 _MODEL_CODE = ("torch.nn.", "torch.functional", "torch.distributions", "torch._dynamo.utils")
-# Functions that only pass on their caller's question.
+# Frames to skip: they only forward their caller's query.
 _RELAYS = ("__torch_function__", "handle_torch_function", "_tensor_min_max", "dim_order")
 _PATCHING = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Decision:
-    """A question about sizes, such as a comparison, that the model asked at `place`."""
+    """A query on sizes, such as a comparison, that the model made at `place`."""
 
     function: Callable[..., Any]
     operands: tuple[Any, ...]
     place: str
 
     def outcome(self, sizes: Mapping[str, int]) -> Any:
-        """The answer at these sizes, or None if they give none."""
+        """The result at these sizes, or None if it is undefined."""
         try:
             return self.function(*(_number(operand, sizes) for operand in self.operands))
         except (ArithmeticError, AssertionError, KeyError, TypeError, ValueError):
@@ -65,14 +65,16 @@ def _number(operand: Any, sizes: Mapping[str, int]) -> Any:
 
 @dataclass
 class Observed:
-    # Each distinct question, by its expressions.
+    """The queries of one export."""
+
+    # Each distinct query, by its expressions.
     decisions: dict[Any, Decision] = field(default_factory=dict)
     # Where the model first read a tensor's strides or offset, if it did.
     layout_read: str | None = None
 
     def decide(self, function: Callable[..., Any], operands: tuple[Any, ...], place: str) -> None:
         if all(isinstance(operand, (*SYMBOLIC, int, float)) for operand in operands):
-            key = function, *(x.node._expr if isinstance(x, SYMBOLIC) else x for x in operands)
+            key = function, *(unsimplified(x) if isinstance(x, SYMBOLIC) else x for x in operands)
             self.decisions.setdefault(key, Decision(function, operands, place))
 
 
@@ -81,7 +83,7 @@ def observing() -> Iterator[Observed]:
     """Observe the exports that this thread makes."""
     observed, thread = Observed(), threading.get_ident()
 
-    def asking(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def recording(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
         def method(*operands: Any) -> Any:
             if (place := _model_line(sys._getframe(1))) and threading.get_ident() == thread:
                 observed.decide(function, operands, place)
@@ -89,7 +91,7 @@ def observing() -> Iterator[Observed]:
 
         return method
 
-    def override(handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    def rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         name = getattr(function, "__name__", "")
         if args and isinstance(args[0], FakeTensor) and threading.get_ident() == thread:
             if isinstance(args[0], torch.nn.Parameter):
@@ -99,25 +101,19 @@ def observing() -> Iterator[Observed]:
                 for size in args[0].shape:
                     observed.decide(operator.le, (size, 1), place)
             elif name == "contiguous" or (name != "is_contiguous" and "memory_format" in kwargs):
-                function, args = _kept_apart(function, name, args)
-        return plain_override(handler, function, args, kwargs)
+                function, args = _through_alias(function, name, args)
+        return function, args
 
-    with _PATCHING, ExitStack() as undo:
-
-        def patch(owner: type, name: str, replacement: Any) -> None:
-            undo.callback(setattr, owner, name, vars(owner)[name])
-            setattr(owner, name, replacement)
-
+    with _PATCHING, rewrite_calls(rewrite), ExitStack() as patches:
         for kind in (torch.SymInt, torch.SymFloat):
-            for name in _QUESTIONS.keys() & vars(kind).keys():
-                patch(kind, name, asking(vars(kind)[name], _QUESTIONS[name]))
-        plain_override: Any = _NonStrictTorchFunctionHandler._override
-        patch(_NonStrictTorchFunctionHandler, "_override", override)
+            for name in _QUERIES.keys() & vars(kind).keys():
+                method = recording(vars(kind)[name], _QUERIES[name])
+                patches.enter_context(mock.patch.object(kind, name, method))
         yield observed
 
 
-def _kept_apart(function: Any, name: str, args: Any) -> tuple[Any, Any]:
-    """A call that may give its operand back, respelled so that the graph tells the two apart."""
+def _through_alias(function: Any, name: str, args: Any) -> tuple[Any, Any]:
+    """Rewrite a call that may return its operand, so that its result gets a node of its own."""
     if name in ("clone", "resize_", "resize_as_"):
         return function, args
     return (

@@ -1,4 +1,4 @@
-"""Reads PyTorch's control flow operators as the three kinds that programs have."""
+"""Maps PyTorch's control flow operators to the three kinds that programs have."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -11,13 +11,16 @@ from torch import fx
 from offramp._backends.torch.interpreter import PYTHON_OPS, STRIDED_OPS, WRAPPERS, flatten, run_node
 from offramp._backends.torch.operators import find_op
 from offramp._compiler.importer.calls import CHECKS, aten, bind, is_random, literal, value_of
-from offramp._compiler.importer.control import Flow, flow_of, wrapped_call
-from offramp._compiler.importer.emitter import Emitter, nested_like
+from offramp._compiler.importer.fx_nodes import (
+    attribute_of,
+)
 from offramp._compiler.importer.mutation import out_of_place
-from offramp._compiler.importer.numbers import compute_numbers_as_tensors
 from offramp._compiler.importer.origins import origin_of
-from offramp._compiler.importer.strides import dim_orders, import_strided
 from offramp._compiler.importer.symbols import SYMBOLIC, NotInteger, depends_on_data, from_sympy
+from offramp._compiler.importer.translate.control import Flow, flow_of, wrapped_call
+from offramp._compiler.importer.translate.emitter import Emitter, nested_like
+from offramp._compiler.importer.translate.numbers import compute_numbers_as_tensors
+from offramp._compiler.importer.translate.strides import dim_orders, import_strided
 from offramp._compiler.importer.weights import constant_of
 from offramp._errors import OfframpError
 from offramp._ir.dims import Dim, Sym
@@ -40,7 +43,7 @@ class Importer:
 
     def __init__(self, inputs: Sequence[Value], is_body: bool = False) -> None:
         self.guards: list[Dim] = []
-        # Also those that nothing reads: the model may have used the length of one.
+        # All slices, dead ones included: the model may have used the length of one.
         self.slices: list[Node] = []
         self._is_body = is_body
         self._emitter = Emitter()
@@ -66,7 +69,7 @@ class Importer:
         known = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
-                found = operator.attrgetter(node.target)(module)
+                found = attribute_of(node, module)
                 known[node] = constant_of(found) if isinstance(found, torch.Tensor) else found
             elif node.op == "call_function":
                 origin = origin_of(node, prefix)

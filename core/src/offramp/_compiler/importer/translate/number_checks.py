@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from offramp._compiler.importer.calls import aten
-from offramp._compiler.importer.emitter import Emitter
 from offramp._compiler.importer.readers.table import name_of
+from offramp._compiler.importer.translate.emitter import Emitter
 from offramp._ir.graph import Named, Node
 from offramp._ir.values import Value
 

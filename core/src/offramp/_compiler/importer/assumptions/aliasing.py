@@ -1,9 +1,9 @@
 """Finds where a model's results depend on strides, which a program's values do not have.
 
-`contiguous`, `reshape` and their like give a view or a copy, depending on their operand's strides
-and on which of its sizes are 1. That shows if one side is written to and the other is then read.
-`as_strided` and random ops go by the order of elements in memory. A program does what the traced
-call did, so calls that would do otherwise must be refused.
+`contiguous`, `reshape` and similar ops return a view or a copy, depending on their operand's
+strides and on which of its sizes are 1. That matters if one side is written and the other is then
+read. `as_strided` and random ops depend on the order of elements in memory. A program does what
+the traced call did, so calls that would do otherwise must be refused.
 """
 
 import itertools
@@ -15,14 +15,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from offramp._compiler.importer.calls import CHECKS, bind, is_random
-from offramp._compiler.importer.control import wrapped_call
+from offramp._compiler.importer.calls import is_random
+from offramp._compiler.importer.fx_nodes import (
+    arguments_of,
+    attribute_of,
+    op_name,
+    reads_data,
+    returns_alias,
+    storages,
+    written_by,
+)
 from offramp._compiler.importer.origins import origin_of
-from offramp._compiler.importer.retrace import storages
 from offramp._compiler.importer.symbols import dim_of
+from offramp._compiler.importer.translate.control import wrapped_call
 from offramp._ir.dims import Dim, apply, evaluate, symbols
 from offramp._ir.executable import LAYOUT_KINDS, Layout
-from offramp._torch_internals import HigherOrderOperator, OpOverload, schema_of
+from offramp._torch_internals import HigherOrderOperator
 
 _ORDER, _STRIDES, _OFFSET = range(len(LAYOUT_KINDS))
 _RESHAPES = ("aten::reshape", "aten::reshape_as", "aten::flatten", "aten::ravel")
@@ -35,11 +43,11 @@ _CONTIGUOUS_RESULTS = frozenset(
     )
 )
 _FORMATS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
-_INDEPENDENT = "Use .clone(memory_format=torch.contiguous_format) there in the model"
+_ADVICE = "Use .clone(memory_format=torch.contiguous_format) there in the model"
 
 
 class StrideUse:
-    """What an exported graph needs of a call.
+    """The sizes and input layouts that an exported graph requires of a call.
 
     Attributes:
         guards: Conditions on sizes, each with the reason to give when it fails.
@@ -54,7 +62,9 @@ class StrideUse:
         self._operands: dict[fx.Node, list[fx.Node]] = {}
         self._outer: dict[fx.Node, Any] = {}
         self._inline(module)
-        self._operands[module.graph.output_node()] = self._given(module.graph.output_node())
+        self._operands[module.graph.output_node()] = self._resolved_operands(
+            module.graph.output_node()
+        )
         self._written = {node: self._writes(node) for node in self._operands}
         readers = [node for node in self._operands if _reads_layout(node)]
         if not readers and not any(self._written.values()):
@@ -66,7 +76,7 @@ class StrideUse:
             self._pin_operands(node)
         self._pin_views()
 
-    def _given(self, node: fx.Node) -> list[fx.Node]:
+    def _resolved_operands(self, node: fx.Node) -> list[fx.Node]:
         found = (self._outer.get(operand, operand) for operand in node.all_input_nodes)
         return [operand for operand in found if operand in self._operands]
 
@@ -78,7 +88,7 @@ class StrideUse:
             if isinstance(op, HigherOrderOperator):
                 wrapped = wrapped_call(op.name(), node.args)
             if wrapped:
-                body = operator.attrgetter(wrapped[0].target)(module)
+                body = attribute_of(wrapped[0])
                 inner = zip(body.graph.find_nodes(op="placeholder"), wrapped[1], strict=True)
                 self._outer |= {own: self._outer.get(outer, outer) for own, outer in inner}
                 self._inline(body)
@@ -87,31 +97,26 @@ class StrideUse:
                     result = results[user.args[1]] if user.target is operator.getitem else None
                     self._outer[user] = self._outer.get(result, result)  # type: ignore[arg-type]
             else:
-                self._operands[node] = self._given(node)
+                self._operands[node] = self._resolved_operands(node)
 
     def _writes(self, node: fx.Node) -> list[fx.Node]:
-        op: Any = node.target
-        if not _name(node) or not schema_of(op).is_mutable or torch.Tag.inplace_view in op.tags:
+        if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
             return []
-        args, written = _arguments(node), []
-        for argument in schema_of(op).arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                fx.map_arg(args[argument.name], lambda n: written.append(self._outer.get(n, n)))
-        return written
+        return [self._outer.get(operand, operand) for operand in written_by(node)]
 
     def _viewed(self, node: fx.Node) -> fx.Node | None:
-        operands, name = self._operands[node], _name(node)
+        operands, name = self._operands[node], op_name(node)
         if not operands or node.op == "output" or _example(node) is None:
             return None
         if node.target is operator.getitem:
             return operands[0] if self._viewed(operands[0]) is not None else None
         if name == "aten::to":
             same = _example(node).dtype == _example(operands[0]).dtype
-            return operands[0] if same and not _arguments(node).get("copy") else None
-        if name and any(result.alias_info for result in schema_of(node.target).returns):  # type: ignore[union-attr]
+            return operands[0] if same and not arguments_of(node).get("copy") else None
+        if returns_alias(node):
             return (self._written[node] or operands)[0]
-        own = set(storages(node))
-        return next((operand for operand in operands if own.intersection(storages(operand))), None)
+        own = storages(node)
+        return next((operand for operand in operands if own & storages(operand)), None)
 
     def _pin_views(self) -> None:
         """Keep each view a view, and each copy a copy, where a write tells them apart."""
@@ -125,14 +130,14 @@ class StrideUse:
         always = {
             node
             for node in copies
-            if 0 in failed[node] and not any(self._deciding(self._parent[node], _STRIDES))
+            if 0 in failed[node] and not any(self._layout_inputs(self._parent[node], _STRIDES))
         }
         time = {node: position for position, node in enumerate(self._operands)}
         last_read = dict.fromkeys(self._operands, -1)
         writes: dict[fx.Node, list[int]] = {node: [] for node in self._operands}
         children: dict[fx.Node, list[fx.Node]] = {node: [] for node in self._operands}
         for node, operands in self._operands.items():
-            if _name(node) not in CHECKS and _name(node) != "aten::sym_size":
+            if reads_data(node):
                 last_read |= dict.fromkeys(operands, time[node])
             for target in self._written[node]:
                 writes[target].append(time[node])
@@ -141,7 +146,7 @@ class StrideUse:
         # The caller sees its inputs afterwards, and the next call sees the state.
         last_read |= {node: len(time) for node in time if node.op == "placeholder"}
 
-        def below(top: fx.Node, cut: set[fx.Node]) -> list[fx.Node]:
+        def views_of(top: fx.Node, cut: set[fx.Node]) -> list[fx.Node]:
             found = [top]
             for node in found:
                 found += [child for child in children[node] if child not in cut]
@@ -155,14 +160,16 @@ class StrideUse:
                 root = self._parent[root]
             if not any(
                 time[node] < write < max(last_read[reader] for reader in readers)
-                for writers, readers in itertools.permutations([below(node, cut), below(root, cut)])
+                for writers, readers in itertools.permutations(
+                    [views_of(node, cut), views_of(root, cut)]
+                )
                 for writer in writers
                 for write in writes[writer]
             ):
                 continue
             reason = (
                 f"{_where(node)} gives a view or a copy depending on strides and sizes, and the "
-                f"model then writes to one of the two. {_INDEPENDENT}"
+                f"model then writes to one of the two. {_ADVICE}"
             )
             self._pin(self._parent[node], _STRIDES, reason)
             if node in copies and all(map(self._known, failed[node])):
@@ -172,26 +179,25 @@ class StrideUse:
         return symbols([dim]) <= self._sizes.keys()
 
     def _pin_operands(self, node: fx.Node) -> None:
-        if "as_strided" in _name(node):
-            absolute = _arguments(node).get("storage_offset") is not None
+        operands = self._operands[node]
+        if "as_strided" in op_name(node):
+            absolute = arguments_of(node).get("storage_offset") is not None
             kind, what = _OFFSET if absolute else _STRIDES, "addresses memory directly"
-            operands = self._operands[node][:1]
-        elif _name(node):
+            operands = operands[:1]
+        elif op_name(node):
             kind, what = _ORDER, "draws random numbers in the order of its operand's memory"
-            operands = self._operands[node]
         else:
             kind, what = _OFFSET, "holds an op that depends on the layout in memory"
-            operands = self._operands[node]
         for operand in operands:
-            self._pin(operand, kind, f"{_where(node)} {what}. {_INDEPENDENT}")
+            self._pin(operand, kind, f"{_where(node)} {what}. {_ADVICE}")
 
     def _pin(self, start: fx.Node, kind: int, reason: str) -> None:
         """Require the example's layout of each input that decides the layout of `start`."""
-        for node, needed in self._deciding(start, kind):
+        for node, needed in self._layout_inputs(start, kind):
             if needed > self.inputs.get(node.name, (-1,))[0]:
                 self.inputs[node.name] = needed, reason
 
-    def _deciding(self, start: fx.Node, kind: int) -> Iterator[tuple[fx.Node, int]]:
+    def _layout_inputs(self, start: fx.Node, kind: int) -> Iterator[tuple[fx.Node, int]]:
         pending, visited = [(start, kind)], set()
         while pending:
             node, kind = item = pending.pop()
@@ -202,14 +208,17 @@ class StrideUse:
                 yield item
             elif node not in self._parent:
                 pending += [(operand, _ORDER) for operand in self._layout_sources(node)]
-            elif kind == _OFFSET or _name(node) not in ("aten::contiguous", "aten::ravel"):
+            elif kind == _OFFSET or op_name(node) not in ("aten::contiguous", "aten::ravel"):
                 may_copy = node in self._conditions
                 pending.append((self._parent[node], max(kind, _STRIDES) if may_copy else kind))
 
     def _layout_sources(self, node: fx.Node) -> list[fx.Node]:
         """The operands whose order of axes in memory a newly allocated result may follow."""
-        name, result = _name(node), node.meta.get("val")
-        fixed = name and _arguments(node).get("memory_format") not in (None, torch.preserve_format)
+        name, result = op_name(node), node.meta.get("val")
+        fixed = name and arguments_of(node).get("memory_format") not in (
+            None,
+            torch.preserve_format,
+        )
         if fixed or name in _CONTIGUOUS_RESULTS or not _has_order(node):
             return []
         operands = list(filter(_has_order, self._operands[node]))
@@ -223,7 +232,7 @@ class StrideUse:
 def layout_of(
     position: int, example: torch.Tensor, kind: int, reason: str, sizes: Mapping[str, int]
 ) -> Layout:
-    """What a call must match of a placeholder's fake tensor."""
+    """The layout that a call must match, taken from a placeholder's fake tensor."""
 
     def term(size: Any) -> Dim:
         dim = dim_of(size)
@@ -235,14 +244,6 @@ def layout_of(
 
 def _hint(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
-
-
-def _name(node: fx.Node) -> str:
-    return schema_of(node.target).name if isinstance(node.target, OpOverload) else ""
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    return bind(node.target, node.args, node.kwargs)
 
 
 def _where(node: fx.Node) -> str:
@@ -265,26 +266,21 @@ def _has_order(node: fx.Node) -> bool:
 
 
 def _reads_layout(node: fx.Node) -> bool:
-    if name := _name(node):
-        return "as_strided" in name or is_random(node.target, _arguments(node))
-    return any(_reads_layout(inner) for inner in _nodes_in_bodies(node))
-
-
-def _nodes_in_bodies(node: fx.Node) -> Iterator[fx.Node]:
-    for operand in node.all_input_nodes:
-        if operand.op == "get_attr":
-            body = operator.attrgetter(str(operand.target))(node.graph.owning_module)
-            yield from body.graph.nodes if isinstance(body, fx.GraphModule) else ()
+    if name := op_name(node):
+        return "as_strided" in name or is_random(node.target, arguments_of(node))
+    held = (attribute_of(operand) for operand in node.all_input_nodes if operand.op == "get_attr")
+    bodies = (body for body in held if isinstance(body, fx.GraphModule))
+    return any(_reads_layout(inner) for body in bodies for inner in body.graph.nodes)
 
 
 def _view_conditions(node: fx.Node) -> list[Dim]:
-    """What must all hold for the op to give a view. There is none if strides do not matter."""
-    name = _name(node)
+    """The conditions under which the op returns a view. Empty if strides do not matter."""
+    name = op_name(node)
     if name not in (*_RESHAPES, "aten::contiguous", "aten::to"):
         return []
     source = node.all_input_nodes[0].meta["val"]
     axes = list(zip(_shape(source), map(dim_of, source.stride()), strict=True))
-    memory_format = _arguments(node).get("memory_format")
+    memory_format = arguments_of(node).get("memory_format")
     if name == "aten::to" and memory_format in (None, torch.preserve_format):
         return []
     if name in _RESHAPES and name != "aten::ravel":
@@ -302,7 +298,7 @@ def _view_conditions(node: fx.Node) -> list[Dim]:
 
 
 def _adjacent(axes: list[tuple[Dim, Dim]], dense: bool = False) -> list[Dim]:
-    """When axes, given by size and stride, lie in memory as one axis. If `dense`, with stride 1."""
+    """Conditions for (size, stride) axes to merge into one. If `dense`, it must have stride 1."""
     axes = [axis for axis in axes if axis[0] != 1]
     conditions = []
     for i, (size, stride) in enumerate(axes):
@@ -310,8 +306,8 @@ def _adjacent(axes: list[tuple[Dim, Dim]], dense: bool = False) -> list[Dim]:
         for inner_size, inner_stride in axes[i + 1 :]:
             span *= inner_size
             if not dense:
-                idle = apply("max", apply("==", size, 1), apply("==", inner_size, 1))
-                conditions.append(_either(idle, apply("==", stride, inner_stride * span)))
+                trivial = apply("max", apply("==", size, 1), apply("==", inner_size, 1))
+                conditions.append(_either(trivial, apply("==", stride, inner_stride * span)))
         if dense:
             conditions.append(_either(apply("==", size, 1), apply("==", stride, span)))
     return conditions

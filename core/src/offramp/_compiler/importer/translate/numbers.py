@@ -2,17 +2,17 @@
 
     x / s ** 0.5        becomes        x / (full((), s, float64) ** 0.5).to(x.dtype)
 
-The same goes for `.item()` and for assertions. A number stays one for whatever else needs it.
+The same goes for `.item()` and for assertions. Other users still get the Python number.
 Where Python would raise, or would need more than 64 bits, an assertion fails.
 """
 
 from typing import Any
 
 from offramp._compiler.importer.calls import aten
-from offramp._compiler.importer.emitter import Emitter
-from offramp._compiler.importer.number_checks import assert_as_python
 from offramp._compiler.importer.readers.table import axis_of, name_of, promoted
 from offramp._compiler.importer.symbols import depends_on_data
+from offramp._compiler.importer.translate.emitter import Emitter
+from offramp._compiler.importer.translate.number_checks import assert_as_python
 from offramp._ir.graph import Graph, Named, Node, Origin, leaves
 from offramp._ir.values import SCALAR_DTYPES, Value
 
@@ -35,7 +35,7 @@ _ARITHMETIC = {
     "sym_not": aten.logical_not.default,
 }
 # For each op that takes numbers: the overload that takes tensors, and the arguments concerned.
-_READERS: dict[str, tuple[Any, tuple[str, ...]]] = {
+_TENSOR_OVERLOADS: dict[str, tuple[Any, tuple[str, ...]]] = {
     **{
         f"aten.{name}.{overload}": (getattr(aten, name).Tensor, ("other",))
         for name in ("add", "sub", "rsub", "mul", "div", "remainder", *_COMPARISONS)
@@ -72,6 +72,8 @@ def _is_number(item: Any) -> bool:
 
 
 class _Rewriter:
+    """Adds a tensor beside each Python number, and switches its users to that."""
+
     def __init__(self) -> None:
         self.emitter = Emitter()
         self._tensors: dict[Value, Value] = {}
@@ -140,9 +142,9 @@ class _Rewriter:
             index = self._tensor(args["index"], "int64", origin)
             indices = (None,) * axis_of(args["dim"], x.rank) + (index,)
             return Node("aten.index.Tensor", {"self": x, "indices": indices}, node.outputs, origin)
-        if node.op not in _READERS:
+        if node.op not in _TENSOR_OVERLOADS:
             return None
-        op, names = _READERS[node.op]
+        op, names = _TENSOR_OVERLOADS[node.op]
         compares = name_of(node) in _COMPARISONS
         others = tuple(item for name, item in args.items() if name not in names)
         if any(map(_is_number, leaves(others))):

@@ -1,4 +1,4 @@
-"""Imports the ops that go by memory, `as_strided` and random ones, into a graph without strides."""
+"""Translates `as_strided` and random ops, whose results depend on the layout in memory."""
 
 import math
 import operator
@@ -10,9 +10,13 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from offramp._backends.torch.interpreter import DIM_ORDER, GAPS
-from offramp._compiler.importer.calls import aten, bind
-from offramp._compiler.importer.emitter import Emitter
+from offramp._compiler.importer.calls import aten
+from offramp._compiler.importer.fx_nodes import (
+    arguments_of,
+    returns_alias,
+)
 from offramp._compiler.importer.symbols import dim_of
+from offramp._compiler.importer.translate.emitter import Emitter
 from offramp._errors import OfframpError
 from offramp._ir.graph import Origin
 from offramp._torch_internals import schema_of
@@ -28,7 +32,7 @@ def import_strided(
     emitter: Emitter,
     origin: Origin,
 ) -> Any:
-    """Give the op the tensor that owns the memory, with its axes in the order that they lie in."""
+    """Give the op the tensor that owns the memory, with its axes permuted into memory order."""
     owner = node.all_input_nodes[0]
     source = owner.meta["val"]
     scatters = node.target is aten.as_strided_scatter.default
@@ -57,7 +61,7 @@ def import_strided(
 def dim_orders(node: fx.Node) -> dict[str, Any]:
     """Extra arguments that give a random op's operands the layout that they have in eager mode."""
     orders: dict[str, Any] = {}
-    for name, operand in bind(node.target, node.args, node.kwargs).items():
+    for name, operand in arguments_of(node).items():
         example = operand.meta.get("val") if isinstance(operand, fx.Node) else None
         if isinstance(example, torch.Tensor):
             strides = [optimization_hint(stride) for stride in example.stride()]
@@ -77,7 +81,7 @@ def _viewed(node: fx.Node) -> fx.Node | None:
     """The node whose memory this one is a view of."""
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     schema = schema_of(source.target)
-    if schema is None or schema.is_mutable or not any(r.alias_info for r in schema.returns):
+    if not returns_alias(source) or schema.is_mutable:
         return None
     parent = source.all_input_nodes[0]
     before, after = parent.meta["val"], node.meta["val"]

@@ -1,8 +1,7 @@
-"""Reads the conditions on sizes that an export assumed. It keeps them as Python source."""
+"""Parses the guards on sizes that an export keeps as Python source."""
 
 import ast
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,18 +14,17 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 
-from offramp._compiler.importer.ranges import symbolic_sizes
+from offramp._compiler.importer.assumptions.ranges import symbolic_sizes
 from offramp._compiler.importer.symbols import FUNCTIONS, NotInteger, from_sympy
 from offramp._errors import OfframpError
 from offramp._ir.dims import Dim, Sym, apply, evaluate
 from offramp._ir.values import Value
 from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import KERNEL_CODE, guard_code
 from offramp._warn import warn
 
 # A guard on floats must hold this far to both sides, so that rounding cannot decide it.
 _ROUNDING = Fraction(1, 10**11)
-# PyTorch's private modules, where its fake kernels are.
-_KERNEL_CODE = os.path.join(os.path.dirname(torch.__file__), "_")
 
 
 def guards_of(
@@ -36,13 +34,13 @@ def guards_of(
     example: Mapping[str, int],
 ) -> list[Dim]:
     """`names` are those of the positional arguments, and `inputs` the flat ones of a call."""
-    if not exported._guards_code:
+    if not guard_code(exported):
         return []
     # A class such as transformers' `Cache` flattens to its tensors, and would hide other leaves.
-    stand_ins = [torch.empty(0) if isinstance(item, Value) else item for item in inputs]
-    args, kwargs = pytree.tree_unflatten(stand_ins, exported.call_spec.in_spec)
+    dummies = [torch.empty(0) if isinstance(item, Value) else item for item in inputs]
+    args, kwargs = pytree.tree_unflatten(dummies, exported.call_spec.in_spec)
     by_name = {**dict(zip(names, args, strict=True)), **kwargs}
-    by_identity = {id(stand_in): item for stand_in, item in zip(stand_ins, inputs, strict=True)}
+    by_identity = {id(dummy): item for dummy, item in zip(dummies, inputs, strict=True)}
     sources = {f"L['flat_args'][{position}]": item for position, item in enumerate(inputs)}
     for path, leaf in pytree.tree_flatten_with_path(by_name)[0]:
         sources[f"L{pytree.keystr(path)}"] = by_identity.get(id(leaf), leaf)
@@ -52,17 +50,17 @@ def guards_of(
             sizes |= {f"{source}.size()[{axis}]": dim for axis, dim in enumerate(item.shape)}
         elif isinstance(item, int | Sym):
             sizes[source] = item
-    needless = _about_strides(exported)
-    codes = [
-        _by_flat_names(code, by_name) for code in exported._guards_code if code not in needless
-    ]
+    needless = _stride_guards(exported)
+    codes = [_by_flat_names(code, by_name) for code in guard_code(exported) if code not in needless]
     return [_guard(code, sizes, example) for code in codes]
 
 
 def _guard(code: str, sizes: Mapping[str, Dim], example: Mapping[str, int]) -> Dim:
-    """The guard, or else one that admits only the example's sizes, for which it surely holds."""
+    """Parse a guard such as `L['x'].size()[0] % 2 == 0`, or else pin its sizes to the example."""
     with suppress(KeyError, SyntaxError):
-        guard = _parse(code, sizes)
+        tree = ast.parse(code, mode="eval").body
+        low, high = (_Parser(sizes, 1 + nudge).integer(tree) for nudge in (-_ROUNDING, _ROUNDING))
+        guard = low if low == high else low * high
         if evaluate(guard, example):
             return guard
     problem = f"the export holds only for sizes with {code[:200]}, which a program cannot check"
@@ -84,7 +82,7 @@ def _by_flat_names(code: str, arguments: Mapping[str, Any]) -> str:
     return re.sub(r"L\['(\w+)'\]\[(?:(\d+)|'(\w+)')\]", flat, code)
 
 
-def _about_strides(exported: ExportedProgram) -> dict[str, Any]:
+def _stride_guards(exported: ExportedProgram) -> dict[str, Any]:
     """The guards that a size is not 1, which PyTorch's kernels add while they work out strides.
 
     Those of the model's own code stay. So do all in a program that was loaded from a file, which
@@ -102,7 +100,7 @@ def _about_strides(exported: ExportedProgram) -> dict[str, Any]:
         if isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1:
             location = guard.sloc.framework_loc
             path = getattr(location, "filename", str(location))
-            (kernels if path.startswith(_KERNEL_CODE) else model).append(guard.expr)
+            (kernels if path.startswith(KERNEL_CODE) else model).append(guard.expr)
     known = shapes.var_to_sources.keys()
     needless = [e for e in kernels if e not in model and e.free_symbols <= known]
     return {printer.doprint(e): shapes.replace(e.lhs) for e in needless}
@@ -111,22 +109,15 @@ def _about_strides(exported: ExportedProgram) -> dict[str, Any]:
 def sizes_assumed_not_one(exported: ExportedProgram) -> list[Dim]:
     """The derived sizes that a call may make 1, although export traced as if they were not."""
     sizes = []
-    for expression in _about_strides(exported).values():
+    for expression in _stride_guards(exported).values():
         with suppress(NotInteger):
             sizes.append(from_sympy(expression))
     return list(dict.fromkeys(sizes))
 
 
-def _parse(code: str, sizes: Mapping[str, Dim]) -> Dim:
-    """One guard, such as `L['x'].size()[0] % 2 == 0`, given its terms by their text."""
-    tree = ast.parse(code, mode="eval").body
-    low, high = (_Reader(sizes, 1 + nudge).integer(tree) for nudge in (-_ROUNDING, _ROUNDING))
-    return low if low == high else low * high
-
-
 @dataclass(frozen=True)
-class _Reader:
-    """Raises `KeyError` on what it cannot read. `nudge` scales the floats that products round."""
+class _Parser:
+    """From a syntax tree to a `Dim`, or else `KeyError`. `nudge` scales inexact floats."""
 
     sizes: Mapping[str, Dim]
     nudge: Fraction

@@ -1,0 +1,1 @@
+"""What export assumed about sizes and strides, as guards that each call must pass."""
