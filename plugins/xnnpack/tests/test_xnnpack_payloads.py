@@ -108,8 +108,10 @@ def with_op(graph, old, new):
     return replace(graph, ops=tuple(new if op is old else op for op in graph.ops))
 
 
-def with_value(graph, old, shape, dtype="float32", how=None):
-    new = Value(dtype, shape, np.ones(shape, dtype) if old.is_constant else None, quantization=how)
+def with_value(graph, old, shape, dtype="float32", qparams=None):
+    new = Value(
+        dtype, shape, np.ones(shape, dtype) if old.is_constant else None, quantization=qparams
+    )
 
     def swap(values):
         return tuple(new if value is old else value for value in values)
@@ -165,13 +167,13 @@ def mutated(graph, rng):
         case 3:
             value = rng.choice(op.inputs + op.outputs)
             counts = [rng.choice([1, 1, 1, 1, 2, n]) for n in value.shape]
-            how = Quantization(
+            qparams = Quantization(
                 scale=np.full(counts, rng.choice([0.1, 0.1, 1e-30, 1e30, 0, -1, math.nan]), "f"),
                 zero_point=np.full([1] * value.rank, rng.choice([0, 0, 0, 8, 300]), np.int32),
                 bits=rng.choice([4, 8]),
             )
             dtype = rng.choice([value.dtype] * 4 + ["int8", "uint8", "int32"])
-            return with_value(graph, value, value.shape, dtype, how)
+            return with_value(graph, value, value.shape, dtype, qparams)
     name = rng.choice([*op.attributes, "output_min", "dynamic"])
     attributes = {**op.attributes, name: odd(op.attributes.get(name))}
     return with_op(graph, op, replace(op, attributes=attributes))

@@ -1,13 +1,12 @@
 """Rewrites a partition for speed, and writes it as the core's op list."""
 
-from dataclasses import replace
-
 from offramp.sdk import Serializer, Subgraph, Weights
 from offramp_xnnpack.rewrites.attention import split_attention
 from offramp_xnnpack.rewrites.depthwise import split_depthwise
 from offramp_xnnpack.rewrites.fusion import simplify
 from offramp_xnnpack.rewrites.grouped import as_grouped_convolution
 from offramp_xnnpack.rewrites.winograd import winograd
+from offramp_xnnpack.rewrites.writer import replace_ops
 
 
 class XnnpackSerializer(Serializer):
@@ -24,9 +23,5 @@ def optimize(graph: Subgraph, for_pte: bool = False) -> Subgraph:
         rewrites.append(winograd)
         if any(op.is_dynamic for op in graph.ops):
             rewrites.append(as_grouped_convolution)
-    pieces = (
-        piece
-        for op in graph.ops
-        for piece in next(filter(None, (rewrite(op) for rewrite in rewrites)), [op])
-    )
-    return split_attention(replace(graph, ops=tuple(pieces)))
+    graph = replace_ops(graph, lambda op: next(filter(None, (f(op) for f in rewrites)), None))
+    return split_attention(graph)

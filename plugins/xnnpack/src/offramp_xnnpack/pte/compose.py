@@ -9,6 +9,7 @@ import numpy as np
 
 from offramp.sdk import Dim, Op, Refused, Sym, Value, broadcast_shapes
 from offramp_xnnpack.rewrites.sums import in_stages
+from offramp_xnnpack.rewrites.writer import scalar_of
 
 # The nodes that take one or two operands and nothing else, by their names in ExecuTorch's schema.
 PLAIN = {
@@ -45,10 +46,10 @@ _WITH_ATTRIBUTES = {
 # XNNPACK cuts a slice short at the end of its axis, so this size follows a dynamic one.
 _TO_THE_END = 2**30
 # A sum here is a matmul or a pooling, which adds in sequence. With more terms it must go in stages.
-_MOST_TERMS = 1024
-_MOST_UNSTAGED_TERMS = 8192
-# A dynamic size is summed in blocks of so many cells. A mean pools what a few stages leave, and
-# a sum takes enough of them to leave one cell of any size.
+_MAX_TERMS = 1024
+_MAX_UNSTAGED_TERMS = 8192
+# A dynamic axis is summed in stages, each over blocks of 9. A mean then pools what is left, and a
+# sum has enough stages to reduce any size to 1.
 _BLOCK, _MEAN_STAGES, _SUM_STAGES = 9, 5, 10
 
 
@@ -57,14 +58,14 @@ def _refuse(what: str) -> NoReturn:
 
 
 def composed(op: Op) -> list[Op]:
-    """Operations that do what `op` does. Raises `Refused` if there are none."""
+    """Equivalent operations that ExecuTorch has. Raises `Refused` if there are none."""
     if any(value.dtype == "bool" for value in (*op.inputs, *op.outputs)):
         _refuse("has no bools")
-    if stages := in_stages(op, [value.shape for value in op.inputs], _MOST_TERMS):
+    if stages := in_stages(op, [value.shape for value in op.inputs], _MAX_TERMS):
         try:
             return [piece for stage in stages for piece in composed(stage)]
         except Refused:
-            if _terms(op) > _MOST_UNSTAGED_TERMS:
+            if _terms(op) > _MAX_UNSTAGED_TERMS:
                 raise
     if op.type in PLAIN or op.type in _WITH_ATTRIBUTES:
         items = (x if isinstance(x, tuple) else (x,) for x in op.attributes.values())
@@ -83,7 +84,7 @@ def composed(op: Op) -> list[Op]:
         pieces.reshape(pieces.reduce(name, x, op.attributes["axes"]), op.outputs[0].shape)
     elif op.type == "approxgelu" and x.quantization is None:
         pieces.tanh_gelu(x)
-    elif op.type == "pow" and (exponent := _number(op.inputs[1])) in (0.5, -0.5):
+    elif op.type == "pow" and (exponent := scalar_of(op.inputs[1])) in (0.5, -0.5):
         root = pieces.square_root(x)
         pieces.reshape(
             root if exponent == 0.5 else pieces.apply("divide", 1, root), op.outputs[0].shape
@@ -98,12 +99,8 @@ def _terms(op: Op) -> int:
     return int(math.prod(op.inputs[0].shape[axis] for axis in op.attributes.get("axes", [-1])))
 
 
-def _number(value: Value) -> float | None:
-    return float(value.data.item()) if value.is_constant and value.numel == 1 else None
-
-
 class _Pieces:
-    """The operations that replace one. Integer results are quantized as that one's is."""
+    """Records the operations that replace `op`. Integer results get the qparams of its output."""
 
     def __init__(self, op: Op) -> None:
         self.ops: list[Op] = []
@@ -163,7 +160,7 @@ class _Pieces:
         return self.apply("multiply", root, one_or_infinity)
 
     def reduce(self, name: str, x: Value, axes: Sequence[int]) -> Value:
-        """The right elements in the right order, in any shape."""
+        """The caller must reshape the result."""
         if x.quantization and name != "mean":
             _refuse(f"has no {name} of integers")
         if name.endswith("_squared"):

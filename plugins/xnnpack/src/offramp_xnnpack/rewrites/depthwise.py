@@ -26,11 +26,11 @@ def split_depthwise(op: Op) -> list[Op] | None:
     return writer.finish()
 
 
-def _tiles(size: int, most: int) -> list[slice]:
+def _tiles(size: int, max_length: int) -> list[slice]:
     """Runs of taps, the short one in the middle, where it is least likely to need a slice."""
-    lengths = [most] * (size // most)
-    if size % most:
-        lengths.insert(len(lengths) // 2, size % most)
+    lengths = [max_length] * (size // max_length)
+    if size % max_length:
+        lengths.insert(len(lengths) // 2, size % max_length)
     return [slice(sum(lengths[:i]), sum(lengths[: i + 1])) for i in range(len(lengths))]
 
 

@@ -22,11 +22,10 @@ def as_grouped_convolution(op: Op) -> list[Op] | None:
     groups = math.prod(counts)
 
     def transpose(x: Value, order: list[int]) -> Value:
-        shape = tuple(x.shape[axis] for axis in order)
         moved = [axis for axis in order if x.shape[axis] != 1]
         if moved == sorted(moved):
-            return writer.reshape(x, shape)
-        return writer.emit("static_transpose", [x], shape, perm=tuple(order))
+            return writer.reshape(x, tuple(x.shape[axis] for axis in order))
+        return writer.transpose(x, order)
 
     if x.shape != (*batch, rows, depth):
         ones = Value.of(np.ones((*counts, 1, 1), np.float32))

@@ -18,18 +18,18 @@ from offramp.sdk import Dim, Op, Subgraph, Value, evaluate
 from offramp_xnnpack.binding import BINARY, UNARY
 from offramp_xnnpack.rewrites.writer import Writer
 
-# The rows become the kernel's columns, of which the widest kernel takes so many at once.
+# The rows become the kernel's columns, and the widest kernel takes this many at once.
 _COLUMNS = 32
-# More rows hide the wait by themselves.
-_MOST_ROWS = 128
-# Smaller weights stay in the cache, and shallower products do not repay the transposition.
-_FEWEST_WEIGHTS, _LEAST_DEPTH = 1 << 16, 256
+# With more rows, the kernel is compute-bound anyway.
+_MAX_ROWS = 128
+# Smaller weights stay in the cache, and a short inner dimension does not repay the transposes.
+_MIN_WEIGHTS, _MIN_DEPTH = 1 << 16, 256
 _ELEMENTWISE = (UNARY.keys() | BINARY.keys()) - {"convert"}
 _NO_LIMITS = {"output_min": -math.inf, "output_max": math.inf}
 
 
-def stream_weights(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None:
-    """A faster graph at these sizes, if there is one. `graph` has been checked at them."""
+def stream_weights(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
+    """`graph` must have been validated at these sizes."""
     transposed: dict[Value, Value] = {}
     ops: list[Op] = []
     for op in graph.ops:
@@ -57,7 +57,7 @@ def stream_weights(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None
         transposed[output] = result
         axes = {"perm": _swapped(tuple(range(output.rank)))}
         ops += [*writer.ops, Op("static_transpose", (result,), op.outputs, axes, op.origin)]
-    return replace(graph, ops=tuple(ops)).pruned() if transposed else None
+    return replace(graph, ops=tuple(ops)).pruned() if transposed else graph
 
 
 def _swapped(items: tuple[Dim, ...]) -> tuple[Dim, ...]:
@@ -73,8 +73,8 @@ def _pays(op: Op, sizes: Mapping[str, int]) -> bool:
         weight.is_constant
         and not (x.is_constant or weight.quantization)
         and math.prod(batch) == 1
-        and 0 < rows <= _MOST_ROWS
+        and 0 < rows <= _MAX_ROWS
         and -rows % _COLUMNS <= rows // 16
-        and math.prod(weight.fixed_shape) >= _FEWEST_WEIGHTS
-        and depth >= _LEAST_DEPTH
+        and math.prod(weight.fixed_shape) >= _MIN_WEIGHTS
+        and depth >= _MIN_DEPTH
     )

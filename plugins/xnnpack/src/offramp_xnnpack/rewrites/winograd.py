@@ -9,18 +9,18 @@ from dataclasses import replace
 import numpy as np
 
 from offramp.sdk import Array, FormatError, Op, Subgraph, Value
-from offramp_xnnpack.rewrites.writer import Writer
+from offramp_xnnpack.rewrites.writer import Writer, replace_ops
 from offramp_xnnpack.validation.shapes import WINOGRAD
 
 # Narrower layers lose the gain to the transforms. In wider ones the weights, which grow by 16/9,
 # cost more to read and to hold than the products save.
 _CHANNELS = range(128, 257)
-_FEWEST_PIXELS = 128
+_MIN_PIXELS = 128
 
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 _INVERSE = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]], np.float32)
-# Along one axis, each transformed input is a sum of two cells: their signs, how far apart they are,
-# and the padding that puts them in place.
+# Along one axis, each transformed input is a sum of two pixels: their signs, their distance,
+# and the padding that aligns them.
 _INPUT = [((1, -1), 2, (1, 1)), ((1, 1), 1, (0, 1)), ((-1, 1), 1, (0, 1)), ((1, -1), 2, (0, 2))]
 _PLAIN = {"padding": (1, 1, 1, 1), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
 
@@ -36,7 +36,7 @@ def winograd(op: Op) -> list[Op] | None:
         weight.quantization
         or kernel != [3, 3]
         or not (inputs in _CHANNELS and outputs in _CHANNELS)
-        or (isinstance(pixels, int) and pixels < _FEWEST_PIXELS)
+        or (isinstance(pixels, int) and pixels < _MIN_PIXELS)
         or not np.isfinite(weight.data).all()
     ):
         return None
@@ -51,15 +51,14 @@ def winograd(op: Op) -> list[Op] | None:
 
 
 def plain_filters(transformed: Array) -> Array:
-    """The (out, 3, 3, in) filters again. A tap that only rounding has made nonzero was zero."""
+    """The original (out, 3, 3, in) filters. A centre tap within rounding error of 0 becomes 0."""
     taps = np.tensordot(np.kron(_INVERSE, _INVERSE).reshape(3, 3, 4, 4), transformed)
     taps[1, 1][np.abs(taps[1, 1]) < 2.0**-21 * np.abs(taps).max((0, 1))] = 0
     return taps.transpose(2, 0, 1, 3)
 
 
 def expand_winograd(graph: Subgraph) -> Subgraph:
-    ops = (new for op in graph.ops for new in (_expanded(op) if op.type == WINOGRAD else [op]))
-    return replace(graph, ops=tuple(ops))
+    return replace_ops(graph, lambda op: _expanded(op) if op.type == WINOGRAD else None)
 
 
 def _expanded(op: Op) -> list[Op]:

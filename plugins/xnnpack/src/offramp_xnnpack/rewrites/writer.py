@@ -1,4 +1,4 @@
-"""Writes the operations that replace one."""
+"""Helpers for rewrites, which replace an operation with several."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,12 +6,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from offramp.sdk import Dim, Op, Value
+from offramp.sdk import Dim, Op, Subgraph, Value
 from offramp_xnnpack.binding import EXTRA_BYTES, MAX_CONCATENATED
 
 
+def replace_ops(graph: Subgraph, rewrite: Callable[[Op], list[Op] | None]) -> Subgraph:
+    """Replaces each operation unless `rewrite` gives None. Unchanged, it is the same object."""
+    replaced = {op: new for op in graph.ops if (new := rewrite(op)) is not None}
+    if not replaced:
+        return graph
+    return replace(graph, ops=tuple(new for op in graph.ops for new in replaced.get(op, [op])))
+
+
+def scalar_of(value: Value) -> float | None:
+    """The number in a constant of one element."""
+    return float(value.data.item()) if value.is_constant and value.numel == 1 else None
+
+
 class Writer:
-    """New float operations, each with the origin of `op`."""
+    """Records the float operations that replace `op`."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -26,13 +39,16 @@ class Writer:
         return result
 
     def number(self, number: float) -> Value:
-        """A constant of one element, with room behind it for kernels that read too far."""
+        """A constant of one element, with the trailing bytes that kernels may read."""
         return Value.of(np.full(1 + EXTRA_BYTES, number, np.float32)[:1])
 
     def reshape(self, x: Value, shape: tuple[Dim, ...]) -> Value:
         result = Value("float32", shape)
         self.ops.append(Op("static_reshape", (x,), (result,), {"shape": shape}, self.op.origin))
         return result
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        return self.emit("static_transpose", [x], [x.shape[i] for i in order], perm=tuple(order))
 
     def slice(self, x: Value, offsets: Sequence[int], shape: Sequence[Dim]) -> Value:
         if tuple(shape) == x.shape:
@@ -51,16 +67,16 @@ class Writer:
         return self.emit("concatenate", parts, shape, axis=axis)
 
     def in_blocks(
-        self, whole: Sequence[int], most: int, block: Callable[[list[range]], Value]
+        self, whole: Sequence[int], max_rows: int, block: Callable[[list[range]], Value]
     ) -> Value:
-        """A result with the leading axes `whole`, from blocks that span about `most` of those."""
+        """Tiles the leading axes `whole` into blocks of about `max_rows`, and joins the results."""
 
         def divided(spans: list[range], axis: int) -> Value:
             rows = math.prod(map(len, spans))
-            if rows <= most:
+            if rows <= max_rows:
                 return block(spans)
             span = spans[axis]
-            step = math.ceil(len(span) / math.ceil(rows / most))
+            step = math.ceil(len(span) / math.ceil(rows / max_rows))
             cuts = [span[start : start + step] for start in range(0, len(span), step)]
             later = axis + (step == 1)
             parts = [divided([*spans[:axis], cut, *spans[axis + 1 :]], later) for cut in cuts]
@@ -69,7 +85,7 @@ class Writer:
         return divided([range(size) for size in whole], 0)
 
     def finish(self) -> list[Op]:
-        """The last result, clamped as `op` would have, becomes the result of `op`."""
+        """The operations. The last one applies the fused clamp of `op`, and writes its output."""
         limits = {name: x for name, x in self.op.attributes.items() if name.startswith("output_")}
         if limits:
             self.emit("clamp", self.ops[-1].outputs, **limits)

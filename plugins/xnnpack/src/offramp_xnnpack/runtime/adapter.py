@@ -80,17 +80,16 @@ class XnnpackAdapter(RuntimeAdapter):
 
     def _network(self, sizes: Mapping[str, int], *, timed: bool = False) -> Network:
         checked = with_sizes(self._graph, sizes)
-        graph = stage_sums(self._graph, sizes) or self._graph
+        graph = stage_sums(self._graph, sizes)
         if not timed:
             graph = self._hazards.with_alarm(graph, sizes) or graph
-        for rewrite in (stream_weights, copy_patches):
-            graph = rewrite(graph, sizes) or graph
+        graph = copy_patches(stream_weights(graph, sizes), sizes)
         sized = checked if graph is self._graph else with_sizes(graph, sizes)
         return Network(self._engine, graph, sized, timed=timed)
 
     @functools.cached_property
     def _hazards(self) -> Hazards:
-        """Found only once `with_sizes` has checked the operations."""
+        """Lazy, because `with_sizes` must validate the operations first."""
         return Hazards(self._payload)
 
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:

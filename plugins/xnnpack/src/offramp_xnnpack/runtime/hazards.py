@@ -13,7 +13,7 @@ import numpy as np
 
 from offramp.sdk import Array, Op, Subgraph, Value, evaluate
 from offramp_xnnpack.rewrites import cpu
-from offramp_xnnpack.rewrites.writer import Writer
+from offramp_xnnpack.rewrites.writer import Writer, scalar_of
 from offramp_xnnpack.validation.shapes import PACKING, WINOGRAD
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -21,11 +21,11 @@ _SMALLEST_NORMAL = 2.0**-126
 _SAFE = 1e-30
 # A product of two numbers above this size is not denormal, and no factor below its inverse matters.
 _TINY = 1e-18
-_LARGEST_SCANNED_CONSTANT = 1 << 20
+_MAX_SCANNED_CONSTANT = 1 << 20
 # A depthwise kernel of any other size is padded with zero weights, which turn infinity into NaN.
 _DEPTHWISE_TAPS = (1, 3, 4, 9, 25)
 
-# The operands at which an op tells a denormal from zero. The first kind does so by a jump.
+# The operands for which a denormal and zero give very different results: at a step, or at a pole.
 _STEPS = {"sign": (0,), "floor": (0,), "ceiling": (0,), "modulus": (0, 1), "atan2": (0, 1)}
 _POLES = {"log": (0,), "divide": (1,), "pow": (0,)}
 _WHOLE_NUMBERS = {"sign", "floor", "ceiling", "bankers_rounding", "convert"}
@@ -53,30 +53,30 @@ class Hazards:
     """What must be checked in one graph."""
 
     def __init__(self, graph: Subgraph) -> None:
-        self._writers = {op.outputs[0]: op for op in graph.ops}
+        self._producers = {op.outputs[0]: op for op in graph.ops}
         self._checks: dict[tuple[Value, Check], Op] = {}
         for op in graph.ops:
             for value in _must_be_finite(op):
                 self._checks[value, Check.FINITE] = op
             if op.type == "wrap_angle":
                 self._checks[op.inputs[0], Check.MODERATE_ANGLE] = op
-        for op in causal_products(graph):
+        for op in causal_matmuls(graph):
             self._checks[op.outputs[0], Check.FINITE] = op
 
         sensitive = [found for op in graph.ops for found in _sensitive_operands(op)]
         sources = self._sources([value for _, value, _ in sensitive])
         levels: dict[Value, _Underflow] = {}
-        for value in (*(v for v in sources if v not in self._writers), *self._writers):
+        for value in (*(v for v in sources if v not in self._producers), *self._producers):
             if value in sources:
                 levels[value] = self._underflow(value, levels)
-        for op, value, least in sensitive:
-            if levels[value] >= least:
+        for op, value, min_risk in sensitive:
+            if levels[value] >= min_risk:
                 self._checks[value, Check.AWAY_FROM_ZERO] = op
-        # Before the others, such as `p == p.max()`, only the exponentials themselves are checked.
+        # Upstream of a step, such as `p == p.max()`, only the exponentials are checked.
         exposed = self._sources(
-            [v for _, v, least in sensitive if least > _Underflow.BY_ARITHMETIC]
+            [v for _, v, min_risk in sensitive if min_risk > _Underflow.BY_ARITHMETIC]
         )
-        for value, op in self._writers.items():
+        for value, op in self._producers.items():
             if value in exposed and self._decays(op):
                 self._checks[value, Check.AWAY_FROM_ZERO] = op
         floats = [i for i, value in enumerate(graph.inputs) if value.dtype == "float32"]
@@ -84,7 +84,7 @@ class Hazards:
         self._sampled = [i for i in floats if i not in self._scanned]
 
     def in_inputs(self, inputs: Sequence[Array]) -> bool:
-        """Whether an input has tiny numbers that matter, or seems to have no others."""
+        """Whether a sensitive input has a tiny element, or any input is tiny throughout."""
         for position in self._sampled:
             x = inputs[position]
             if x.size and 0 < abs(x.item(0) or x.item(-1)) < _SAFE and np.abs(x).max() < _SAFE:
@@ -114,7 +114,7 @@ class Hazards:
 
     def _decays(self, op: Op) -> bool:
         """The visitor's `exp` is the square of XNNPACK's."""
-        source = self._writers.get(op.inputs[0], op) if op.type == "square" else op
+        source = self._producers.get(op.inputs[0], op) if op.type == "square" else op
         return source.type in _DECAYING and op.outputs[0].dtype == "float32"
 
     def _sources(self, values: list[Value]) -> set[Value]:
@@ -123,12 +123,12 @@ class Hazards:
         while values:
             if (value := values.pop()) not in found:
                 found.add(value)
-                if (op := self._writers.get(value)) and not _absorbs_denormals(op):
+                if (op := self._producers.get(value)) and not _absorbs_denormals(op):
                     values += op.inputs
         return found
 
     def _underflow(self, value: Value, levels: Mapping[Value, _Underflow]) -> _Underflow:
-        op = self._writers.get(value)
+        op = self._producers.get(value)
         if op is None:
             return _Underflow.OF_A_CONSTANT if _is_denormal_constant(value) else _Underflow.NEVER
         if _absorbs_denormals(op):
@@ -139,7 +139,7 @@ class Hazards:
         return max(own, *(levels[operand] for operand in op.inputs))
 
 
-def causal_products(graph: Subgraph) -> set[Op]:
+def causal_matmuls(graph: Subgraph) -> set[Op]:
     """The matmuls of causal attention's weights with its values."""
     masked: set[Value] = set()
     products = set()
@@ -151,15 +151,15 @@ def causal_products(graph: Subgraph) -> set[Op]:
     return products
 
 
-def rounds_floats(op: Op) -> bool:
+def quantizes_input(op: Op) -> bool:
     """Whether it quantizes its float input, so that NaN and infinity would become numbers."""
     quantizes = op.type == "convert" and op.outputs[0].quantization
     return op.inputs[0].dtype == "float32" and bool(quantizes or op.attributes.get("dynamic"))
 
 
 def has_denormal_number(op: Op) -> bool:
-    """As a scalar operand or an attribute."""
-    numbers = (*op.attributes.values(), *map(_number, op.inputs))
+    """Whether a scalar operand or an attribute is denormal."""
+    numbers = (*op.attributes.values(), *map(scalar_of, op.inputs))
     return any(type(x) is float and 0 < abs(x) < _SMALLEST_NORMAL for x in numbers)
 
 
@@ -167,58 +167,55 @@ def _must_be_finite(op: Op) -> tuple[Value, ...]:
     x, (result,) = op.inputs[0], op.outputs
     if x.dtype != "float32":
         return ()
-    if rounds_floats(op) or op.type in ("deconvolution_2d", "static_resize_bilinear_2d"):
+    if quantizes_input(op) or op.type in ("deconvolution_2d", "static_resize_bilinear_2d"):
         return (x,)
     if op.type == WINOGRAD:
         return (result,)
-    if op.type in PACKING and _products_lose_nan():
+    if op.type in PACKING and _matmuls_drop_nan():
         return x, result
     if op.type == "convolution_2d" and op.inputs[1].shape[3:] == (1,):
         return () if math.prod(op.inputs[1].shape[1:]) in _DEPTHWISE_TAPS else (x,)
     return ()
 
 
-def _products_lose_nan() -> bool:
-    """XNNPACK's SSE kernels clamp it to a limit."""
+def _matmuls_drop_nan() -> bool:
+    """XNNPACK's SSE kernels clamp NaN to a limit."""
     return cpu.has("SSE2", "X86_V2") and not cpu.has("AVX", "X86_V3")
 
 
 def _sensitive_operands(op: Op) -> list[tuple[Op, Value, _Underflow]]:
-    """Each with the least risk of underflow at which it is checked. True zeros set the alarm off
-    too, and they are common where a model compares or masks.
+    """The operands in which a denormal matters, each with the minimum risk that needs a check.
+
+    True zeros also trigger the alarm, and they are common where a model compares or masks.
     """
     if op.type in _POLES or op.type in _STEPS:
-        pole = op.type in _POLES and (op.type != "pow" or (_number(op.inputs[-1]) or 0) < 0)
-        least = _Underflow.BY_ARITHMETIC if pole else _Underflow.OF_A_CONSTANT
+        pole = op.type in _POLES and (op.type != "pow" or (scalar_of(op.inputs[-1]) or 0) < 0)
+        min_risk = _Underflow.BY_ARITHMETIC if pole else _Underflow.OF_A_CONSTANT
         positions = (_STEPS | _POLES)[op.type]
         operands = [value for i, value in enumerate(op.inputs) if i in positions]
-        return [(op, value, least) for value in operands]
+        return [(op, value, min_risk) for value in operands]
     if op.type == "multiply":
         for factor, other in zip(op.inputs, reversed(op.inputs), strict=True):
-            size = abs(_number(factor) or 1)
+            size = abs(scalar_of(factor) or 1)
             if size > 1 / _TINY or size < _SMALLEST_NORMAL:
                 return [(op, other if size > 1 else factor, _Underflow.OF_A_CONSTANT)]
     return []
 
 
 def _absorbs_denormals(op: Op) -> bool:
-    """Whether its result is as good with zeros for the denormals among its operands."""
+    """Whether flushing its denormal operands to zero makes no real difference to its result."""
     if op.type in _WHOLE_NUMBERS or op.type in PACKING or op.inputs[0].dtype != "float32":
         return True
     if op.type == "clamp":
         low, high = op.attributes.get("output_min", -1), op.attributes.get("output_max", 1)
         return bool(low >= _SMALLEST_NORMAL or high <= -_SMALLEST_NORMAL or low == high == 0)
     return op.type in ("add", "subtract") and any(
-        abs(_number(value) or 0) >= _SAFE for value in op.inputs
+        abs(scalar_of(value) or 0) >= _SAFE for value in op.inputs
     )
 
 
-def _number(value: Value) -> float | None:
-    return float(value.data.item()) if value.is_constant and value.numel == 1 else None
-
-
 def _is_denormal_constant(value: Value) -> bool:
-    small = value.is_constant and int(value.numel) <= _LARGEST_SCANNED_CONSTANT
+    small = value.is_constant and int(value.numel) <= _MAX_SCANNED_CONSTANT
     return small and value.dtype == "float32" and _has_tiny(value.data, _SMALLEST_NORMAL)
 
 

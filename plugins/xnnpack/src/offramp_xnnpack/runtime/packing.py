@@ -69,7 +69,7 @@ class WeightsCache:
         provider.look_up, provider.reserve_space, provider.look_up_or_insert = self._callbacks
         self._reserved = padded_bytes(0)
         self._packed: dict[Hashable, Array] = {}
-        # For each address of a weight, the array that each way of using it gets.
+        # By a weight's address, then by how it is used: the array that XNNPACK gets.
         self._uses: dict[int, dict[Hashable, Array]] = {}
         self._newly_packed: list[Array] = []
 

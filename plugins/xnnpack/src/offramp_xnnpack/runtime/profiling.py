@@ -32,8 +32,8 @@ def read_times(library: ctypes.CDLL, runtime: c_void_p, sized: SizedGraph) -> li
         if not waiting:
             break
         op, node = waiting[0]
-        # XNNPACK may or may not fold the rounding of an input into the operator that reads it.
-        if node.rounded_axes and name.startswith(b"Convert"):
+        # XNNPACK may or may not fold dynamic quantization into the operator that follows.
+        if node.dynamic_axes and name.startswith(b"Convert"):
             times.append(OpTime(type="convert", origin=op.origin, seconds=elapsed / 1e6))
         else:
             times.append(OpTime(type=op.type, origin=op.origin, seconds=elapsed / 1e6))

@@ -12,10 +12,10 @@ import numpy as np
 
 from offramp.sdk import Array, InputError, Op, Subgraph, Sym, evaluate, kernels
 from offramp_xnnpack.rewrites.winograd import plain_filters
-from offramp_xnnpack.runtime.hazards import causal_products, rounds_floats
+from offramp_xnnpack.runtime.hazards import causal_matmuls, quantizes_input
 from offramp_xnnpack.validation.shapes import WINOGRAD
 
-# PyTorch's causal attention takes so many keys at a time, and skips blocks that are all masked.
+# PyTorch's causal attention takes this many keys at a time, and skips blocks that are all masked.
 _KEY_BLOCK = 512
 
 
@@ -26,7 +26,7 @@ def run_reference(
     native: Callable[[Subgraph, list[Array]], Sequence[Array]],
 ) -> list[Array]:
     """`graph` has been checked at these sizes. `native` runs a graph on XNNPACK."""
-    causal = causal_products(graph)
+    causal = causal_matmuls(graph)
 
     def compute(op: Op, operands: list[Array]) -> Any:
         shape = evaluate(op.outputs[0].shape, sizes)
@@ -38,7 +38,7 @@ def run_reference(
         low, high = attributes.pop("output_min", -np.inf), attributes.pop("output_max", np.inf)
         attributes.pop("dynamic", None)
         if op in causal and op.attributes == {"transpose_b": False}:
-            result = _weigh_values(*operands)
+            result = _causal_matmul(*operands)
         else:
             result = _KERNELS[op.type](*operands, **attributes)
         result = np.asarray(result, op.outputs[0].dtype).reshape(shape)
@@ -59,7 +59,7 @@ def _fixed(item: Any, sizes: Mapping[str, int]) -> Any:
 def _quantized(
     op: Op, operands: list[Array], native: Callable[[Subgraph, list[Array]], Sequence[Array]]
 ) -> Array:
-    if rounds_floats(op) and not np.isfinite(operands[0]).all():
+    if quantizes_input(op) and not np.isfinite(operands[0]).all():
         raise InputError(
             f"NaN or an infinity reached the quantized node {op.origin[:80]!r}, and integers hold "
             "neither. Pass finite inputs, or lower the model without quantizing that layer"
@@ -72,7 +72,7 @@ def _quantized(
     return native(Subgraph(tuple(given), op.outputs, (op,)), list(given.values()))[0]
 
 
-def _weigh_values(weights: Array, values: Array) -> Array:
+def _causal_matmul(weights: Array, values: Array) -> Array:
     total = _matmul(weights[..., :_KEY_BLOCK], values[..., :_KEY_BLOCK, :])
     for start in range(_KEY_BLOCK, weights.shape[-1], _KEY_BLOCK):
         block = weights[..., start : start + _KEY_BLOCK]

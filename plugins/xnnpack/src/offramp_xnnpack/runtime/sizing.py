@@ -36,7 +36,7 @@ class SizedGraph:
 
 
 def check_types(graph: Subgraph) -> None:
-    """Raise `FormatError` for whatever is wrong at every size."""
+    """Raise `FormatError` for the faults that do not depend on dynamic sizes."""
     if not set(graph.inputs) <= {value for op in graph.ops for value in op.inputs}:
         raise FormatError("an XNNPACK partition ignores one of its inputs; lower the model again")
     for op in graph.ops:
@@ -52,8 +52,8 @@ def _type_problem(op: Op) -> str | None:
         return "needs operands, and one result"
     if any(value.rank > MAX_RANK for value in values) or not is_well_typed(op):
         return f"does not take {list(values)}"
-    plain_product = op.type == "fully_connected" and [v.dtype for v in op.inputs[1:]] == ["float32"]
-    if op.type in BIASED and not (plain_product or all(v.is_constant for v in op.inputs[1:])):
+    float_linear = op.type == "fully_connected" and [v.dtype for v in op.inputs[1:]] == ["float32"]
+    if op.type in BIASED and not (float_linear or all(v.is_constant for v in op.inputs[1:])):
         return "needs constant weights"
     return None
 
@@ -72,7 +72,7 @@ def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
         return item
 
     shapes: dict[Value, Shape] = {}
-    nodes = []
+    nodes: dict[Op, Node] = {}
     for op in graph.ops:
         try:
             for value in (*op.inputs, *op.outputs):
@@ -93,17 +93,13 @@ def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
                 raise ValueError(f"it writes {list(node.shape)}, not {list(declared)}")
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             if known:
-                raise InputError(f"{_name(op)} cannot run at {dict(sizes)}: {error}") from None
-            raise FormatError(f"{_name(op)} is invalid: {error}; lower the model again") from None
-        nodes.append((op, node))
+                raise InputError(f"{_name(op)} cannot run at {dict(sizes)}: {error}") from error
+            raise FormatError(f"{_name(op)} is invalid: {error}; lower the model again") from error
+        nodes[op] = node
 
     # An empty tensor may have cut a branch off.
-    needed, live = set(graph.outputs), []
-    for op, node in reversed(nodes):
-        if op.outputs[0] in needed:
-            needed.update(op.inputs)
-            live.append((op, node))
-    sized = SizedGraph(shapes, live[::-1])
+    live = replace(graph, ops=tuple(nodes)).pruned().ops
+    sized = SizedGraph(shapes, [(op, nodes[op]) for op in live])
     memory = 4 * sized.largest + sized.overhead
     if memory > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise EngineError(f"XNNPACK would need over {memory >> 30} GiB, more than this machine has")
@@ -111,7 +107,7 @@ def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
 
 
 def _without_empty_inputs(op: Op, shapes: dict[Value, Shape]) -> Op:
-    """An equal operation, for a dynamic size of 0. XNNPACK mishandles empty tensors."""
+    """An equivalent operation, for a dynamic size of 0. XNNPACK mishandles empty tensors."""
     shape = shapes[op.outputs[0]]
     if op.type == "concatenate":
         inputs = tuple(value for value in op.inputs if 0 not in shapes[value])

@@ -84,8 +84,8 @@ def define_subgraph(
     for op, node in sized.nodes:
         x, *others = op.inputs
         operands: list[Any] = [id_of(x)]
-        if node.rounded_axes:
-            operands = [values.dynamic(ids[x], shapes[x], node.rounded_axes)]
+        if node.dynamic_axes:
+            operands = [values.dynamic(ids[x], shapes[x], node.dynamic_axes)]
         if op.type in PACKING and others[0].is_constant:
             arrays = [engine.weights.weight_of(op), *(bias.data for bias in others[1:])]
             operands += map(values.parameter, others, map(shapes.__getitem__, others), arrays)

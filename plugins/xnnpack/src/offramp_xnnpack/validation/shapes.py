@@ -5,7 +5,7 @@ takes the operands' shapes and the attributes, raises `ValueError` or `TypeError
 sense, and works out the shape that the library will really write.
 
 Images are (N, H, W, C), filters (out, H, W, in / groups), and `padding` is
-(top, right, bottom, left). With `dynamic`, a float input is first rounded to 8 bits.
+(top, right, bottom, left). With `dynamic`, a float input is first quantized to int8.
 """
 
 import math
@@ -22,7 +22,7 @@ from offramp_xnnpack.binding import size_array
 Shape = tuple[int, ...]
 INF = math.inf
 _LARGEST = 2**31 - 1
-# In payloads, but no node: `rewrites/winograd.py` expands it into nodes when it is loaded.
+# Not an XNNPACK node: `rewrites/winograd.py` expands it into nodes when it is loaded.
 WINOGRAD = "winograd_convolution"
 
 
@@ -35,8 +35,8 @@ class Node(NamedTuple):
     flags: int = 0
     # How many pointers the operator keeps in its indirection buffer.
     pointers: int = 0
-    # How many of its last axes share a range, if the input is to be rounded on each call.
-    rounded_axes: int = 0
+    # For dynamic quantization, how many of the input's last axes share a range. Otherwise 0.
+    dynamic_axes: int = 0
 
 
 def _expect(condition: object, problem: str) -> None:
@@ -44,9 +44,11 @@ def _expect(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _integers(numbers: Any, count: int, least: int = 0) -> None:
-    if len(numbers) != count or not all(type(n) is int and least <= n <= _LARGEST for n in numbers):
-        raise ValueError(f"{numbers!r} should be {count} integers of {least} or more")
+def _integers(numbers: Any, count: int, minimum: int = 0) -> None:
+    if len(numbers) != count or not all(
+        type(n) is int and minimum <= n <= _LARGEST for n in numbers
+    ):
+        raise ValueError(f"{numbers!r} should be {count} integers of {minimum} or more")
 
 
 def _limits(low: float, high: float) -> tuple[float, float]:
@@ -105,7 +107,7 @@ def _fully_connected(
     rows, columns = weight
     _expect(x[-1:] == (columns,) and bias in (None, (rows,)), "its weights do not fit its input")
     limits = _limits(output_min, output_max)
-    return Node((*x[:-1], rows), "fully_connected", limits, rounded_axes=int(dynamic is True))
+    return Node((*x[:-1], rows), "fully_connected", limits, dynamic_axes=int(dynamic is True))
 
 
 def _batch_matrix_multiply(a: Shape, b: Shape, /, *, transpose_b: bool) -> Node:
@@ -119,10 +121,10 @@ def _batch_matrix_multiply(a: Shape, b: Shape, /, *, transpose_b: bool) -> Node:
 def _window(
     x: Shape, kernel: Shape, padding: Shape, stride: Shape, dilation: Shape
 ) -> tuple[Shape, Shape]:
-    """The padded image's size, and how many cells a window spans."""
+    """The padded image's size, and how many pixels a window spans."""
     _integers(padding, 4)
     for pair in (kernel, stride, dilation):
-        _integers(pair, 2, least=1)
+        _integers(pair, 2, minimum=1)
     _, height, width, _ = x
     top, right, bottom, left = padding
     padded = top + height + bottom, left + width + right
@@ -139,7 +141,7 @@ def _positions(x: Shape, kernel: Shape, padding: Shape, stride: Shape, dilation:
 
 def _channels(x: Shape, weight: Shape, bias: Shape | None, groups: int) -> Shape:
     """The number of groups, and the input and output channels of each."""
-    _integers((groups,), 1, least=1)
+    _integers((groups,), 1, minimum=1)
     outputs, _, _, inputs = weight
     _expect(
         x[3:] == (inputs * groups,) and outputs % groups == 0 and bias in (None, (outputs,)),
@@ -168,7 +170,7 @@ def _convolution(
     parameters = (*padding, *kernel, *stride, *dilation, *channels, *limits)
     pointers = math.prod(size + kernel)
     shape, axes = (x[0], *size, weight[0]), 3 * (dynamic is True)
-    return Node(shape, "convolution_2d", parameters, pointers=pointers, rounded_axes=axes)
+    return Node(shape, "convolution_2d", parameters, pointers=pointers, dynamic_axes=axes)
 
 
 def _deconvolution(
@@ -188,7 +190,10 @@ def _deconvolution(
     kernel = weight[1:3]
     padded, span = _window(x, kernel, padding, stride, dilation)
     _integers(adjustment, 2)
-    _expect(adjustment[0] < stride[0] and adjustment[1] < stride[1], "it adjusts by a whole stride")
+    _expect(
+        adjustment[0] < stride[0] and adjustment[1] < stride[1],
+        "its output padding is not below its stride",
+    )
     size = tuple(
         (x[i + 1] - 1) * stride[i] + span[i] + adjustment[i] - (padded[i] - x[i + 1])
         for i in (0, 1)
@@ -203,7 +208,7 @@ def _pooling(
     function: str, x: Shape, kernel: Shape, padding: Shape, stride: Shape, dilation: Shape = ()
 ) -> Node:
     size = _positions(x, kernel, padding, stride, dilation or (1, 1))
-    _integers((math.prod(kernel),), 1, least=2)
+    _integers((math.prod(kernel),), 1, minimum=2)
     parameters = (*padding, *kernel, *stride, *dilation, -INF, INF)
     return Node((x[0], *size, x[3]), function, parameters, pointers=math.prod(size + kernel))
 
@@ -215,33 +220,33 @@ def _average_pooling(x: Shape, /, *, kernel: Shape, padding: Shape, stride: Shap
 def _max_pooling(
     x: Shape, /, *, kernel: Shape, padding: Shape, stride: Shape, dilation: Shape
 ) -> Node:
-    _integers(dilation, 2, least=1)
+    _integers(dilation, 2, minimum=1)
     return _pooling("max_pooling_2d", x, kernel, padding, stride, dilation)
 
 
 def _resize(x: Shape, /, *, size: Shape, align_corners: bool) -> Node:
     batch, _, _, channels = x
-    _integers(size, 2, least=1)
+    _integers(size, 2, minimum=1)
     flags = binding.ALIGN_CORNERS if align_corners else 0
     shape = batch, *size, channels
     return Node(shape, "static_resize_bilinear_2d", size, flags, pointers=5 * math.prod(size))
 
 
 def _reshape(x: Shape, /, *, shape: Shape) -> Node:
-    _integers(shape, min(len(shape), binding.MAX_RANK), least=1)
+    _integers(shape, min(len(shape), binding.MAX_RANK), minimum=1)
     _expect(math.prod(shape) == math.prod(x), "it changes the number of elements")
     return Node(shape, "static_reshape", (len(shape), size_array(shape)))
 
 
 def _transpose(x: Shape, /, *, perm: Shape) -> Node:
     _integers(perm, len(x))
-    _expect(x and sorted(perm) == list(range(len(x))), "its axes are no permutation")
+    _expect(x and sorted(perm) == list(range(len(x))), "its axes are not a permutation")
     return Node(tuple(x[i] for i in perm), "static_transpose", (len(x), size_array(perm)))
 
 
 def _slice(x: Shape, /, *, offsets: Shape, sizes: Shape) -> Node:
     _integers(offsets, len(x))
-    _integers(sizes, len(x), least=1)
+    _integers(sizes, len(x), minimum=1)
     inside = all(start + size <= n for start, size, n in zip(offsets, sizes, x, strict=True))
     _expect(x and inside, "it reaches outside its input")
     return Node(sizes, "static_slice", (len(x), size_array(offsets), size_array(sizes)))

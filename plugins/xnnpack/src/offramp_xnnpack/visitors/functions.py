@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from offramp_xnnpack.rewrites.writer import scalar_of
 from offramp_xnnpack.visitors.tensor import Tensor
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -220,13 +221,13 @@ def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
 def _extreme(name: str, a: Tensor, b: Tensor) -> Tensor:
     # XNNPACK's drops NaN.
     for x, limit in ((a, b), (b, a)):
-        if (number := scalar(limit)) is not None and not math.isnan(number):
+        if (number := scalar_of(limit.value)) is not None and not math.isnan(number):
             return x.clamp(minimum=number) if name == "maximum" else x.clamp(maximum=number)
     return a.binary(name, b) * a.clamp(1, 1) * b.clamp(1, 1)
 
 
 def _pow(base: Tensor, exponent: Tensor) -> Tensor:
-    match scalar(exponent):
+    match scalar_of(exponent.value):
         case 1:
             return base
         case 2:
@@ -300,8 +301,3 @@ COMPARE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "ge": lambda a, b: a.is_number() * b.is_number() - (b - a).is_positive(),
     "le": lambda a, b: a.is_number() * b.is_number() - (a - b).is_positive(),
 }
-
-
-def scalar(x: Tensor) -> float | None:
-    """The number that a constant of one element holds."""
-    return float(x.value.data.item()) if x.is_constant and math.prod(x.shape) == 1 else None

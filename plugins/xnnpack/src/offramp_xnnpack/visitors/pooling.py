@@ -13,7 +13,7 @@ _MAX_WINDOW = 256
 
 
 class Axis(NamedTuple):
-    """How windows move along one spatial axis. Padded cells do not count."""
+    """How windows move along one spatial axis. Padded pixels do not count."""
 
     size: Dim
     kernel: int = 1
@@ -56,7 +56,7 @@ def pool(x: Tensor, name: str, axes: Sequence[Axis]) -> Tensor:
     if name == "max_pooling_2d":
         attributes["dilation"] = dilation
         if dilation != (1, 1):
-            # XNNPACK pads with the nearest cell, which a dilated window may not contain.
+            # XNNPACK pads with the nearest pixel, which a dilated window may not contain.
             x = x.pad(dict(enumerate(padding, 1)), -INF)
             attributes["padding"] = 0, 0, 0, 0
     return x.op(name, shape=(x.shape[0], *size, x.shape[3]), **attributes)

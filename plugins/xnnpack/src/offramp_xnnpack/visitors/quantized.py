@@ -55,17 +55,15 @@ def pad(node: ops.Pad, graph: Builder) -> None:
 def concat(node: ops.Concat, graph: Builder) -> None:
     qparams = _qparams(node.output, graph)
     parts = [_integers(value, graph).converted(qparams) for value in node.inputs]
-    Tensor.concat(parts, node.axis).with_qparams(qparams).store(node.output)
+    _store(Tensor.concat(parts, node.axis), node.output)
 
 
 @register_node_visitor(quantized=True)
 def clamp(node: ops.Clamp, graph: Builder) -> None:
     low, high = clamp_limits(node)
     graph.require(low <= high, "minimum: it must not be above the maximum")
-    qparams = _qparams(node.output, graph)
-    _integers(node.input, graph).converted(qparams).clamp(low, high).with_qparams(qparams).store(
-        node.output
-    )
+    x = _integers(node.input, graph).converted(_qparams(node.output, graph))
+    _store(x.clamp(low, high), node.output)
 
 
 @register_node_visitor(quantized=True)
@@ -80,9 +78,7 @@ def binary(node: ops.Binary, graph: Builder) -> None:
     name = {"add": "add", "sub": "subtract", "mul": "multiply"}.get(node.function)
     if name is None:
         graph.refuse(f"XNNPACK has no {node.function} on integers")
-    a, b, c = (
-        _qparams(value, graph).scale.item() for value in (node.left, node.right, node.output)
-    )
+    a, b, c = (_qparams(x, graph).scale.item() for x in (node.left, node.right, node.output))
     ratios, minimum = ([a * b / c], 2**-16) if name == "multiply" else ([a / c, b / c], 2**-10)
     graph.require(
         all(minimum <= ratio < 256 for ratio in ratios),
