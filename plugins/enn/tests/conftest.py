@@ -8,7 +8,8 @@ import pytest
 
 import offramp
 from cases import net
-from offramp_enn import binding, compiler, litecore
+from offramp_enn import binding, compiler
+from offramp_enn.binding import litecore
 
 
 def build(source, library, *flags):

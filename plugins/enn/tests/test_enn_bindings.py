@@ -14,7 +14,8 @@ from torch import randn
 import lowering_checks
 import offramp
 from offramp.sdk import Compiled, EngineError, RunSettings
-from offramp_enn import binding, compiler, litecore
+from offramp_enn import binding, compiler
+from offramp_enn.binding import litecore
 from offramp_enn.runtime import EnnRuntime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Samsung's libraries are Linux's")

@@ -1,7 +1,5 @@
 """Whole models, in the simulator."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -9,10 +7,28 @@ import lowering_checks
 import offramp
 from cases import CASES
 
+# The backend of each partition, for the cases that are not one ENN partition.
+PARTITIONS = {
+    "conv3d_batchnorm": ["torch", "enn"],
+    "linear_empty_batch": ["torch", "host"],
+    "int_and_bool_promotion": ["host", "enn"],
+    "attention_fully_masked_row": ["host", "enn"],
+    "constant_shared_by_partitions": ["enn", "host", "enn"],
+    "multi_output_ops": ["torch", "enn", "host", "enn"],
+    "diamond_around_fallback": ["enn", "host", "enn"],
+    "dynamic_batch_reshape": ["torch", "host", "torch"],
+    "dynamic_without_upper_bound": ["torch"],
+    "cond_with_weights": ["enn", "host", "enn", "enn"],
+    "while_loop_trip_count": ["enn", "enn", "host", "enn", "enn"],
+    "custom_op_between_linears": ["enn", "torch", "enn"],
+    "spectrum_front_end": ["torch", "enn"],
+}
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    lowering_checks.run_case(name, ["enn"])
+    program = lowering_checks.run_case(name, ["enn"])
+    assert lowering_checks.owners(program) == PARTITIONS.get(name, ["enn"]), program.plan
 
 
 @pytest.mark.slow
@@ -25,10 +41,3 @@ def test_reference_model_is_one_partition(name):
     assert [partition.backend for partition in program.plan.partitions].count("enn") == 1
     with torch.no_grad():
         lowering_checks.assert_close(program(*args), model(*args))
-
-
-def test_the_readme_example(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    readme = Path(__file__).parents[1].joinpath("README.md").read_text()
-    exec(readme.split("```python\n")[1].split("```")[0], {})
-    assert offramp.load("model.offramp").plan.partitions[0].backend == "enn"

@@ -77,6 +77,14 @@ def test_each_integer_operator(recorded):
     assert {op.outputs[0].dtype for op in recorded() if op.type != "DEQUANTIZE"} == {"int8"}
 
 
+def test_quantized_tensors_of_rank_zero():
+    def forward(x, scalar):
+        mean = rounded(rounded(x).mean(), 0.0437)
+        return mean, rounded(mean + rounded(scalar), 0.0437), rounded(rounded(x)[1])
+
+    on_integers(forward, randn(8), torch.tensor(0.7))
+
+
 def test_a_range_narrower_than_int8_is_kept():
     def forward(x):
         x = rounded(x, low=-50, high=60)
@@ -90,6 +98,7 @@ def test_a_range_narrower_than_int8_is_kept():
     [
         (lambda x: rounded(rounded(x).log_softmax(0)), "integer LOGSOFTMAX"),
         (lambda x: rounded(torch.cat([rounded(x), rounded(x, 0.1)]), 0.0437), "of one scale"),
+        (lambda x: rounded(rounded(x).amin(0), 0.0437), "no integer min"),
     ],
 )
 def test_other_groups_run_in_float_and_say_why(function, reason):

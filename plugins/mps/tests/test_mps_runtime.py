@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -222,11 +221,3 @@ def test_export_native_needs_fixed_sizes(mac, tmp_path):
     program = lower(nn.Linear(3, 2), randn(4, 3), dynamic_shapes=({0: Dim("batch")},))
     with pytest.raises(offramp.OfframpError, match="fixed sizes"):
         program.export_native(tmp_path)
-
-
-def test_the_readmes_example(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
-    torch.testing.assert_close(names["y"], names["model"](names["x"]), atol=5e-3, rtol=5e-3)

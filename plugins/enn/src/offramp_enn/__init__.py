@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offramp.sdk import (
-    Availability,
+    FLOAT16_MAX,
     Backend,
     Delegate,
     NodeVisitor,
@@ -18,26 +18,12 @@ from offramp.sdk import (
     hookimpl,
     visitors_in,
 )
-from offramp_enn import binding, dtypes, installation
-from offramp_enn.options import EnnOptions
+from offramp_enn import binding, installation
+from offramp_enn.options import EnnOptions, tolerance
+from offramp_enn.validation import dtypes
 
 if TYPE_CHECKING:
     from offramp.sdk import Compiled
-
-
-def _availability() -> Availability:
-    missing = [reason for reason in (binding.missing(), installation.missing()) if reason]
-    return Availability(
-        native=not binding.missing(),
-        stand_in="simulator",
-        compiles=not installation.missing(),
-        reason="; ".join(missing),
-    )
-
-
-def _tolerance(options: EnnOptions) -> float:
-    """The NPU computes in half precision. The simulator's float32 is held to float32's standard."""
-    return 1e-4 if binding.missing() and not options.simulate_fp16 else 1e-2
 
 
 @hookimpl
@@ -46,13 +32,13 @@ def offramp_backend() -> Backend:
         "enn",
         description="Samsung Exynos NPUs, through Exynos AI LiteCore",
         options=EnnOptions,
-        tolerance=_tolerance,
-        max_magnitude=dtypes.LARGEST,
+        tolerance=tolerance,
+        max_magnitude=FLOAT16_MAX,
         priority=20,
         dtypes=dtypes.DTYPES,
         schemes={"int8": Scheme(activations="int8")},
         propagates_nan=bool(binding.missing()),
-        availability=_availability,
+        availability=installation.availability,
     )
 
 
@@ -63,7 +49,7 @@ def offramp_node_visitors() -> list[NodeVisitor]:
 
 @hookimpl
 def offramp_validate_op(op: Op) -> str | None:
-    return dtypes.fault(op)
+    return dtypes.unsupported(op)
 
 
 @hookimpl

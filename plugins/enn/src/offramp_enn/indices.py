@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from offramp.sdk import Array, EngineError, InputError, Subgraph
-from offramp_enn.shapes import dims
+from offramp_enn.validation.shapes import dims
 
 
 class IndexGuard:
     """Checks the indices of a checked graph before it runs.
 
-    Indices are constants, which the vocabulary checks; inputs, which `check` does; or results of
-    TopK, the only operator that writes integers. If those can be out of range nothing could notice
-    in time, so such a graph is an `EngineError`.
+    Indices are constants, which validation checks; inputs, which `check` does; or results of
+    TopK, the only operator that writes integers. Those cannot be checked at run time, so a graph
+    in which they may be out of range is an `EngineError`.
     """
 
     def __init__(self, graph: Subgraph) -> None:
-        ranked = {op.outputs[1]: dims(op.inputs[0])[-1] for op in graph.ops if op.type == "TopK"}
+        bounds = {op.outputs[1]: dims(op.inputs[0])[-1] for op in graph.ops if op.type == "TopK"}
         self._sizes: list[tuple[int, int]] = []
         for op in graph.ops:
             if op.type != "GATHER":
@@ -24,9 +24,9 @@ class IndexGuard:
             size = dims(table)[op.attributes["axis"]]
             if indices in graph.inputs:
                 self._sizes.append((graph.inputs.index(indices), size))
-            elif ranked.get(indices, 0) > size:
+            elif bounds.get(indices, 0) > size:
                 raise EngineError(
-                    f"positions among {ranked[indices]} elements index an axis of size {size}, "
+                    f"positions among {bounds[indices]} elements index an axis of size {size}, "
                     "and ENN cannot report one that is out of range"
                 )
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from offramp_enn import binding
+
 # Exynos 2500 and Exynos 2600, with the numbers that Samsung's compiler knows them by.
 CHIPSETS = {"E9955": 9955, "E9965": 9965}
 
@@ -30,3 +32,8 @@ class EnnOptions:
             raise ValueError(
                 f"compile_timeout={self.compile_timeout!r}: give seconds, above 0 and up to a day"
             )
+
+
+def tolerance(options: EnnOptions) -> float:
+    """The NPU computes in half precision, and the simulator by default in float32."""
+    return 1e-4 if binding.missing() and not options.simulate_fp16 else 1e-2

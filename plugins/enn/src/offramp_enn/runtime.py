@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from offramp.sdk import Array, Delegate, EngineError, RunSettings, RuntimeAdapter
-from offramp_enn import device, installation, vocabulary
+from offramp_enn import installation
+from offramp_enn.binding import device
 from offramp_enn.indices import IndexGuard
 from offramp_enn.simulator import Simulator
+from offramp_enn.validation.payload import checked
 
 
 class EnnRuntime(RuntimeAdapter):
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
-        graph = vocabulary.checked(delegate.graph())
+        graph = checked(delegate.graph())
         self._guard = IndexGuard(graph)
         self._engine: Simulator | device.Model
         if settings.simulate:

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from offramp.sdk import Array, Op, Subgraph, Value, kernels
-from offramp_enn import shapes
-from offramp_enn.shapes import Parameters, dims, padding, pair
+from offramp_enn.validation import shapes
+from offramp_enn.validation.shapes import Parameters, dims, padding, pair
 
 # A kernel takes the parameters, then the operands. It gives an array, or a sequence of several.
 _Kernel: TypeAlias = Callable[..., Array | Sequence[Array]]
@@ -17,7 +17,7 @@ _Kernel: TypeAlias = Callable[..., Array | Sequence[Array]]
 class Simulator:
     """Runs a checked graph in float32. With `fp16`, float tensors are rounded to half precision.
 
-    Quantized operands are read as the reals that they stand for, and results are rounded back.
+    Quantized operands are dequantized, and results are quantized again.
     """
 
     def __init__(self, graph: Subgraph, *, fp16: bool) -> None:
@@ -31,8 +31,8 @@ class Simulator:
         return [result.reshape(value.fixed_shape) for result, value in results]
 
     def _compute(self, op: Op, operands: list[Array]) -> list[Array]:
-        made = _KERNELS[op.type](op.attributes, *map(self._operand, op.inputs, operands))
-        results = made if isinstance(made, list | tuple) else [made]
+        computed = _KERNELS[op.type](op.attributes, *map(self._operand, op.inputs, operands))
+        results = computed if isinstance(computed, list | tuple) else [computed]
         return list(map(self._stored, op.outputs, map(np.asarray, results)))
 
     def close(self) -> None:
@@ -45,7 +45,8 @@ class Simulator:
         if value.quantization is None:
             return self._rounded(result.astype(value.dtype, copy=False))
         # ENN is told a scale and a zero point, but no narrower range than the dtype's.
-        return replace(value.quantization, minimum=None, maximum=None).quantize(result, value.dtype)
+        qparams = replace(value.quantization, minimum=None, maximum=None)
+        return qparams.quantize(result.reshape(value.fixed_shape), value.dtype)
 
     def _operand(self, value: Value, array: Array) -> Array:
         if value.quantization:

@@ -1,7 +1,7 @@
-"""Samsung's operators, and the check that a graph keeps to them.
+"""Samsung's operators: the shape rule, operands and parameters of each.
 
 Samsung publishes no list. These names, operands and parameters are the ones that its ExecuTorch
-backend sends to the same compiler. No graph reaches the simulator or a vendor library unchecked.
+backend sends to the same compiler.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
-from offramp.sdk import FormatError, Op, Subgraph
-from offramp_enn import dtypes, shapes
-from offramp_enn.shapes import Shape, dims, expect
+from offramp_enn.validation import shapes
+from offramp_enn.validation.shapes import Shape
 
 # A parameter is of a type, is a list of one (`[int]`), or is one of a tuple of values.
 Kind: TypeAlias = type | list[type] | tuple[Any, ...]
@@ -103,76 +102,3 @@ OPERATORS: Mapping[str, Operator] = {
     "QUANTIZE": _CONVERSION,
     "DEQUANTIZE": _CONVERSION,
 }
-
-
-def checked(graph: Subgraph) -> Subgraph:
-    """`graph`, unless something in it is outside the vocabulary: that is a `FormatError`."""
-    for position, op in enumerate(graph.ops):
-        try:
-            _check(op)
-        except ValueError as fault:
-            raise FormatError(
-                f"the ENN payload is invalid at operation {position}, {op.type!r} on "
-                f"{list(op.inputs)}: {fault}. Lower the model again."
-            ) from None
-    return graph
-
-
-def _check(op: Op) -> None:
-    expect(op.type in OPERATORS, "ENN has no such operator")
-    operator = OPERATORS[op.type]
-    expect(len(op.inputs) in operator.operands, f"it does not take {len(op.inputs)} operands")
-    for tensor in (*op.inputs, *op.outputs):
-        expect(tensor.dtype in dtypes.DTYPES, f"ENN has no {tensor.dtype}")
-        expect(
-            all(_is(size, int) and size > 0 for size in tensor.shape), f"{tensor} has a bad size"
-        )
-    _check_parameters(op, operator)
-    results = [shape or (1,) for shape in operator.shapes(op.attributes, *map(dims, op.inputs))]
-    expect(results == list(map(dims, op.outputs)), f"it gives {results}, not {list(op.outputs)}")
-    fault = dtypes.fault(op)
-    expect(not fault, str(fault))
-    _check_scales(op)
-
-    constants = [position for position, tensor in enumerate(op.inputs) if tensor.is_constant]
-    if operator.weighted:
-        expect({*range(1, len(op.inputs))} <= {*constants}, "its weights are not constants")
-    if op.type == "CONCAT":
-        expect(len(constants) <= 1, "it has several constant inputs")
-        marked = op.attributes.get("constant_index")
-        expect(constants == ([] if marked is None else [marked]), "wrong constant_index")
-    if op.type == "CAST":
-        expect(op.attributes["out_dtype"] == op.outputs[0].dtype.upper(), "wrong out_dtype")
-    if op.type == "GATHER" and 1 in constants:
-        size, indices = dims(op.inputs[0])[op.attributes["axis"]], op.inputs[1].data
-        expect(indices.min() >= 0 and indices.max() < size, "a constant index is out of range")
-
-
-def _check_scales(op: Op) -> None:
-    source, results = dtypes.scaling(op.inputs[0]), list(map(dtypes.scaling, op.outputs))
-    if op.type in dtypes.KEEP_SCALE:
-        expect(all(result == source for result in results), "it cannot change the scale")
-    if op.type.endswith("QUANTIZE"):
-        given = list(op.attributes["scales"]), list(op.attributes["zero_points"])
-        expect(given in (source, *results) and given[0], "its parameters are not its tensor's")
-
-
-def _check_parameters(op: Op, operator: Operator) -> None:
-    required = dict(operator.required)
-    if op.type in dtypes.TAKE_QUANT_DTYPE and op.inputs[0].quantization:
-        required["quant_dtype"] = (dtypes.QUANT_DTYPE,)
-    kinds = {**required, **operator.optional}
-    for name in required:
-        expect(name in op.attributes, f"the parameter {name} is missing")
-    for name, item in op.attributes.items():
-        expect(name in kinds, f"it has no parameter {name!r}")
-        expect(_is(item, kinds[name]), f"{name} cannot be {item!r}")
-
-
-def _is(item: Any, kind: Kind) -> bool:
-    if isinstance(kind, list):
-        return isinstance(item, tuple) and all(_is(entry, kind[0]) for entry in item)
-    if isinstance(kind, tuple):
-        return type(item) is type(kind[0]) and item in kind
-    fits = not isinstance(item, int) or -(2**31) <= item < 2**31
-    return fits and type(item) is kind

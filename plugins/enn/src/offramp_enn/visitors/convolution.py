@@ -1,13 +1,10 @@
-"""Convolutions and matrix products."""
+"""Convolutions and transposed convolutions."""
 
-import math
 from typing import Any
 
-import numpy as np
-
 from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_enn.shapes import dims
-from offramp_enn.visitors.common import assign, concat, resized, weights, window, write
+from offramp_enn.validation.shapes import dims
+from offramp_enn.visitors.tensor import Tensor, concat, weights, window
 
 
 def _geometry(graph: Builder, node: ops.Conv | ops.ConvTranspose) -> dict[str, Any]:
@@ -48,11 +45,11 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     geometry = _geometry(graph, node)
     operands = weights(graph, weight=node.weight, bias=node.bias)
 
-    def deconv(type: str, groups: int, x: Value, weight: Value, *bias: Value) -> Value:
-        result = node.output.like(resized(node.output, 1, weight.shape[1] * groups))
+    def deconv(type: str, groups: int, x: Value, weight: Value, *bias: Value) -> Tensor:
+        result = node.output.like(Tensor(graph, node.output).resized(1, weight.shape[1] * groups))
         inputs = [x, graph.permute(weight, (1, 0, 2, 3)), *bias]
         graph.add(type, inputs, [result], **geometry, **_channels(x, result, groups))
-        return result
+        return Tensor(graph, result)
 
     if _is_depthwise(node):
         result = deconv("DWDECONV2D", node.groups, node.input, *operands)
@@ -61,52 +58,18 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     else:
         # The layout that ENN wants for grouped transposed weights is not known.
         graph.require(not node.input.quantization, "groups: DECONV2D takes integers in one group")
-        shape = resized(node.input, 1, node.input.shape[1] // node.groups)
+        shape = Tensor(graph, node.input).resized(1, node.input.shape[1] // node.groups)
         pieces = tuple(graph.value(shape, node.input.dtype) for _ in range(node.groups))
         graph.visit(ops.Split(input=node.input, axis=1, outputs=pieces))
         results = [
             deconv("DECONV2D", 1, piece, *(_group(graph, x, i, node.groups) for x in operands))
             for i, piece in enumerate(pieces)
         ]
-        result = concat(graph, results, 1)
-    assign(graph, result, node.output)
+        result = concat(results, 1)
+    result.store(node.output)
 
 
 def _group(graph: Builder, constant: Value, index: int, groups: int) -> Value:
     size = dims(constant)[0] // groups
     rows = slice(index * size, (index + 1) * size)
-    return graph.derive(lambda x: x[rows], [constant], resized(constant, 0, size), constant.dtype)
-
-
-@register_node_visitor(quantized=True)
-@register_node_visitor
-def linear(node: ops.Linear, graph: Builder) -> None:
-    operands = weights(graph, weight=node.weight, bias=node.bias)
-    outputs, inputs = node.weight.shape
-    x = node.input if node.input.rank > 1 else graph.reshape(node.input, (1, inputs))
-    shape = (*x.shape[:-1], outputs)
-    write(graph, "FC", [x, *operands], shape, node.output, in_channels=inputs, out_channels=outputs)
-
-
-@register_node_visitor(quantized=True)
-@register_node_visitor
-def matmul(node: ops.MatMul, graph: Builder) -> None:
-    """BATCH_MATMUL is known to take rank 3, without broadcasting."""
-    batch = dims(node.output)[:-2]
-
-    def stacked(x: Value) -> Value:
-        if math.prod(x.shape[:-2]) != math.prod(batch):
-            shape = (*batch, *dims(x)[-2:])
-            if x.is_constant:
-                x = graph.derive(lambda data: np.broadcast_to(data, shape), [x], shape, x.dtype)
-            else:
-                x, narrow = graph.value(shape, x.dtype), x
-                graph.visit(ops.Expand(input=narrow, output=x))
-        return graph.reshape(x, (math.prod(batch), *x.shape[-2:]))
-
-    if math.prod(node.right.shape[:-2]) == 1:
-        left = graph.reshape(node.left, (1, math.prod(node.left.shape[:-1]), node.left.shape[-1]))
-        right = graph.reshape(node.right, (1, *node.right.shape[-2:]))
-    else:
-        left, right = stacked(node.left), stacked(node.right)
-    write(graph, "BATCH_MATMUL", [left, right], (*left.shape[:2], right.shape[2]), node.output)
+    return graph.derive(lambda x: x[rows], [constant], (size, *constant.shape[1:]), constant.dtype)

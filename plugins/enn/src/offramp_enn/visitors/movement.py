@@ -1,20 +1,22 @@
 """Operations that move elements without arithmetic."""
 
+from functools import partial
+
 import numpy as np
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
 from offramp_enn import installation
-from offramp_enn.shapes import dims
-from offramp_enn.visitors.common import assign, concat, resized, scalar, take
+from offramp_enn.validation.shapes import dims
+from offramp_enn.visitors.tensor import Tensor, concat
 
 # Past this, repeating an axis by CONCAT would list too many operands.
-_MOST_REPEATS = 16
+_MAX_REPEATS = 16
 
 
 @register_node_visitor(quantized=True)
 @register_node_visitor
 def reshape(node: ops.Reshape, graph: Builder) -> None:
-    assign(graph, node.input, node.output)
+    Tensor(graph, node.input).write(node)
 
 
 @register_node_visitor(quantized=True)
@@ -25,22 +27,22 @@ def permute(node: ops.Permute, graph: Builder) -> None:
 
 @register_node_visitor
 def expand(node: ops.Expand, graph: Builder) -> None:
-    x = graph.reshape(node.input, (1,) * (node.output.rank - node.input.rank) + node.input.shape)
+    x = Tensor(graph, node.input).with_rank(node.output.rank)
     for axis, size in enumerate(node.output.fixed_shape):
         if x.shape[axis] == size:
             continue
-        if x.is_constant or size > _MOST_REPEATS:
-            x = take(graph, x, axis, np.zeros(size))
+        if x.is_constant or size > _MAX_REPEATS:
+            x = x.take(np.zeros(size), axis)
         else:
-            x = concat(graph, [x] * size, axis)
-    assign(graph, x, node.output)
+            x = concat([x] * size, axis)
+    x.store(node.output)
 
 
 def _bounds(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> dict[str, list[Dim]]:
     begin: list[Dim] = [0] * x.rank
     strides: list[Dim] = [1] * x.rank
     begin[axis], strides[axis] = start, step if count != 1 else 1
-    end = list(resized(x, axis, start + (count - 1) * step + 1))
+    end = [*x.shape[:axis], start + (count - 1) * step + 1, *x.shape[axis + 1 :]]
     return {"begin": begin, "end": end, "strides": strides}
 
 
@@ -63,14 +65,14 @@ def select(node: ops.Select, graph: Builder) -> None:
 def split(node: ops.Split, graph: Builder) -> None:
     sizes = [piece.shape[node.axis] for piece in node.outputs]
     if len(sizes) == 1:
-        assign(graph, node.input, node.outputs[0])
+        Tensor(graph, node.input).store(node.outputs[0])
     else:
         graph.add("SPLIT", [node.input], node.outputs, axis=node.axis, point=sizes)
 
 
 @register_node_visitor
 def concatenate(node: ops.Concat, graph: Builder) -> None:
-    assign(graph, concat(graph, node.inputs, node.axis), node.output)
+    concat([Tensor(graph, x) for x in node.inputs], node.axis).store(node.output)
 
 
 @register_node_visitor
@@ -79,48 +81,45 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
     size, count = dims(node.input)[node.axis], dims(node.source)[node.axis]
     positions = np.arange(size)
     positions[int(node.start) :: node.step][:count] = size + np.arange(count)
-    both = concat(graph, [node.input, node.source], node.axis)
-    assign(graph, take(graph, both, node.axis, positions), node.output)
+    both = concat([Tensor(graph, node.input), Tensor(graph, node.source)], node.axis)
+    both.take(positions, node.axis).store(node.output)
 
 
 @register_node_visitor(quantized=True)
 @register_node_visitor
 def pad(node: ops.Pad, graph: Builder) -> None:
-    """PAD adds only zeros. Other values are joined on, and other modes are gathered."""
-    x, mode, fill = node.input, node.mode, node.value
+    """PAD adds only zeros. Other values are concatenated, and other modes are gathered."""
+    x, mode, fill = Tensor(graph, node.input), node.mode, node.value
     padding = [(int(before), int(after)) for before, after in node.padding]
     if mode == "constant" and fill == 0 and x.rank:
         befores, afters = zip(*padding, strict=True)
         parameters = {"padding": "EXPLICIT", "padding_type": "CONSTANT"}
-        graph.add("PAD", [x], [node.output], explicit_padding=befores + afters, **parameters)
+        graph.add("PAD", [x.value], [node.output], explicit_padding=befores + afters, **parameters)
         return
     for axis, ends in enumerate(padding):
         if not any(ends):
             continue
         if mode == "constant":
-            border = scalar(graph, fill, x.dtype)
-            before, after = (
-                [_filled(graph, border, resized(x, axis, n))] if n else [] for n in ends
-            )
-            x = concat(graph, [*before, x, *after], axis)
-        elif mode == "reflect":
-            x = take(graph, x, axis, np.pad(np.arange(dims(x)[axis]), ends, "reflect"))
+            before, after = ([_filled(x, axis, n, fill)] if n else [] for n in ends)
+            x = concat([*before, x, *after], axis)
         else:
-            x = take(graph, x, axis, np.pad(np.arange(dims(x)[axis]), ends, "edge"))
-    assign(graph, x, node.output)
+            positions = np.arange(int(x.shape[axis]))
+            x = x.take(np.pad(positions, ends, "reflect" if mode == "reflect" else "edge"), axis)
+    x.store(node.output)
 
 
-def _filled(graph: Builder, scalar: Value, shape: tuple[Dim, ...]) -> Value:
-    sizes = tuple(map(int, shape))
-    return graph.derive(lambda value: np.full(sizes, value), [scalar], sizes, scalar.dtype)
+def _filled(x: Tensor, axis: int, size: int, fill: float) -> Tensor:
+    """A constant of `fill`, shaped like `x` but with `size` entries on `axis`."""
+    shape, scalar = tuple(map(int, x.resized(axis, size))), x.scalar(x.graph, fill, x.dtype).value
+    return Tensor(x.graph, x.graph.derive(partial(np.full, shape), [scalar], shape, x.dtype))
 
 
 @register_node_visitor
 def flip(node: ops.Flip, graph: Builder) -> None:
-    x = node.input
+    x = Tensor(graph, node.input)
     for axis in node.axes if x.rank else ():
-        x = take(graph, x, axis, np.arange(dims(x)[axis])[::-1])
-    assign(graph, x, node.output)
+        x = x.take(np.arange(int(x.shape[axis]))[::-1], axis)
+    x.store(node.output)
 
 
 @register_node_visitor
@@ -140,8 +139,8 @@ def gather(node: ops.Gather, graph: Builder) -> None:
             "an index may be negative, and what GATHER does then is not known: "
             "index_select and embedding run on ENN",
         )
-    shape = resized(x, node.axis, *dims(indices))
-    assign(graph, graph.emit("GATHER", [x, indices], shape, axis=node.axis), node.output)
+    shape = (*x.shape[: node.axis], *dims(indices), *x.shape[node.axis + 1 :])
+    Tensor(graph, graph.emit("GATHER", [x, indices], shape, axis=node.axis)).store(node.output)
 
 
 @register_node_visitor(target="prims.offramp_causal_mask.default")
@@ -149,8 +148,7 @@ def causal_mask(node: ops.Call, graph: Builder) -> None:
     """Overwrites the masked scores, so that a NaN in a later key reaches no earlier query."""
     graph.require(installation.missing(), "the NPU is never given NaN, so adding the mask will do")
     scores, mask = node["scores"], node["mask"]
-    cells = int(mask.numel)
-    flat = graph.reshape(scores, (scores.numel // cells, cells))
-    never = graph.constant(np.full((flat.fixed_shape[0], 1), -np.inf), scores.dtype)
-    picks = np.where(mask.data.ravel() < 0, cells, np.arange(cells))
-    assign(graph, take(graph, concat(graph, [flat, never], 1), 1, picks), node.output)
+    size = int(mask.numel)
+    flat = Tensor(graph, scores).reshape((scores.numel // size, size))
+    positions = np.where(mask.data.ravel() < 0, size, np.arange(size))
+    concat([flat, _filled(flat, 1, 1, -np.inf)], 1).take(positions, 1).store(node.output)

@@ -1,7 +1,7 @@
 """Reductions, softmax and top-k."""
 
-from offramp.sdk import Builder, Value, ops, register_node_visitor
-from offramp_enn.visitors.common import assign, combine, resized, window
+from offramp.sdk import Builder, ops, register_node_visitor
+from offramp_enn.visitors.tensor import Tensor, window
 
 _REDUCTIONS = {"mean": "REDUCEMEAN", "sum": "REDUCESUM"}
 
@@ -14,18 +14,15 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
         graph.add(_REDUCTIONS[function], [x], [node.output], axis=node.axes, keep_dims=keep)
         return
     graph.require(function in ("max", "min"), f"ENN has no {function} reduction")
-    # An extreme is a max pool with one window.
+    graph.require(not x.quantization, f"ENN has no integer {function} reduction")
+    # max is a max pool with one window for each row, and min(x) is -max(-x).
     kept = [axis for axis in range(x.rank) if axis not in node.axes]
-    rows, length = node.output.numel, x.numel // node.output.numel
-    x = graph.reshape(graph.permute(x, [*kept, *node.axes]), (1, 1, rows, length))
+    count, length = node.output.numel, x.numel // node.output.numel
+    rows = Tensor(graph, x).permute([*kept, *node.axes]).reshape((1, 1, count, length))
     sizes = window(graph, [(0, 0)] * 2, kernel=(1, length), stride=(1, 1), dilation=(1, 1))
-    largest = function == "max"
-    result = graph.emit("MAXPOOL2D", [_signed(graph, x, largest)], (1, 1, rows, 1), **sizes)
-    assign(graph, _signed(graph, result, largest), node.output)
-
-
-def _signed(graph: Builder, x: Value, positive: bool) -> Value:
-    return x if positive else combine(graph, "ELTMUL", x, -1)
+    rows = rows if function == "max" else rows * -1
+    result = rows.op("MAXPOOL2D", shape=(1, 1, count, 1), **sizes)
+    (result if function == "max" else result * -1).store(node.output)
 
 
 @register_node_visitor(quantized=True)
@@ -45,8 +42,8 @@ def top_k(node: ops.TopK, graph: Builder) -> None:
         node.indices_output is None or node.axis == last,
         f"dim={node.axis}: TopK gives indices only on the last axis",
     )
-    x = graph.permute(node.input, order)
-    values = graph.value(resized(x, last, node.k), x.dtype)
+    x = Tensor(graph, node.input).permute(order)
+    values = graph.value(x.resized(last, node.k), x.dtype)
     indices = node.indices_output or graph.value(values.shape, "int64")
-    graph.add("TopK", [x], [values, indices], k_dims=node.k)
-    assign(graph, graph.permute(values, order), node.output)
+    graph.add("TopK", [x.value], [values, indices], k_dims=node.k)
+    Tensor(graph, values).permute(order).store(node.output)

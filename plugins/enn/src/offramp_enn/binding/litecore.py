@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from offramp.sdk import Array, EngineError, OfframpError, Op, Subgraph, Value
-from offramp_enn.dtypes import QUANT_DTYPE, scaling
-from offramp_enn.shapes import dims
+from offramp_enn.validation.dtypes import QUANT_DTYPE, qparams
+from offramp_enn.validation.shapes import dims
 
 
 class _Parameter(ctypes.Structure):
@@ -69,6 +69,8 @@ _MAX_BYTES = 2**31 - 1
 
 
 class _Sdk:
+    """The functions of the SDK's two libraries."""
+
     def __init__(self, directory: Path) -> None:
         self.functions: dict[str, Any] = {}
         for file, signatures in LIBRARIES.items():
@@ -103,7 +105,7 @@ class _Recorder:
         self._handle = handle
         self._ids: dict[Value, int] = {}
         # The SDK may keep pointers to parameters and constants until it has serialized the graph.
-        self._lent: list[object] = []
+        self._keep_alive: list[object] = []
 
     def serialize(self, graph: Subgraph) -> bytes:
         inputs = self._tensors(graph.inputs)
@@ -117,7 +119,7 @@ class _Recorder:
         return _copied(address.value, size.value, "serialized graph")
 
     def _call(self, name: str, *arguments: Any, about: str = "the partition") -> None:
-        self._lent += arguments
+        self._keep_alive += arguments
         self._sdk.call(name, self._handle, *arguments, about=about)
 
     def _tensors(self, values: tuple[Value, ...]) -> tuple[Any, int]:
@@ -125,7 +127,7 @@ class _Recorder:
 
     def _tensor(self, value: Value) -> int:
         if value not in self._ids:
-            made, shape = c_uint64(), dims(value)
+            id_, shape = c_uint64(), dims(value)
             name, dtype = b"tensor%d" % len(self._ids), value.dtype.upper().encode()
             sizes, layout = (
                 (c_int32 * len(shape))(*shape),
@@ -133,31 +135,31 @@ class _Recorder:
             )
             about = f"a {value}"
             self._call(
-                "define_tensor", byref(made), name, sizes, len(shape), dtype, layout, about=about
+                "define_tensor", byref(id_), name, sizes, len(shape), dtype, layout, about=about
             )
             if value.quantization:
-                scales, zero_points = map(self._parameter, scaling(value))
+                scales, zero_points = map(self._parameter, qparams(value))
                 kind = QUANT_DTYPE.encode()
                 self._call(
-                    "set_quantize_param_for_tensor", made, kind, scales, zero_points, about=about
+                    "set_quantize_param_for_tensor", id_, kind, scales, zero_points, about=about
                 )
             if value.is_constant:
                 data = np.ascontiguousarray(value.data)
                 self._call(
-                    "set_data_for_constant_tensor", made, data.ctypes, data.nbytes, about=about
+                    "set_data_for_constant_tensor", id_, data.ctypes, data.nbytes, about=about
                 )
-            self._ids[value] = made.value
+            self._ids[value] = id_.value
         return self._ids[value]
 
     def _op(self, name: str, op: Op) -> None:
-        made, about = c_uint64(), f"{op.type} (from {op.origin})"
+        id_, about = c_uint64(), f"{op.type} (from {op.origin})"
         operands = (*self._tensors(op.inputs), *self._tensors(op.outputs))
         self._call(
-            "define_op_node", byref(made), name.encode(), op.type.encode(), *operands, about=about
+            "define_op_node", byref(id_), name.encode(), op.type.encode(), *operands, about=about
         )
         for key, item in op.attributes.items():
             parameter = self._parameter(item, wide=key == "upsampling_factor")
-            self._call("add_op_parameter", made, key.encode(), parameter, about=f"{key} of {about}")
+            self._call("add_op_parameter", id_, key.encode(), parameter, about=f"{key} of {about}")
 
     def _parameter(self, item: Any, *, wide: bool = False) -> object:
         """A pointer to `item` in the width that the SDK takes. A string has no terminator."""
@@ -167,7 +169,7 @@ class _Recorder:
         else:
             widths = {"b": "bool", "i": "int32", "f": "float64" if wide else "float32"}
             data = np.array(item, widths[np.array(item).dtype.kind])
-        self._lent.append(data)
+        self._keep_alive.append(data)
         return byref(
             _Parameter(data.size, data.ctypes.data, not data.ndim, _TYPE_CODES[data.dtype.name])
         )

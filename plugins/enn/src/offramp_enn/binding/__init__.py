@@ -60,6 +60,8 @@ _lock = threading.RLock()
 
 
 class Library:
+    """The functions of the ENN runtime."""
+
     def __init__(self) -> None:
         self._path = os.environ.get(LIBRARY_VARIABLE) or _LIBRARY
         try:
@@ -89,7 +91,7 @@ class Library:
         finally:
             with _lock:
                 _open_models[key] -= 1
-                # A forked child that drops its parent's model must leave the parent's session be.
+                # A forked child that drops its parent's model must not end the parent's session.
                 if not _open_models[key] and key[1] == os.getpid():
                     self.functions["EnnDeinitialize"]()
 

@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from offramp.sdk import Op, Value
 
 FLOATS = ("float32", "float16")
-LARGEST = 65504.0
 INDICES = ("int32", "int64")
 # ENN's name for each is the same in upper case.
 DTYPES = (*FLOATS, *INDICES, "int8", "uint8", "int16", "uint16")
@@ -23,12 +22,12 @@ TAKE_QUANT_DTYPE = {
     *("RELU", "CLIP", "GELU", "HARDSWISH", "HardSigmoid", "SOFTMAX", "REDUCEMEAN"),
     *("CONCAT", "PAD", "RESIZE_BILINEAR"),
 }
-# These only pick integers, so their results have their input's scale.
+# These only move or select elements, so their results have their input's scale.
 KEEP_SCALE = {"RESHAPE", "TRANSPOSE", "STRIDEDSLICE", "SPLIT", "MAXPOOL2D", "PAD", "CONCAT"}
 
 
-def scaling(value: Value) -> tuple[list[float], list[int]]:
-    """The scales and as many zero points, as ENN lists them. Both are empty for plain values."""
+def qparams(value: Value) -> tuple[list[float], list[int]]:
+    """The scales and as many zero points, as ENN lists them. Both are empty if not quantized."""
     if value.quantization is None:
         return [], []
     scales, zero_points = value.quantization.scale, value.quantization.zero_point
@@ -39,11 +38,11 @@ def scaling(value: Value) -> tuple[list[float], list[int]]:
     )
 
 
-def fault(op: Op) -> str | None:
-    """Why ENN cannot be trusted with the dtypes of `op`, if it cannot."""
+def unsupported(op: Op) -> str | None:
+    """Why ENN does not support the dtypes of `op`, or None if it does."""
     tensors = [*op.inputs, *op.outputs]
     if op.type.endswith("QUANTIZE") or any(tensor.quantization for tensor in tensors):
-        return _quantized_fault(op)
+        return _unsupported_quantized(op)
     if op.type == "CAST":
         del tensors[0]
     elif op.type in ("GATHER", "TopK"):
@@ -58,7 +57,7 @@ def fault(op: Op) -> str | None:
     return None
 
 
-def _quantized_fault(op: Op) -> str | None:
+def _unsupported_quantized(op: Op) -> str | None:
     integers, floats = [*op.inputs, *op.outputs], []
     if op.type.endswith("QUANTIZE"):
         floats.append(integers.pop(0 if op.type == "QUANTIZE" else 1))
@@ -72,19 +71,17 @@ def _quantized_fault(op: Op) -> str | None:
     if not all(map(_is_int8, integers)):
         return f"{op.type} takes all its activations as int8, with one scale each, or none"
     if any(value.dtype != "float32" or value.quantization for value in floats):
-        return f"{op.type} needs float32 beside its integers"
-    if op.type == "CONCAT" and any(scaling(x) != scaling(op.inputs[0]) for x in op.inputs):
+        return f"{op.type} needs float32 for its unquantized tensors"
+    if op.type == "CONCAT" and any(qparams(x) != qparams(op.inputs[0]) for x in op.inputs):
         return "CONCAT takes inputs of one scale"
     return None
 
 
 def _is_int8(value: Value, *, per_channel: bool = False) -> bool:
-    how = value.quantization
-    if how is None or value.dtype != "int8" or how.bits != 8:
+    params = value.quantization
+    if params is None or value.dtype != "int8" or params.bits != 8:
         return False
-    return how.is_per_tensor or (
-        per_channel
-        and all(
-            part.size == len(part) in (1, value.shape[0]) for part in (how.scale, how.zero_point)
-        )
+    parts = params.scale, params.zero_point
+    return params.is_per_tensor or (
+        per_channel and all(part.size == len(part) in (1, value.shape[0]) for part in parts)
     )

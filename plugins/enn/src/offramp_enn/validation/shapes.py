@@ -20,9 +20,9 @@ def dims(value: Value) -> Shape:
     return value.fixed_shape or (1,)
 
 
-def expect(condition: object, fault: str) -> None:
+def expect(condition: object, message: str) -> None:
     if not condition:
-        raise ValueError(fault)
+        raise ValueError(message)
 
 
 def pair(p: Parameters, name: str) -> tuple[int, int]:
@@ -60,12 +60,12 @@ def _windows(x: Shape, p: Parameters, *, transposed: bool = False) -> Shape:
     geometry = [pair(p, name) for name in ("kernel", "stride", "dilation")]
     expect(min(map(min, geometry)) >= 1, "kernel, stride and dilation must be positive")
     sizes = []
-    for size, cells, kernel, stride, dilation in zip(
+    for size, pads, kernel, stride, dilation in zip(
         _image(x)[2:], map(sum, padding(p)), *geometry, strict=True
     ):
         span = dilation * (kernel - 1) + 1
-        grown = (size - 1) * stride + span - cells
-        sizes.append(grown if transposed else (size + cells - span) // stride + 1)
+        grown = (size - 1) * stride + span - pads
+        sizes.append(grown if transposed else (size + pads - span) // stride + 1)
     return tuple(sizes)
 
 
@@ -189,7 +189,7 @@ def split(p: Parameters, x: Shape) -> list[Shape]:
 
 def pad(p: Parameters, x: Shape) -> list[Shape]:
     expect(len(p["explicit_padding"]) == 2 * len(x), "explicit_padding is not two per axis")
-    return [tuple(size + sum(cells) for size, cells in zip(x, padding(p), strict=True))]
+    return [tuple(size + sum(pads) for size, pads in zip(x, padding(p), strict=True))]
 
 
 def gather(p: Parameters, x: Shape, indices: Shape) -> list[Shape]:

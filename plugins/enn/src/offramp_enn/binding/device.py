@@ -1,4 +1,4 @@
-"""The binding of the ENN runtime library, which is part of an Exynos phone's system."""
+"""Runs a compiled model on the NPU, through the ENN runtime."""
 
 import contextlib
 import ctypes
