@@ -22,7 +22,7 @@ from offramp._ir.executable import Executable
 from offramp._ir.flow import with_flow
 from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights, aligned_copy
 
-PathLike: TypeAlias = "str | os.PathLike[str]"
+PathLike: TypeAlias = str | os.PathLike[str]
 
 MAX_METADATA = 1 << 27
 # A smaller file is copied into memory, so that its short calls need not check the file.

@@ -7,6 +7,7 @@ import mmap
 import os
 import signal
 import sys
+import time
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ from offramp._ir.values import Array
 if sys.platform == "linux":
     import fcntl
 
+_WRITER_WAIT_SECONDS = 1.0
+
 
 class MappedFile:
     """The data section of an open file, from its current position on.
@@ -34,7 +37,7 @@ class MappedFile:
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._current_stamp()
-        self._overwritten = False
+        self._overwritten = self._was_leased = False
         whole = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         self.data: Array = np.frombuffer(whole, np.uint8)[file.tell() :]
 
@@ -55,7 +58,10 @@ class MappedFile:
 
     def _lease(self) -> int | None:
         """A descriptor that makes writers wait in `open`. Linux grants it to the file's owner."""
-        if sys.platform == "linux":
+        if sys.platform != "linux":
+            return None
+        deadline = time.monotonic() + _WRITER_WAIT_SECONDS
+        while True:
             lease = None
             try:
                 # A lease belongs to an open file, so each thread and process opens its own.
@@ -63,11 +69,17 @@ class MappedFile:
                 # A waiting writer sends a signal. SIGIO would end the process; SIGURG is ignored.
                 fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGURG)
                 fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                self._was_leased = True
                 return lease
-            except OSError:
+            except OSError as error:
                 if lease is not None:
                     os.close(lease)
-        return None
+                # A writer that has just opened the file may be about to truncate it: let it finish.
+                new_writer = self._was_leased and isinstance(error, BlockingIOError)
+                if not new_writer or time.monotonic() > deadline:
+                    self._was_leased = False
+                    return None
+                time.sleep(0.001)
 
     def _current_stamp(self) -> tuple[int, int, int]:
         status = os.fstat(self._descriptor)
