@@ -72,7 +72,7 @@ def test_a_rule_of_pytorch_that_fails_logs_nothing(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [handler])
     shapes = {"args": ({2: Dim("height")},)}
     x = torch.randn(1, 1, 6, 4)
-    assert_refused(resize("bicubic", scale=2), x, dynamic_shapes=shapes, reason="no visitor")
+    assert_refused(resize("bicubic", scale=2), x, dynamic_shapes=shapes, reason="fixed size")
     assert not records
 
 

@@ -15,6 +15,7 @@ from offramp._compiler.importer.export import export
 from offramp._compiler.importer.folding import ConstantFolder
 from offramp._compiler.importer.model import import_program
 from offramp._compiler.importer.readers import view_of
+from offramp._errors import Refused
 
 aten, prims = torch.ops.aten, torch.ops.prims
 RULES = {
@@ -224,7 +225,10 @@ def test_rule(name, monkeypatch):
         by_name = OP_RULES.get(node.op) or OP_RULES.get(node.op.rpartition(".")[0])
         if (VIEW_RULES.get(type(view)) if view else by_name) is not RULES[name]:
             continue
-        expansion = decompose.Decomposer({}, ConstantFolder()).expand(node, view)
+        try:
+            expansion = decompose.Decomposer({}, ConstantFolder()).expand(node, view)
+        except Refused:
+            continue
         if expansion is None:
             continue
         applied += 1

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from offramp._frontend import decompose
-from offramp._frontend.assembler import Assembler
-from offramp._frontend.export import export
-from offramp._frontend.model import import_program
-from offramp._frontend.readers import view_of
-from offramp._runtime.interpreter import run_node, to_torch
 from torch import nn
 from torch.export import Dim
 
 import offramp
 from lowering_checks import as_module, assert_close, owners
-from offramp._api import make_plan
+from offramp._backends.torch.interpreter import run_node, to_torch
+from offramp._compiler.decompose import decomposer as decompose
+from offramp._compiler.importer.export import export
+from offramp._compiler.importer.folding import ConstantFolder
+from offramp._compiler.importer.model import import_program
+from offramp._compiler.importer.readers import view_of
 from offramp.sdk import kernels
 
 INF, NAN, MAX = math.inf, math.nan, torch.finfo().max
@@ -36,7 +35,7 @@ def lowered(function, *args, backend, dynamic=None):
     """A program that runs on the backend, with at most its masks and sizes on `host`."""
     backends = [] if backend == "host" else [backend]
     shapes = dynamic and (dynamic,)
-    plan = make_plan(as_module(function), args, backends=backends, dynamic_shapes=shapes)
+    plan = offramp.partition(as_module(function), args, backends=backends, dynamic_shapes=shapes)
     assert {backend} <= set(owners(plan)) <= {backend, "host"}, plan
     return plan.lower(simulate=True, verify=False, threads=1)
 
@@ -54,7 +53,7 @@ def by_pieces(function, *args):
     graph = import_program(export(as_module(function), args)).graph
     known = dict(zip(graph.inputs, args, strict=True))
     *before, last = graph.nodes
-    expansion = decompose.Decomposer({}, Assembler()).expand(last, view_of(last))
+    expansion = decompose.Decomposer({}, ConstantFolder()).expand(last, view_of(last))
     for node in (*before, *expansion.nodes):
         known.update(zip(node.outputs, run_node(node, known, {}), strict=False))
     result = expansion.results[graph.outputs[0]]

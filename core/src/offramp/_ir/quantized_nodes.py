@@ -1,4 +1,6 @@
-"""The graph's own quantization nodes, which PT2E's and those of `quantize=` both become."""
+"""Offramp's quantize and dequantize nodes, which both PT2E graphs and `quantize=` produce."""
+
+import dataclasses
 
 import numpy as np
 
@@ -19,13 +21,13 @@ def _parameters(value: Value) -> dict[str, Value]:
 
 
 def quantize_node(real: Value, integers: Value, origin: Origin) -> Node:
-    how, limits = integers.quantization, np.iinfo(integers.dtype)
-    assert how is not None
+    qparams, limits = integers.quantization, np.iinfo(integers.dtype)
+    assert qparams is not None
     args = {
         "input": real,
         **_parameters(integers),
-        "minimum": limits.min if how.minimum is None else how.minimum,
-        "maximum": limits.max if how.maximum is None else how.maximum,
+        "minimum": limits.min if qparams.minimum is None else qparams.minimum,
+        "maximum": limits.max if qparams.maximum is None else qparams.maximum,
         "dtype": Named("dtype", integers.dtype),
     }
     return Node(QUANTIZE, args, (integers,), origin)
@@ -46,13 +48,11 @@ def quantization_view(node: Node) -> View | None:
     return kind(input=node.args["input"], output=node.results()[0])
 
 
-def within(how: Quantization, dtype: str, low: int, high: int) -> Quantization:
-    """The same scales, for a value that is kept between two integers."""
+def within(qparams: Quantization, dtype: str, low: int, high: int) -> Quantization:
+    """The same qparams, with the integers clamped to `[low, high]`."""
     limits = np.iinfo(dtype)
-    return Quantization(
-        scale=how.scale,
-        zero_point=how.zero_point,
-        bits=how.bits,
+    return dataclasses.replace(
+        qparams,
         minimum=low if low > limits.min else None,
         maximum=high if high < limits.max else None,
     )

@@ -1,31 +1,34 @@
-"""Takes one node apart by one step. Each kind of call is traced once."""
+"""Decomposes one node by one step. Nodes of the same op and operand types share one trace.
+
+PyTorch's rules may fail in any way. A failure of one of ours is reported as a bug.
+"""
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from offramp._backends.torch.interpreter import flatten, materialize
 from offramp._backends.torch.operators import find_op
-from offramp._compiler.decompose.rules import OP_RULES, VIEW_RULES
-from offramp._compiler.decompose.tracer import Tracer, Untraceable, for_real, pytorch_rules
+from offramp._compiler.decompose.rules import VIEW_RULES, op_rule
+from offramp._compiler.decompose.tracer import Query, Tracer, Untraceable, answer_to
 from offramp._compiler.importer.folding import ConstantFolder
-from offramp._compiler.importer.readers import view_of
-from offramp._ir.dims import Sym
+from offramp._compiler.importer.readers import read, view_of, why_untraceable
+from offramp._errors import OfframpError, Refused
+from offramp._ir.dims import Sym, evaluate, symbols
 from offramp._ir.graph import Graph, Node, call_key, leaves, replace_values
 from offramp._ir.values import NUMPY_DTYPES, Value
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Binary
 from offramp._ir.views.movement import Permute, Reshape, Slice
-from offramp._runtime.tensors import to_tensor
 from offramp._torch_internals import schema_of
+from offramp._torch_internals.fake_tracing import pytorch_rules
 
-# Rules may look at constant indices of up to this many elements.
-_MOST_KNOWN = 4096
-_INDEX_DTYPES = ("int32", "int64")
+# What PyTorch and NumPy raise for sizes that they cannot work with.
+_SIZE_ERRORS = RuntimeError, TypeError, ValueError, IndexError, ZeroDivisionError, AssertionError
 
 
 @dataclass(frozen=True)
@@ -36,46 +39,44 @@ class Expansion:
     results: dict[Value, Value]
 
 
-def _known(value: Value) -> tuple[int, ...] | None:
-    small = value.is_constant and int(value.numel) <= _MOST_KNOWN
-    return tuple(value.data.ravel().tolist()) if small and value.dtype in _INDEX_DTYPES else None
-
-
-def _has_finite_slope(node: Node) -> bool:
-    """Whether the node is a PReLU whose slopes are finite constants."""
-    if node.op != "aten._prelu_kernel.default" or not (slope := node.args["weight"]).is_constant:
-        return False
-    return bool(to_tensor(slope.data, slope.dtype).isfinite().all())
-
-
 def type_key(node: Node) -> Hashable:
     """Equal for two nodes that decompose alike."""
     order = {value: i for i, value in enumerate(dict.fromkeys(node.values()))}
-    key = call_key(node, lambda v: (order[v], v.dtype, v.shape, v.is_constant, _known(v)))
-    return key, tuple(value is None for value in node.outputs), _has_finite_slope(node)
+    key = call_key(node, lambda v: (order[v], v.dtype, v.shape, v.is_constant))
+    return key, tuple(value is None for value in node.outputs)
 
 
 class Decomposer:
-    """`sizes` are the symbols' values in the example call."""
+    """Applies rules to the nodes of one graph. `sizes` are the symbols' example values."""
 
     def __init__(self, sizes: Mapping[str, int], folder: ConstantFolder) -> None:
         self._sizes = sizes
         self._folder = folder
-        self._traced: dict[Hashable, Graph | None] = {}
+        # By `type_key`: what the rule asked about constant operands, and the outcome.
+        self._traces: dict[Hashable, list[tuple[dict[Query, Any], Graph | Refused | None]]] = {}
 
     def expand(self, node: Node, view: View | None) -> Expansion | None:
-        if node.ordered or not node.op.startswith(("aten.", "prims.")):
+        """None if there is no rule for the node. Raises `Refused` if its rule cannot apply."""
+        if not node.op.startswith(("aten.", "prims.")) or not node.results():
             return None
-        # A view may hold constants of its own making, such as a scalar or a transposed weight.
+        # A view may have constants that the node lacks, such as a scalar or a transposed weight.
         operands = list(dict.fromkeys(view._operands() if view else node.values()))
-        key = type_key(node)
-        if key not in self._traced:
-            self._traced[key] = self._first_trace(node, view, operands)
-        template = self._traced[key]
+        wanted = view._results() if view else node.results()
+        traces = self._traces.setdefault(type_key(node), [])
+        for answers, template in traces:  # noqa: B007
+            if all(answer_to(query, operands) == answer for query, answer in answers.items()):
+                break
+        else:
+            attempt = _Attempt(node, view, operands, wanted, self._sizes)
+            template = attempt.outcome()
+            traces.append((attempt.answers, template))
+        if isinstance(template, Refused):
+            raise Refused(*template.args, kind=template.kind)
         if template is None:
             return None
 
         known = dict(zip(template.inputs, operands, strict=True))
+        # A softmax cannot tell -0.0 from 0.0.
         scores = {step.args.get("self") for step in template.nodes if "softmax" in step.op}
         nodes = []
         for step in template.nodes:
@@ -90,88 +91,110 @@ class Decomposer:
                 added = added.outputs
             known |= {old: new for old, new in zip(step.outputs, added, strict=True) if old and new}
         results = [known.get(value, value) for value in template.outputs]
-        return Expansion(
-            nodes, dict(zip(view._results() if view else node.results(), results, strict=True))
-        )
+        return Expansion(nodes, dict(zip(wanted, results, strict=True)))
 
-    def _first_trace(self, node: Node, view: View | None, operands: list[Value]) -> Graph | None:
-        wanted = view._results() if view else node.results()
-        dynamic = bool(node.sizes()) or any(value.is_dynamic for value in operands + wanted)
-        for rule in _rules(node, view):
-            tracer = Tracer(self._sizes, dynamic)
+
+@dataclass
+class _Attempt:
+    """Tries the rules for one node: ours, and then PyTorch's if the node has no view."""
+
+    node: Node
+    view: View | None
+    operands: list[Value]
+    wanted: list[Value]
+    sizes: Mapping[str, int]
+    answers: dict[Query, Any] = field(default_factory=dict)
+
+    def outcome(self) -> Graph | Refused | None:
+        """The first trace that succeeds, or else the most specific obstacle."""
+        node, view = self.node, self.view
+        own = VIEW_RULES.get(type(view)) if view else op_rule(node)
+        unread = None if view else read(node)
+        no_view = Refused(unread) if isinstance(unread, str) else None
+        if reason := why_untraceable(node):
+            return Refused(reason) if own or no_view else None
+        dims = [*node.sizes(), *(dim for v in self.operands + self.wanted for dim in v.shape)]
+        if not symbols(dims) <= self.sizes.keys():
+            return Refused("a size depends on the data", kind="data_dependent")
+        dynamic = bool(symbols(dims))
+        declined = failed = None
+        try:
+            if own and (graph := self._trace_own(own, dynamic)):
+                return graph
+        except Refused as refusal:
+            declined = refusal
+        op = None if view else find_op(node.op)
+        for rule in pytorch_rules(op) if op else ():
             try:
-                with tracer.faking(), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    results = _run(rule, tracer, node, view, operands)
-                    traced = tracer.finish(results)
-            except Exception:
-                # PyTorch's rules fail in many ways on fake tensors. The node then stays whole.
-                continue
-            if len(traced.outputs) == len(wanted) and all(map(_agree, traced.outputs, wanted)):
-                return traced
-        return None
+                if graph := self._trace(functools.partial(_call_by_schema, rule), dynamic):
+                    return graph
+            except Refused as refusal:
+                failed = refusal
+            except Exception:  # PyTorch's rules fail in many ways on fake tensors.
+                problem = f"no visitor for {node.op}, and PyTorch's decomposition cannot be traced"
+                failed = failed or Refused(problem, kind="no_visitor")
+        return declined or no_view or failed
+
+    def _trace_own(self, rule: Callable[..., Any], dynamic: bool) -> Graph | None:
+        try:
+            return self._trace(rule, dynamic)
+        except Refused:
+            raise
+        except Exception as error:
+            if isinstance(error, _SIZE_ERRORS):
+                if any(evaluate(v.numel, self.sizes) == 0 for v in self.operands + self.wanted):
+                    raise Refused("its decomposition does not apply to empty tensors") from None
+                # If the rule works on the example's sizes, the dynamic ones are the obstacle.
+                if dynamic:
+                    self._trace_own(rule, dynamic=False)
+                    raise Refused("its decomposition needs fixed sizes") from None
+            origin = self.node.origin
+            raise OfframpError(
+                f"this is a bug in Offramp: decomposing {origin.name} ({self.node.op}) failed with "
+                f"{type(error).__name__}: {error}. Please report it. To run the node in PyTorch "
+                f"meanwhile, pass exclude_ops=[{origin.op or self.node.op!r}]"
+            ) from error
+
+    def _trace(self, rule: Callable[..., Any], dynamic: bool) -> Graph | None:
+        """None if the rule is not for this kind of call."""
+        node, view, tracer = self.node, self.view, Tracer(self.operands, self.sizes, dynamic)
+        tracer.answers = self.answers
+        with tracer.faking(), warnings.catch_warnings(action="ignore"):
+            tensors = dict(zip(self.operands, tracer.inputs, strict=True))
+            tensors |= {value: tracer.like(value) for value in self.wanted}
+            fields = view._fields() if view else node.args
+            args = {k: materialize(v, tensors.__getitem__, tracer.size) for k, v in fields.items()}
+            given = [view._replace(**args)] if view else [node, args, tensors[self.wanted[0]]]
+            with tracer:
+                result = rule(*given)
+            if result is None or result is NotImplemented:
+                return None
+            results = flatten(result)
+            if not view:
+                results = [r for r, used in zip(results, node.outputs, strict=True) if used]
+            graph = tracer.finish(results)
+        if len(results) != len(self.wanted) or not all(map(_agree, graph.outputs, self.wanted)):
+            raise Untraceable(f"the rule gives {graph.outputs} instead of {self.wanted}")
+        return graph
 
 
 def _agree(got: Value, wanted: Value) -> bool:
-    """Dynamic sizes are taken on trust, since one size can be written in many ways."""
+    """Dynamic sizes are not compared, since one size can be written in many ways."""
     return (got.dtype, got.rank) == (wanted.dtype, wanted.rank) and all(
         a == b or isinstance(a, Sym) or isinstance(b, Sym)
         for a, b in zip(got.shape, wanted.shape, strict=True)
     )
 
 
-def _rules(node: Node, view: View | None) -> Iterator[Callable[..., Any]]:
-    if view is not None:
-        if type(view) in VIEW_RULES:
-            yield VIEW_RULES[type(view)]
-        return
-    own = OP_RULES.get(node.op) or OP_RULES.get(node.op.rpartition(".")[0])
-    if own:
-        yield functools.partial(own, node)
-    op = find_op(node.op)
-    for rule in pytorch_rules(op):
-        yield functools.partial(_call_by_schema, rule, op)
-
-
-def _call_by_schema(rule: Callable[..., Any], op: Any, args: dict[str, Any], out: Any) -> Any:
-    positional = [args[a.name] for a in schema_of(op).arguments if not a.kwarg_only]
-    named = {a.name: args[a.name] for a in schema_of(op).arguments if a.kwarg_only}
-    return rule(*positional, **{name: item for name, item in named.items() if item is not None})
-
-
-def _run(
-    rule: Callable[..., Any], tracer: Tracer, node: Node, view: View | None, operands: list[Value]
-) -> list[Any]:
-    with for_real():
-        finite_slope = _has_finite_slope(node)
-    tensors = {value: tracer.input(value) for value in operands}
-    for value, tensor in tensors.items():
-        if known := _known(value):
-            tensor.known_integers = known  # type: ignore[attr-defined]
-    if finite_slope:
-        tensors[operands[1]].is_known_finite = True  # type: ignore[attr-defined]
-    tensors |= {
-        value: tracer.like(value) for value in (view._results() if view else node.results())
-    }
-
-    def fake(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: materialize(v, tensors.__getitem__, tracer.size) for k, v in arguments.items()}
-
-    given: tuple[Any, ...]
-    if view:
-        given = (view._replace(**fake(view._fields())),)
-    else:
-        given = fake(node.args), tensors[node.results()[0]]
-    with tracer:
-        result = rule(*given)
-    if result is None or result is NotImplemented:
-        raise Untraceable("the rule does not apply")
-    results = flatten(result)
-    return results if view else [r for r, used in zip(results, node.outputs, strict=True) if used]
+def _call_by_schema(rule: Callable[..., Any], node: Node, args: dict[str, Any], out: Any) -> Any:
+    parameters = schema_of(find_op(node.op)).arguments
+    positional = [args[a.name] for a in parameters if not a.kwarg_only]
+    named = {a.name: args[a.name] for a in parameters if a.kwarg_only and args[a.name] is not None}
+    return rule(*positional, **named)
 
 
 def _unchanged(leaf: Node, *, signed_zeros: bool) -> tuple[Value] | None:
-    """The operand that a step of a rule gives back as it is, such as a mask of zeros leaves it.
+    """The operand that an op of a decomposition returns unchanged, as when it adds zeros.
 
     Adding 0.0 turns -0.0 into 0.0, so that step stays wherever the sign of a zero can be seen.
     """

@@ -17,11 +17,11 @@ from offramp._ir.values import Value
 from offramp._ir.views.base import View
 
 _HALF = torch.finfo(torch.float16)
-_LEAST = 2.0**-24
+_MIN_SUBNORMAL = 2.0**-24
 # Terms are scaled to at most this, so that their mean is a normal float16 even if most are zero.
 _PEAK = 4096.0
 # A sum of this many terms of at most 1 fits float16.
-MOST_TERMS = 32768
+MAX_TERMS = 32768
 
 
 class Formula(View):
@@ -51,39 +51,48 @@ def _magnitude(
         for _ in range(2):
             x = x - x.mean(axes, True)
     inner, outer, floor = inner ** (1 / order) / ratio, outer / ratio, floor / ratio
-    least, top = max(_HALF.tiny, inner, outer, floor), _PEAK ** (1 / order)
-    peak = x.abs().amax(axes, True).clamp(least, max(least, _HALF.max))
+    min_peak, top = max(_HALF.tiny, inner, outer, floor), _PEAK ** (1 / order)
+    peak = x.abs().amax(axes, True).clamp(min_peak, max(min_peak, _HALF.max))
     u = x / peak * top
 
     def scaled(eps: float) -> Tensor:
-        result: Tensor = torch.full((), least) / peak * (eps / least * top)
+        result: Tensor = torch.full((), min_peak) / peak * (eps / min_peak * top)
         return result
 
     def raised(y: Tensor) -> Tensor:
         return y.square() if order == 2 else y.abs() if order == 1 else y.abs() ** order
 
-    size = raised(u).mean(axes, True)
-    size = size + raised(scaled(inner)) if inner else size
-    size = size if order == 1 else size ** (1 / order)
-    size = size + scaled(outer) if outer else size
-    size = torch.maximum(size, scaled(floor)) if floor else size
-    return u, size, peak, ratio / top
+    magnitude = raised(u).mean(axes, True)
+    magnitude = magnitude + raised(scaled(inner)) if inner else magnitude
+    magnitude = magnitude if order == 1 else magnitude ** (1 / order)
+    magnitude = magnitude + scaled(outer) if outer else magnitude
+    magnitude = torch.maximum(magnitude, scaled(floor)) if floor else magnitude
+    return u, magnitude, peak, ratio / top
 
 
-def _statistic(x: Tensor, power: float, gain: float, *how: Any) -> Tensor:
-    _, size, peak, ratio = _magnitude(x, *how)
-    size = size * (ratio * gain ** (1 / power))
-    root: Tensor = size * peak if power > 0 else size.reciprocal() / peak
+def _statistic(x: Tensor, power: float, gain: float, *settings: Any) -> Tensor:
+    _, magnitude, peak, ratio = _magnitude(x, *settings)
+    magnitude = magnitude * (ratio * gain ** (1 / power))
+    root: Tensor = magnitude * peak if power > 0 else magnitude.reciprocal() / peak
     return root.square() if abs(power) == 2 else root
 
 
 def _normalize(
-    x: Tensor, factor: Tensor | None, bias: Tensor | None, centred: bool, gain: float, *how: Any
+    x: Tensor,
+    factor: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    gain: float,
+    *settings: Any,
 ) -> Tensor:
-    u, size, peak, ratio = _magnitude(x, *how)
-    if any(how[-3:]):
-        size = size.clamp(min=_LEAST)  # An eps that float16 loses must still prevent 0 / 0.
-    y: Tensor = u * gain / size if centred == how[1] else x / peak * gain / (size * ratio)
+    u, magnitude, peak, ratio = _magnitude(x, *settings)
+    if any(settings[-3:]):
+        magnitude = magnitude.clamp(
+            min=_MIN_SUBNORMAL
+        )  # An eps that float16 loses must still prevent 0 / 0.
+    y: Tensor = (
+        u * gain / magnitude if centred == settings[1] else x / peak * gain / (magnitude * ratio)
+    )
     y = y if factor is None else y * factor
     return y if bias is None else y + bias
 
@@ -99,40 +108,40 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> T
 def _cosine_similarity(a: Tensor, b: Tensor, axis: int, eps: float) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
     gain = int(a.shape[axis]) ** -0.5
-    how = (axis,), False, 2, 0, 0, eps * gain
-    a, b = (_normalize(x, None, None, False, gain, *how) for x in (a, b))
+    settings = (axis,), False, 2, 0, 0, eps * gain
+    a, b = (_normalize(x, None, None, False, gain, *settings) for x in (a, b))
     return (a * b).sum(axis)
 
 
 def _cosine(a: Tensor, b: Tensor, axes: Any, gain: float, added: float, floor: float) -> Tensor:
     """`gain * mean(a * b) / max(rms(a) * rms(b) + added, floor)`."""
-    (u, size_u, peak_u, ratio), (v, size_v, peak_v, _) = (
+    (u, magnitude_u, peak_u, ratio), (v, magnitude_v, peak_v, _) = (
         _magnitude(x, axes, False, 2, 0, 0, 0) for x in (a, b)
     )
-    size = size_u * size_v
+    magnitude = magnitude_u * magnitude_v
     if eps := added or floor:
         root = torch.full((), math.sqrt(eps) / ratio)
-        scaled = ((root / peak_u) * (root / peak_v)).clamp(_LEAST, _HALF.max - _PEAK)
-        size = size + scaled if added else torch.maximum(size, scaled)
-    return (u * v).mean(axes, True) / size * gain
+        scaled = ((root / peak_u) * (root / peak_v)).clamp(_MIN_SUBNORMAL, _HALF.max - _PEAK)
+        magnitude = magnitude + scaled if added else torch.maximum(magnitude, scaled)
+    return (u * v).mean(axes, True) / magnitude * gain
 
 
 def _hypot(*operands: Any) -> Tensor:
     """`(sum of squares + eps) ** (power / 2)`. The operands are the terms, `eps` and `power`."""
     *terms, eps, power = operands
-    least = max(_HALF.tiny, math.sqrt(eps))
-    peak = functools.reduce(torch.maximum, [x.abs() for x in terms]).clamp(least, _HALF.max)
+    min_peak = max(_HALF.tiny, math.sqrt(eps))
+    peak = functools.reduce(torch.maximum, [x.abs() for x in terms]).clamp(min_peak, _HALF.max)
     squares = [(x / peak).square() for x in terms]
     if eps:
-        squares.append((torch.full((), least) / peak * (math.sqrt(eps) / least)).square())
-    size: Tensor = functools.reduce(torch.add, squares).sqrt()
-    result: Tensor = size * peak if power > 0 else size.reciprocal() / peak
+        squares.append((torch.full((), min_peak) / peak * (math.sqrt(eps) / min_peak)).square())
+    magnitude: Tensor = functools.reduce(torch.add, squares).sqrt()
+    result: Tensor = magnitude * peak if power > 0 else magnitude.reciprocal() / peak
     return result
 
 
 def _logsumexp(x: Tensor, axes: Any) -> Tensor:
     count = math.prod(int(x.shape[axis]) for axis in axes)
-    if count <= MOST_TERMS:
+    if count <= MAX_TERMS:
         return x.logsumexp(axes)
     limit = torch.finfo(x.dtype).max
     top = x.amax(axes, True).clamp(-limit, limit)

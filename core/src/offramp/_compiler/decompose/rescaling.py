@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from offramp._compiler.decompose.formulas import MOST_TERMS, Formula
+from offramp._compiler.decompose.formulas import MAX_TERMS, Formula
 from offramp._compiler.importer.readers import view_of
 from offramp._compiler.passes import norms
 from offramp._compiler.passes.norms import NormFinder, Statistic
@@ -17,13 +17,13 @@ from offramp._ir.views.elementwise import Binary, Clamp, Unary
 from offramp._ir.views.layers import GroupNorm, LayerNorm, RmsNorm
 from offramp._ir.views.reduction import Reduce
 
-_MOST_SQUARES = 16
-_LARGEST_EPS = 1e4
+_MAX_SQUARES = 16
+_MAX_EPS = 1e4
 
 
 @dataclass(frozen=True)
 class Rescaled:
-    """The formula for a node's result, and the earlier nodes that it makes needless."""
+    """The formula for a node's result, and the earlier nodes that it replaces too."""
 
     formula: Formula
     absorbed: tuple[Node, ...] = ()
@@ -40,12 +40,12 @@ def _formula(node: Node, name: str, operands: tuple[Value | None, ...], *setting
     )
 
 
-def _how(s: Statistic) -> tuple[Any, ...]:
+def _magnitude_args(s: Statistic) -> tuple[Any, ...]:
     return s.axes, s.centred, s.order, s.inner_eps, s.outer_eps, s.floor
 
 
 def _of_statistic(node: Node, s: Statistic) -> Formula:
-    return _formula(node, "statistic", (s.source,), s.power, s.gain, *_how(s))
+    return _formula(node, "statistic", (s.source,), s.power, s.gain, *_magnitude_args(s))
 
 
 def formula_for_op(node: Node, view: View | None) -> Formula | None:
@@ -54,32 +54,32 @@ def formula_for_op(node: Node, view: View | None) -> Formula | None:
         return None
     if s := norms.statistic_op(node):
         return _of_statistic(node, s) if s.is_ordinary else None
+    if (node.args.get("eps") or 0) < 0:
+        return None
     if isinstance(view, RmsNorm | LayerNorm) and len(node.results()) == 1:
         centred = isinstance(view, LayerNorm)
         operands = view.input, view.weight, getattr(view, "bias", None)
-        how = view.axes, centred, 2, view.eps, 0, 0
-        return _formula(node, "normalize", operands, centred, 1, *how)
+        settings = view.axes, centred, 2, view.eps, 0, 0
+        return _formula(node, "normalize", operands, centred, 1, *settings)
     if isinstance(view, GroupNorm):
         operands = view.input, view.weight, view.bias
         return _formula(node, "group_norm", operands, view.groups, view.eps)
     args = node.args
-    if node.op == "aten.cosine_similarity.default":
+    if node.op == "aten.cosine_similarity.default" and (args["x1"].rank or args["x2"].rank):
         return _formula(
             node, "cosine_similarity", (args["x1"], args["x2"]), args["dim"], args["eps"]
         )
     if node.op == "aten.logsumexp.default" and args["self"].rank:
         axes = norms.axes_of(node)
-        if norms.count_of(args["self"], axes) > MOST_TERMS:
+        if norms.count_of(args["self"], axes) > MAX_TERMS:
             return _formula(node, "logsumexp", (args["self"],), axes)
     return None
 
 
 def written_out(graph: Graph, excluded: Callable[[Node], object]) -> dict[Value, Rescaled]:
-    """The formulas for what the model spells out in several nodes, by the last one's result."""
-    finder = NormFinder()
+    """The formulas that replace patterns of several nodes, by the last node's result."""
+    finder = NormFinder(graph, excluded)
     found: dict[Value, tuple[Node, Formula]] = {}
-    uses = Counter(value for node in graph.nodes for value in set(node.values()))
-    uses.update(graph.outputs)
     for node in graph.nodes:
         if excluded(node) or not node.results():
             continue
@@ -92,7 +92,7 @@ def written_out(graph: Graph, excluded: Callable[[Node], object]) -> dict[Value,
         elif n := finder.normalization(node):
             s = n.statistic
             operands = s.source, n.factor, None
-            formula = _formula(node, "normalize", operands, n.centred, s.gain, *_how(s))
+            formula = _formula(node, "normalize", operands, n.centred, s.gain, *_magnitude_args(s))
         else:
             view = view_of(node)
             matches = (
@@ -105,24 +105,23 @@ def written_out(graph: Graph, excluded: Callable[[Node], object]) -> dict[Value,
     absorbed: set[Node] = set()
     for output, (node, formula) in reversed(found.items()):
         if node not in absorbed:
-            rescaled[output] = Rescaled(formula, _needless(node, formula, finder, uses))
+            rescaled[output] = Rescaled(formula, _dead_after(node, formula, finder))
             absorbed.update(rescaled[output].absorbed)
     return rescaled
 
 
-def _needless(
-    node: Node, formula: Formula, finder: NormFinder, uses: Counter[Value]
-) -> tuple[Node, ...]:
-    """The earlier nodes that nothing reads once the formula has replaced the node."""
+def _dead_after(node: Node, formula: Formula, finder: NormFinder) -> tuple[Node, ...]:
+    """The earlier nodes that have no users once the formula has replaced the node."""
+    users = finder.graph.users
     dropped: Counter[Value] = Counter()
-    needless = [node]
-    for reader in needless:
-        for value in dict.fromkeys(reader.values()):
+    dead = [node]
+    for user in dead:
+        for value in user.operands():
             dropped[value] += 1
-            producer = None if value in formula.operands else finder.producers.get(value)
-            if producer and all(dropped[v] == uses[v] for v in producer.results()):
-                needless.append(producer)
-    return tuple(needless[1:])
+            producer = None if value in formula.operands else finder.producer(value)
+            if producer and all(dropped[v] == len(users[v]) for v in producer.results()):
+                dead.append(producer)
+    return tuple(dead[1:])
 
 
 def _of_exponentials(finder: NormFinder, node: Node, view: View | None) -> Formula | None:
@@ -149,17 +148,17 @@ def _of_exponentials(finder: NormFinder, node: Node, view: View | None) -> Formu
 
 
 def _of_squares(finder: NormFinder, node: Node, view: View | None) -> Formula | None:
-    """`sqrt(a ** 2 + b ** 2 + eps)` and its reciprocal, with any few terms."""
+    """`sqrt(a ** 2 + b ** 2 + eps)` and its reciprocal, for a few terms."""
     if not isinstance(view, Unary) or view.function not in ("sqrt", "rsqrt"):
         return None
     pending, terms, eps = [view.input], [], 0.0
     for value in pending:
         step, base = finder.view(value), finder.power_base(value)
-        if isinstance(step, Binary) and step.function == "add" and len(pending) < _MOST_SQUARES:
+        if isinstance(step, Binary) and step.function == "add" and len(pending) < _MAX_SQUARES:
             pending += step.left, step.right
         elif base and base[1] == 2:
             terms.append(base[0])
-        elif 0 <= norms.scalar_of(value) < _LARGEST_EPS:
+        elif 0 <= norms.scalar_of(value) < _MAX_EPS:
             eps += norms.scalar_of(value)
         else:
             return None
@@ -187,7 +186,11 @@ def _of_sums(finder: NormFinder, node: Node, view: View | None) -> Formula | Non
     plain = dot[1], False, 2, 0, 0, 0
     if (
         (terms.function, below.function) == ("mul", "mul")
-        and (a and b and (_how(a), _how(b), a.power, b.power) == (plain, plain, 1, 1))
+        and (
+            a
+            and b
+            and (_magnitude_args(a), _magnitude_args(b), a.power, b.power) == (plain, plain, 1, 1)
+        )
         and {a.source, b.source} == {terms.left, terms.right}
         and a.source.shape == b.source.shape
         and view.left.shape == below.left.shape == below.right.shape == view.output.shape

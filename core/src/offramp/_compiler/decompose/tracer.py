@@ -1,130 +1,137 @@
-"""Records what a function does to fake tensors, as a graph. PyTorch's private APIs live here.
+"""Records what a function does to fake tensors, as a graph.
 
 Under inference mode a dispatch mode sees each call as it was written, before any composite op is
-taken apart. So one trace is one step of decomposition, and costs a few milliseconds.
+decomposed. So one trace is one step of decomposition, and costs a few milliseconds.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from offramp._backends.torch.interpreter import flatten
 from offramp._compiler.importer.calls import CHECKS, bind, literal, make_node, value_of
 from offramp._compiler.importer.mutation import out_of_place
-from offramp._compiler.importer.symbols import from_sympy
+from offramp._compiler.importer.symbols import NotInteger, from_sympy
 from offramp._compiler.importer.weights import constant_of
-from offramp._ir.dims import Atom, Dim, Sym, apply, evaluate, substitute, symbol
+from offramp._errors import Refused
+from offramp._ir.dims import Atom, Dim, Sym, apply, evaluate, substitute, symbol, symbols
 from offramp._ir.graph import Graph, Origin, map_leaves
 from offramp._ir.values import Value
-from offramp._torch_internals import schema_of
+from offramp._runtime.tensors import to_tensor
+from offramp._torch_internals import fake_tracing, schema_of
+from offramp._torch_internals.fake_tracing import storage_id, untraced
 
 _IMAGE_OPS = ("::conv", "_pool", "::upsample")
-_FAKE_LOG = logging.getLogger(FakeTensor.__module__)
+_T = TypeVar("_T", bound=Hashable)
+# A function of a constant operand, and that operand's position.
+Query = tuple[Callable[[Tensor], Hashable], int]
 
 
 class Untraceable(Exception):
     """The function does something that a graph cannot hold."""
 
 
-@contextmanager
-def for_real() -> Iterator[None]:
-    """Inside a rule, compute constants on real tensors."""
-    with _disable_current_modes():
-        yield
+def if_constant(tensor: Tensor, function: Callable[[Tensor], _T]) -> _T | None:
+    """In a rule: `function` of an operand's data, or None if the operand is not a constant.
+
+    The trace is then reused only for nodes whose operand gives the same answer.
+    """
+    tracer: Any = fake_tracing.current_mode()
+    query = function, [id(each) for each in tracer.inputs].index(id(tensor))
+    answer: _T | None = tracer.answers.setdefault(query, answer_to(query, tracer.operands))
+    return answer
 
 
-def pytorch_rules(op: Any) -> list[Callable[..., Any]]:
-    """PyTorch's own ways to take an op apart, the one that eager mode uses first."""
-    rules = []
-    if op._can_decompose():
-        rules.append(op.decompose)
-    if op in decomposition_table:
-        rules.append(decomposition_table[op])
-    if hasattr(op, "impl_aten"):
-        rules.append(op.impl_aten)
-    return rules
+def answer_to(query: Query, operands: Sequence[Value]) -> Hashable:
+    function, value = query[0], operands[query[1]]
+    with untraced():
+        return function(to_tensor(value.data, value.dtype)) if value.is_constant else None
 
 
-class Tracer(TorchDispatchMode):
-    """One trace. `sizes` are the symbols' values in the example call."""
+class Tracer(fake_tracing.TorchDispatchMode):
+    """Records one call of a rule on fake tensors that stand for `operands`.
 
-    def __init__(self, sizes: Mapping[str, int], dynamic: bool) -> None:
+    `sizes` are the symbols' values in the example call. Unless `dynamic`, they replace the symbols.
+    """
+
+    def __init__(self, operands: list[Value], sizes: Mapping[str, int], dynamic: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = Graph()
+        self.graph = Graph([Value(value.dtype, value.shape) for value in operands])
+        self.operands = operands
+        self.inputs: list[Tensor] = []
+        self.answers: dict[Query, Any] = {}
         self._sizes = sizes
-        self._shapes = ShapeEnv() if dynamic else None
-        self._fake_mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._shapes = fake_tracing.ShapeEnv() if dynamic else None
         self._atoms: dict[Atom, Any] = {}
         self._names: dict[Any, Dim] = {}
         # By a tensor's id. The tensor is kept, so that the id is not used again.
         self._values: dict[int, tuple[Tensor, Value | None]] = {}
-        self._inputs: set[int] = set()
 
     @contextmanager
     def faking(self) -> Iterator[None]:
-        # A rule that fails only leaves its node whole, but PyTorch would log a traceback for it.
-        def quiet(record: logging.LogRecord) -> bool:
-            return False
-
-        _FAKE_LOG.addFilter(quiet)
-        try:
-            with torch.inference_mode(), torch.autocast("cpu", enabled=False), self._fake_mode:
-                yield
-        finally:
-            _FAKE_LOG.removeFilter(quiet)
+        """New tensors are fake, and `inputs` holds those that stand for the operands."""
+        fake = fake_tracing.fake_tensors(self._shapes)
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False), fake:
+            self.inputs = [self.like(value) for value in self.operands]
+            pairs = zip(self.inputs, self.graph.inputs, strict=True)
+            self._values = {id(tensor): (tensor, value) for tensor, value in pairs}
+            yield
 
     def size(self, dim: Dim) -> Any:
         """A size as PyTorch's symbolic int. Each atom is a symbol of its own, and at least 2."""
-        return substitute(dim, self._atom)
+        return substitute(dim, self._atom) if self._shapes else evaluate(dim, self._sizes)
 
     def _atom(self, atom: Atom) -> Any:
         if atom not in self._atoms:
             assert self._shapes is not None
             dim = symbol(atom) if isinstance(atom, str) else apply(*atom)
             hint = max(evaluate(dim, self._sizes), 2)
-            source = ConstantSource(f"size{len(self._atoms)}")
-            created = self._shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+            name = f"size{len(self._atoms)}"
+            created, self._atoms[atom] = fake_tracing.new_size(self._shapes, name, hint)
             self._names[created] = dim
-            self._atoms[atom] = self._shapes.create_symintnode(created, hint=hint)
         return self._atoms[atom]
 
     def like(self, value: Value) -> Tensor:
-        """A fake tensor of the value's type, which stands for nothing."""
+        """A fake tensor of the value's dtype and shape."""
         shape = [self.size(dim) for dim in value.shape]
         return torch.empty(shape, dtype=getattr(torch, value.dtype))
 
-    def input(self, value: Value) -> Tensor:
-        """A fake tensor for the graph's next input."""
-        tensor, placeholder = self.like(value), Value(value.dtype, value.shape)
-        self.graph.inputs.append(placeholder)
-        self._values[id(tensor)] = tensor, placeholder
-        self._inputs.add(_storage(tensor))
-        return tensor
+    def needs_fixed_size(self, expression: Any = None) -> Refused:
+        """The refusal of a rule that depends on the sizes in a sympy expression, or on any."""
+        used = self._names if expression is None else expression.free_symbols
+        names = symbols(self._names[each] for each in used if each in self._names)
+        for value in self.operands:
+            for axis, size in enumerate(value.shape):
+                if names & symbols([size]):
+                    return Refused(f"its decomposition needs a fixed size on axis {axis}")
+        return Refused("its decomposition needs fixed sizes")
 
     def finish(self, results: list[Tensor]) -> Graph:
         for guard in self._shapes.guards if self._shapes else ():
-            if not _holds(guard.expr, self._names):
-                raise Untraceable("it depends on a dynamic size")
+            if not _holds(guard.expr, self._dim(guard.expr)):
+                raise self.needs_fixed_size(guard.expr)
         self.graph.outputs = [self._convert(result) for result in results]
         self.graph.remove_dead_nodes()
         return self.graph
 
+    def _dim(self, expression: Any) -> Dim:
+        try:
+            return from_sympy(expression, self._names)
+        except NotInteger:
+            raise self.needs_fixed_size(expression) from None
+
     def _convert(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.SymInt):
-            return from_sympy(leaf.node.expr, self._names)
+            return self._dim(leaf.node.expr)
+        if isinstance(leaf, torch.SymFloat | torch.SymBool):
+            raise self.needs_fixed_size(leaf.node.expr)
         if not isinstance(leaf, Tensor):
             return literal(leaf)
-        if id(leaf) not in self._values and not isinstance(leaf, FakeTensor):
-            with for_real():
+        if id(leaf) not in self._values and not isinstance(leaf, fake_tracing.FakeTensor):
+            with untraced():
                 self._values[id(leaf)] = leaf, constant_of(leaf)
         value = self._values[id(leaf)][1]
         if value is None:
@@ -159,24 +166,19 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _overwritten(self, op: Any, args: Any) -> Any:
-        """The out-of-place twin of `op`. Other views of what it overwrote may not be read again."""
-        twin, storage = out_of_place(op), _storage(args[0])
+        """The out-of-place form of `op`. Aliases of what it overwrote may not be read again."""
+        functional, storage = out_of_place(op), storage_id(args[0])
         dtypes = {a.dtype for a in flatten(args) if isinstance(a, Tensor)} - {torch.bool}
-        if twin is None or storage in self._inputs or len(dtypes) > 1:
+        if functional is None or storage in map(storage_id, self.inputs) or len(dtypes) > 1:
             raise Untraceable(f"it calls {op}")
         for key, (tensor, _) in self._values.items():
-            if tensor is not None and _storage(tensor) == storage:
+            if tensor is not None and storage_id(tensor) == storage:
                 self._values[key] = tensor, None
-        return twin
+        return functional
 
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _holds(guard: Any, names: Mapping[Any, Dim]) -> bool:
-    """Whether a guard is always true, or only tells a size from 1, as export assumes anyway."""
-    condition = from_sympy(guard, names)
+def _holds(guard: Any, condition: Dim) -> bool:
+    """Whether a guard is always true, or only says that a size is not 1, as export assumes."""
     if not isinstance(condition, Sym):
         return bool(condition)
     return type(guard).__name__ == "Unequality" and guard.args[1] == 1

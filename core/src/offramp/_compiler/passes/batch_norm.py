@@ -3,7 +3,7 @@
     batch_norm(conv(x, w, b), mean, var, gamma, beta)
     becomes    conv(x, w * s, (b - mean) * s + beta)
 
-with `s = gamma / sqrt(var + eps)`. The new weights belong to that one use.
+with `s = gamma / sqrt(var + eps)`. A shared weight is copied.
 """
 
 import dataclasses
@@ -41,15 +41,15 @@ def fold_batch_norms(graph: Graph, excluded: Excluded) -> None:
 
 
 def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value] | None:
-    """The new weight and bias, unless they would hold an infinity or a NaN of their own."""
+    """The new weight and bias, unless folding would overflow or give NaN."""
     dtype = conv.weight.dtype
 
-    def wide(value: Value | None, missing: float) -> Array:
+    def float64(value: Value | None, missing: float) -> Array:
         return np.asarray(missing if value is None else value.data, np.float64)
 
     with np.errstate(all="ignore"):
-        scale = wide(norm.weight, 1) / np.sqrt(wide(norm.variance, 1) + norm.eps)
-        bias = (wide(conv.bias, 0) - wide(norm.mean, 0)) * scale + wide(norm.bias, 0)
+        scale = float64(norm.weight, 1) / np.sqrt(float64(norm.variance, 1) + norm.eps)
+        bias = (float64(conv.bias, 0) - float64(norm.mean, 0)) * scale + float64(norm.bias, 0)
         peak = np.abs(scale).max(initial=0)
         if peak > 1:
             data = conv.weight.data

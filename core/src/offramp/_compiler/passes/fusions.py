@@ -1,4 +1,4 @@
-"""Recognizes layers that models spell out, so that a backend can use its own kernel.
+"""Fuses layers that models write as several ops, so that a backend can use its own kernel.
 
 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))   becomes   gelu(x, "tanh")
 attention(q, repeat(k), repeat(v))   becomes   attention(q, k, v, enable_gqa=True)
@@ -6,6 +6,7 @@ x * rsqrt(mean(x ** 2) + eps)   becomes   rms_norm(x), and layer_norm(x) if x is
 """
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ _ARITHMETIC = {
     "aten.div.Tensor": operator.truediv,
     "aten.pow.Tensor_Scalar": operator.pow,
 }
-_DEEPEST = 6
+_MAX_DEPTH = 6
 # Two short formulas that agree at all these points are the same one, however they are bracketed.
 _X = np.array([-97.1, -7.3, -2.1, -0.6, 0.013, 0.37, 1.3, 3.9, 41.7])
 _TANH = np.cos(_X)
@@ -35,11 +36,12 @@ _INSIDE_TANH = math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3)
 
 
 def fuse_norms(graph: Graph, excluded: Excluded) -> None:
-    finder = NormFinder()
+    finder_for = functools.cache(lambda graph: NormFinder(graph, excluded))
 
     def fuse(graph: Graph, node: Node) -> list[Node] | None:
         if excluded(node):
             return None
+        finder = finder_for(graph)
         found = finder.normalization(node)
         layer = as_layer(found, node.results()[0], graph) if found else None
         if layer:
@@ -61,6 +63,8 @@ def fuse_grouped_attention(graph: Graph, excluded: Excluded) -> None:
 
 
 class _Matcher:
+    """Matches patterns backwards from a node, through producers that are not excluded."""
+
     def __init__(self, graph: Graph, excluded: Excluded) -> None:
         self._graph, self._excluded = graph, excluded
 
@@ -68,16 +72,16 @@ class _Matcher:
         node = self._graph.producers.get(value)
         return None if node is None or self._excluded(node) else node
 
-    def _terms(self, value: Value, depth: int = _DEEPEST) -> Iterator[Value]:
-        """The value, and those that plain arithmetic made it of."""
+    def _terms(self, value: Value, depth: int = _MAX_DEPTH) -> Iterator[Value]:
+        """The value and, recursively, the operands of the arithmetic that produced it."""
         yield value
         node = self._producer(value)
         if depth and node is not None and node.op in _ARITHMETIC:
             for operand in node.operands():
                 yield from self._terms(operand, depth - 1)
 
-    def _evaluate(self, item: Any, given: Mapping[Value, Array], depth: int = _DEEPEST) -> Any:
-        """Its samples, or NaN if it is more than arithmetic on the given values."""
+    def _evaluate(self, item: Any, given: Mapping[Value, Array], depth: int = _MAX_DEPTH) -> Any:
+        """The item at the sample points, or NaN unless it is arithmetic on the given values."""
         if not isinstance(item, Value):
             return np.float64(item if isinstance(item, int | float) else math.nan)
         if item in given:
@@ -117,7 +121,7 @@ class _Matcher:
         return None
 
     def _view(self, value: Value) -> View | None:
-        """What made the value, but for slices that keep everything."""
+        """The view of the value's producer, skipping slices that keep everything."""
         producer = self._producer(value)
         view = view_of(producer) if producer else None
         if isinstance(view, Slice) and view.input.shape == value.shape:

@@ -1,4 +1,4 @@
-"""Recognizes norms and normalizations, however a model spells them.
+"""Recognizes norms and normalizations, however a model writes them.
 
 Each is built on the magnitude of a tensor `u` along some axes, where `u` may be centred first:
 
@@ -8,6 +8,7 @@ Variances, vector norms and their roots and reciprocals are `gain * magnitude **
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from offramp._compiler.importer.readers import view_of
@@ -20,13 +21,13 @@ from offramp._ir.views.movement import Expand, Reshape
 from offramp._ir.views.reduction import Reduce
 
 FLOATS = ("float32", "float16")
-_SPREADS = {f"aten.{name}.correction" for name in ("var", "std", "var_mean", "std_mean")}
-_SPREADS |= {op.replace("correction", end) for op in _SPREADS for end in ("dim", "default")}
+_VARIANCES = {f"aten.{name}.correction" for name in ("var", "std", "var_mean", "std_mean")}
+_VARIANCES |= {op.replace("correction", end) for op in _VARIANCES for end in ("dim", "default")}
 _NORMS = {"aten.linalg_vector_norm.default", "aten.linalg_norm.default", "aten.norm.Scalar"}
 _NORMS |= {"aten.norm.ScalarOpt_dim", "aten.frobenius_norm.dim", "aten.linalg_matrix_norm.str_ord"}
 _NORMS |= {"aten.linalg_norm.ord_str"}
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "square": 2}
-_MOST_STEPS = 16
+_MAX_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Statistic:
     def is_ordinary(self) -> bool:
         """False for a dynamic count, and for constants that no norm would have."""
         largest = max(self.inner_eps ** (1 / self.order), self.outer_eps, self.floor)
-        return 1e-12 < self.gain < 1e12 and largest < 1e4 and len(self.nodes) < _MOST_STEPS
+        return 1e-12 < self.gain < 1e12 and largest < 1e4 and len(self.nodes) < _MAX_STEPS
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Normalization:
 
 
 def scalar_of(value: Value) -> float:
-    """The number in a constant of one element, and else NaN."""
+    """The number in a constant of one element, or else NaN."""
     fits = value.is_constant and value.numel == 1 and value.dtype in FLOATS
     return float(value.data.item()) if fits else math.nan
 
@@ -85,10 +86,10 @@ def lines_up(reduced: Value, x: Value, axes: tuple[int, ...]) -> bool:
 
 
 class NormFinder:
-    """Follows statistics through a graph. Call `add` on the nodes in order."""
+    """Tracks statistics through the nodes that are not excluded. Call `add` on each in order."""
 
-    def __init__(self) -> None:
-        self.producers: dict[Value, Node] = {}
+    def __init__(self, graph: Graph, excluded: Callable[[Node], object]) -> None:
+        self.graph, self._excluded = graph, excluded
         self.statistics: dict[Value, Statistic] = {}
 
     def add(self, node: Node) -> None:
@@ -99,17 +100,20 @@ class NormFinder:
                 if not found.centred and (x := self._uncentred(found.source, found.axes)):
                     found = replace(found, source=x, centred=True)
                 self.statistics[first] = replace(found, nodes=(*found.nodes, node))
-        self.producers.update(dict.fromkeys(node.results(), node))
+
+    def producer(self, value: Value) -> Node | None:
+        node = self.graph.producers.get(value)
+        return None if node is None or self._excluded(node) else node
 
     def view(self, value: Value) -> View | None:
-        return view_of(self.producers[value]) if value in self.producers else None
+        return view_of(node) if (node := self.producer(value)) else None
 
     def unexpanded(self, value: Value) -> Value:
         view = self.view(value)
         return view.input if isinstance(view, Expand) else value
 
     def _same(self, a: Value, b: Value) -> bool:
-        """Whether they are equal but for a cast up to float32."""
+        """Whether they are equal except for a cast up to float32."""
         return any(
             x is y or (isinstance(cast := self.view(x), Cast) and cast.input is y)
             for x, y in ((a, b), (b, a))
@@ -120,8 +124,8 @@ class NormFinder:
         """`(x, axes, gain)` if the value is `gain * x.mean(axes)`, in some shape."""
         if not depth:
             return None
-        node, view = self.producers.get(value), self.view(value)
-        if node and node.op in _SPREADS and value is not node.outputs[0]:
+        node, view = self.producer(value), self.view(value)
+        if node and node.op in _VARIANCES and value is not node.outputs[0]:
             return node.args["self"], axes_of(node), 1
         if isinstance(view, Reshape):
             return self.mean_of(view.input, depth - 1)
@@ -189,7 +193,7 @@ class NormFinder:
         on_left = view.left is operand
         other = view.right if on_left else view.left
         if view.function == "sub" and on_left:
-            return self._less_squared_mean(s, operand, other)
+            return self._minus_squared_mean(s, operand, other)
         number = scalar_of(other)
         if view.function == "pow" and on_left:
             return _raised(s, number)
@@ -209,7 +213,7 @@ class NormFinder:
                 return replace(s, outer_eps=s.outer_eps + number / s.gain)
         return None
 
-    def _less_squared_mean(self, s: Statistic, value: Value, other: Value) -> Statistic | None:
+    def _minus_squared_mean(self, s: Statistic, value: Value, other: Value) -> Statistic | None:
         """The variance, written as `mean(x ** 2) - mean(x) ** 2`."""
         base = self.power_base(other)
         fits = s == Statistic(s.source, s.axes, s.nodes) and value.shape == other.shape
@@ -218,7 +222,7 @@ class NormFinder:
         return None
 
     def normalization(self, node: Node) -> Normalization | None:
-        """What the node is, if it divides a tensor by its own magnitude."""
+        """The normalization, if the node divides a tensor by its own magnitude."""
         if not self.statistics or aten_name(node) not in ("mul", "div", "true_divide"):
             return None
         left, right, *_ = node.args.values()
@@ -233,7 +237,7 @@ class NormFinder:
             if s and lines_up(reduced, s.source, s.axes) and s.power == (1 if divides else -1):
                 inverse = _raised(s, -1) if divides else s
                 if inverse and scale is not reduced:
-                    inverse = replace(inverse, nodes=(*s.nodes, self.producers[scale]))
+                    inverse = replace(inverse, nodes=(*s.nodes, self.graph.producers[scale]))
                 found = inverse and self._numerator(top, inverse)
                 if found and node.results()[0].shape == s.source.shape:
                     return found
@@ -258,14 +262,14 @@ def aten_name(node: Node) -> str:
 
 def statistic_op(node: Node) -> Statistic | None:
     """The first result of a variance, a standard deviation or a vector norm."""
-    if node.op not in _SPREADS and node.op not in _NORMS:
+    if node.op not in _VARIANCES and node.op not in _NORMS:
         return None
     args, x = node.args, node.args["self"]
     if x.dtype not in FLOATS or not x.rank:
         return None
     axes = axes_of(node)
     count = count_of(x, axes)
-    if node.op in _SPREADS:
+    if node.op in _VARIANCES:
         correction = args.get("correction", args.get("unbiased"))
         correction = 1 if correction is None else correction
         if not isinstance(correction, int | float) or count <= correction:
@@ -303,16 +307,16 @@ def _reduced_further(s: Statistic, view: Reduce) -> Statistic | None:
     return replace(s, axes=axes, gain=s.gain * gain)
 
 
-def _floored(s: Statistic, least: float) -> Statistic | None:
-    if s.power < 0 or not 0 <= least < math.inf:
+def _floored(s: Statistic, minimum: float) -> Statistic | None:
+    if s.power < 0 or not 0 <= minimum < math.inf:
         return None
-    return replace(s, floor=max(s.floor, (least / s.gain) ** (1 / s.power)))
+    return replace(s, floor=max(s.floor, (minimum / s.gain) ** (1 / s.power)))
 
 
 def as_layer(
     found: Normalization, output: Value, graph: Graph
 ) -> tuple[str, dict[str, object]] | None:
-    """The op and arguments of the RMS or layer norm that it is, if nothing else needs its steps."""
+    """The equivalent RMS or layer norm call, unless its intermediates have other users."""
     s, x = found.statistic, found.statistic.source
     if (
         (s.order, s.outer_eps, s.floor, s.centred, found.factor) != (2, 0, 0, found.centred, None)

@@ -1,6 +1,6 @@
-"""Rewrites the nodes that torchao's PT2E flow leaves, whichever quantizer chose them, as ours.
+"""Converts the quantize and dequantize nodes of torchao's PT2E flow to Offramp's own.
 
-What has no equal among ours stays as it is, and runs in PyTorch.
+Those with no equivalent stay as they are, and run in PyTorch.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32")
 
 
 def _kind(node: Node | None) -> str:
-    """ "quantize", "dequantize", "choose" or nothing."""
+    """The first word of a PT2E op ("quantize", "dequantize", "choose"), or the empty string."""
     if node is None or not node.op.startswith(_NAMESPACES):
         return ""
     return node.op.split(".")[1].partition("_")[0]
@@ -29,7 +29,7 @@ def _parameter(node: Node, name: str, default: Any = None) -> Any:
     return default if found is None else found
 
 
-def _arranged(node: Node, given: Any, dtype: type) -> Array | None:
+def _broadcastable(node: Node, given: Any, dtype: type) -> Array | None:
     """A scale or a zero point, at the rank of the node's input."""
     if isinstance(given, Value) and not given.is_constant:
         return None
@@ -53,8 +53,8 @@ def _arranged(node: Node, given: Any, dtype: type) -> Array | None:
 
 
 def _static(node: Node, integers: Value) -> Quantization | None:
-    scale = _arranged(node, _parameter(node, "scale"), np.float32)
-    zero_point = _arranged(node, _parameter(node, "zero_point", 0), np.int32)
+    scale = _broadcastable(node, _parameter(node, "scale"), np.float32)
+    zero_point = _broadcastable(node, _parameter(node, "zero_point", 0), np.int32)
     if scale is None or zero_point is None or integers.dtype not in _INTEGERS:
         return None
     limits = np.iinfo(integers.dtype)
@@ -63,10 +63,10 @@ def _static(node: Node, integers: Value) -> Quantization | None:
         return None
     if (zero_point == zero_point.flat[0]).all():
         zero_point = np.full((1,) * scale.ndim, zero_point.flat[0], np.int32)
-    narrow = integers.is_constant and (low, high) in ((-8, 7), (-7, 7))
-    narrow = narrow and low <= integers.data.min() and integers.data.max() <= high
-    how = Quantization(scale=scale, zero_point=zero_point, bits=4 if narrow else limits.bits)
-    return within(how, integers.dtype, low, high) if _kind(node) == "quantize" else how
+    four_bits = integers.is_constant and (low, high) in ((-8, 7), (-7, 7))
+    four_bits = four_bits and low <= integers.data.min() and integers.data.max() <= high
+    qparams = Quantization(scale=scale, zero_point=zero_point, bits=4 if four_bits else limits.bits)
+    return within(qparams, integers.dtype, low, high) if _kind(node) == "quantize" else qparams
 
 
 def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
@@ -76,17 +76,17 @@ def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
         return quantize_node(x, result, node.origin) if result.quantization else None
     if result.dtype != "float32":
         return None
-    how = _static(node, x)
-    if how is None:
+    qparams = _static(node, x)
+    if qparams is None:
         return _dynamic(node, producers)
     if x.is_constant:
         integers = x
-        x = Value(x.dtype, x.shape, lambda: integers.data, quantization=how)
+        x = Value(x.dtype, x.shape, lambda: integers.data, quantization=qparams)
     elif x.quantization is None and x not in producers:
-        x.quantization = how
+        x.quantization = qparams
     elif x.quantization is None or not (
-        np.array_equal(x.quantization.scale, how.scale)
-        and np.array_equal(x.quantization.zero_point, how.zero_point)
+        np.array_equal(x.quantization.scale, qparams.scale)
+        and np.array_equal(x.quantization.zero_point, qparams.zero_point)
     ):
         return None
     return dequantize_node(x, result, node.origin)
@@ -94,17 +94,17 @@ def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
 
 def _dynamic(node: Node, producers: dict[Value, Node]) -> Node | None:
     """choose_qparams(x) -> quantize(x) -> dequantize, to 8 bits."""
-    scale, rounding = _parameter(node, "scale"), producers.get(node.args["input"])
+    scale, quantize = _parameter(node, "scale"), producers.get(node.args["input"])
     if (
-        rounding is None
-        or _kind(rounding) != "quantize"
-        or _parameter(rounding, "scale") is not scale
+        quantize is None
+        or _kind(quantize) != "quantize"
+        or _parameter(quantize, "scale") is not scale
     ):
         return None
-    chooser, x = producers.get(scale), rounding.args["input"]
+    chooser, x = producers.get(scale), quantize.args["input"]
     if chooser is None or _kind(chooser) != "choose" or next(chooser.values()) is not x:
         return None
-    limits = _parameter(rounding, "quant_max", 127), _parameter(rounding, "quant_min", -128)
+    limits = _parameter(quantize, "quant_max", 127), _parameter(quantize, "quant_min", -128)
     if (
         x.dtype != "float32"
         or node.args["input"].dtype not in ("int8", "uint8")

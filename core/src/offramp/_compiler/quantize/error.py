@@ -13,7 +13,7 @@ _CONSTANT = 1e-10
 
 
 def relative_l2(actual: Iterable[Sequence[Any]], expected: Iterable[Sequence[Any]]) -> float:
-    """The relative L2 error over all the calls together, for the float output that fares worst.
+    """The relative L2 error over all the calls, for the float output with the largest error.
 
     Each output is measured as it is and with each row's mean removed, and the larger error counts.
     Softmax and argmax ignore a common offset, which would otherwise hide the error of logits.

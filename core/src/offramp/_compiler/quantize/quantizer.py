@@ -35,7 +35,7 @@ _MARGIN = 0.95
 
 
 class NothingToQuantize(OfframpError):
-    """`quantize=` found no layer, and no dtype is to blame."""
+    """`quantize=` found no layer to quantize, for a reason other than its dtype."""
 
 
 def _nothing_to_quantize(graph: Graph, name: str) -> OfframpError:
@@ -72,7 +72,7 @@ def calibrate(model: Model, options: Options) -> "Quantizer":
 
 
 class Quantizer:
-    """Holds the float model, and the quantized `model` that is current."""
+    """Chooses which layers of a float model to quantize. `model` is the current choice."""
 
     def __init__(self, model: Model, options: Options) -> None:
         name = str(options.quantize)
@@ -87,7 +87,7 @@ class Quantizer:
         self._expected: list[list[Any]] = []
         # The layers that stay in float are the first `_kept` of these.
         self._ranked, self._kept = self._rewriter.layers, 0
-        self._alone: list[float] = []
+        self._sensitivities: list[float] = []
         self.error: float | None = None
 
     def calibrate(self, batches: list[Batch]) -> None:
@@ -107,7 +107,7 @@ class Quantizer:
         kept = tuple(node.origin.name for node in self._ranked[: self._kept])
         names = value_names(self._float.graph)
         ranges = tuple(
-            (names[v], how.scale.item(), how.zero_point.item()) for v, how in self._ranges.items()
+            (names[v], q.scale.item(), q.zero_point.item()) for v, q in self._ranges.items()
         )
         layers = len(self._ranked) - len(kept)
         return QuantizationReport(self._name, layers, kept, self.error, self.budget, ranges)
@@ -116,7 +116,7 @@ class Quantizer:
         return self._rewriter.rewrite(set(layers), self._ranges)
 
     def _results(self, outputs: list[Any]) -> list[Any]:
-        """Without the new state, which the caller never sees."""
+        """The outputs without the updated state."""
         return outputs[: len(outputs) - len(self._float.state)]
 
     def _observe_ranges(self) -> None:
@@ -127,7 +127,7 @@ class Quantizer:
 
         def observe(value: Value, tensor: Any) -> None:
             if value in observers:
-                observers[value].see(tensor)
+                observers[value].observe(tensor)
 
         for batch in tracked(self.batches, "Calibrating"):
             self._expected.append(
@@ -160,7 +160,7 @@ class Quantizer:
 
     def _simulated_error(self, kept: int) -> float:
         graph = self._graph(self._ranked[kept:])
-        # The weights are made floats once, and not for every item.
+        # Dequantize the weights once, not for every batch.
         weights = [n for n in graph.nodes if n.op == DEQUANTIZE and n.args["input"].is_constant]
         floats = [run_node(node, {}, {})[0] for node in weights]
         graph = Graph(
@@ -173,31 +173,31 @@ class Quantizer:
 
     def _rank(self) -> None:
         """Most sensitive first, by the error that each layer causes alone on the first item."""
-        batch, clean = self.batches[0], dict[Value, Any]()
-        evaluate(self._float.graph, batch.inputs, batch.sizes, clean.__setitem__)
+        batch, floats = self.batches[0], dict[Value, Any]()
+        evaluate(self._float.graph, batch.inputs, batch.sizes, floats.__setitem__)
 
         def sensitivity(layer: Node) -> float:
             graph = self._graph([layer])
-            # All that comes before the layer is as in the float run.
+            # Reuse the float run up to the layer.
             pairs = zip(graph.nodes, self._float.graph.nodes, strict=False)
             start = next(i for i, (new, old) in enumerate(pairs) if new is not old)
             known = [*graph.inputs, *(v for node in graph.nodes[:start] for v in node.results())]
             rest = Graph(known, graph.nodes[start:], graph.outputs)
             return relative_l2(
-                [evaluate(rest, [clean[v] for v in known], batch.sizes)], self._expected
+                [evaluate(rest, [floats[v] for v in known], batch.sizes)], self._expected
             )
 
         errors = {layer: sensitivity(layer) for layer in tracked(self._ranked, "Ranking layers")}
         self._ranked = sorted(errors, key=lambda layer: -errors[layer])
-        self._alone = [errors[layer] for layer in self._ranked]
+        self._sensitivities = [errors[layer] for layer in self._ranked]
 
     def _tighten(self, error: float, goal: float) -> bool:
         """Keep more layers in float, if any are left, to bring the simulated `error` to `goal`."""
         if self._kept == len(self._ranked):
             return False
-        if not self._alone:
+        if not self._sensitivities:
             self._rank()
         self._kept, self.error = fewest_in_float(
-            self._alone, self._simulated_error, self._kept, error, goal
+            self._sensitivities, self._simulated_error, self._kept, error, goal
         )
         return True

@@ -1,4 +1,4 @@
-"""Chooses the range of each activation from what it holds on the calibration data."""
+"""Chooses the range of each activation from its values on the calibration data."""
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Observer:
         edges = torch.linspace(self._low, self._high, _BINS + 1, dtype=torch.float64)
         return (edges[:-1] + edges[1:]) / 2
 
-    def see(self, x: Tensor) -> None:
+    def observe(self, x: Tensor) -> None:
         if not x.numel():
             return
         low, high = map(float, x.aminmax())
@@ -48,7 +48,7 @@ class Observer:
             self._counts += torch.histc(x, _BINS, *limits)
 
     def quantization(self, dtype: str, rank: int) -> Quantization:
-        """Over the range with the least squared error: outliers are clipped only if that pays."""
+        """The qparams with the least squared error, which may clip outliers."""
         limits = np.iinfo(dtype)
         steps = limits.max - limits.min
         shares = torch.logspace(0, -0.75, _CANDIDATES, dtype=torch.float64)
@@ -57,7 +57,7 @@ class Observer:
         )
         centres = self._centres()
         clipped = (centres.clamp(ranges[:, :1], ranges[:, 1:]) - centres).square() @ self._counts
-        # Zeros are exact at any scale, and after a ReLU they are the most of it.
+        # Zeros are exact at any scale, and after a ReLU they are the majority.
         rounded = self._counts.sum() - self._counts[centres.abs().argmin()]
         errors = clipped + rounded * ((ranges[:, 1] - ranges[:, 0]) / steps).square() / 12
         low, high = ranges[errors.argmin()].tolist()

@@ -19,7 +19,7 @@ from offramp._ir.values import Value
 
 
 class QuantizedLayers:
-    """The layers that `quantize=` rounded, with the ranges that it gave them."""
+    """The layers that `quantize=` quantized, with their calibrated ranges."""
 
     def __init__(
         self, rewriter: Rewriter, layers: Sequence[Node], ranges: Mapping[Value, Quantization]
@@ -32,28 +32,30 @@ class QuantizedLayers:
         return graph
 
     def errors(self, batch: Batch) -> Iterator[tuple[str, float, float]]:
-        """Each layer's name, its error on float inputs, and its error after all the others."""
+        """Each layer's name, its error on float inputs, and its error in the quantized model."""
         quantized = self._rewriter.rewrite(set(self._layers), self._ranges)
-        clean, rounded = dict[Value, Any](), dict[Value, Any]()
-        evaluate(self._rewriter.graph, batch.inputs, batch.sizes, clean.__setitem__)
-        evaluate(quantized, batch.inputs, batch.sizes, rounded.__setitem__)
+        in_float, in_quantized = dict[Value, Any](), dict[Value, Any]()
+        evaluate(self._rewriter.graph, batch.inputs, batch.sizes, in_float.__setitem__)
+        evaluate(quantized, batch.inputs, batch.sizes, in_quantized.__setitem__)
         producers = quantized.producers
 
-        def with_its_rounding(node: Node) -> list[Node]:
-            sources = (producers[value] for value in node.operands() if value not in clean)
-            return [*(earlier for s in sources for earlier in with_its_rounding(s)), node]
+        def with_quantize_nodes(node: Node) -> list[Node]:
+            sources = (producers[value] for value in node.operands() if value not in in_float)
+            return [*(earlier for s in sources for earlier in with_quantize_nodes(s)), node]
 
         for layer in self._layers:
             (result,) = layer.results()
-            nodes = with_its_rounding(producers[result])
-            inputs = list(dict.fromkeys(v for node in nodes for v in node.operands() if v in clean))
+            nodes = with_quantize_nodes(producers[result])
+            inputs = list(
+                dict.fromkeys(v for node in nodes for v in node.operands() if v in in_float)
+            )
             alone = evaluate(
-                Graph(inputs, nodes, [result]), [clean[v] for v in inputs], batch.sizes
+                Graph(inputs, nodes, [result]), [in_float[v] for v in inputs], batch.sizes
             )
             yield (
                 layer.origin.name,
-                relative_l2([alone], [[clean[result]]]),
-                relative_l2([[rounded[result]]], [[clean[result]]]),
+                relative_l2([alone], [[in_float[result]]]),
+                relative_l2([[in_quantized[result]]], [[in_float[result]]]),
             )
 
 

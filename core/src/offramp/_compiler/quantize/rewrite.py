@@ -8,6 +8,7 @@ import numpy as np
 
 from offramp._compiler.exclusions import Excluded
 from offramp._compiler.importer.readers import view_of
+from offramp._compiler.quantize.ranges import per_tensor
 from offramp._compiler.quantize.weights import quantize_weight
 from offramp._ir.graph import Graph, Node, Origin, replace_values
 from offramp._ir.quantization import Quantization
@@ -20,7 +21,7 @@ from offramp._ir.views.movement import Gather, Pad, Permute, Reshape
 from offramp._plugin.backend import Scheme
 
 # These pass integers on unchanged, so their results share their input's scale.
-_MOVES = (MaxPool, Pad, Permute, Reshape)
+_SCALE_PRESERVING = (MaxPool, Pad, Permute, Reshape)
 
 
 class Rewriter:
@@ -30,11 +31,10 @@ class Rewriter:
         self.graph, self.scheme, self.excluded = graph, scheme, excluded
         self.is_static = scheme.activations not in (None, "dynamic")
         self._views = {node: None if excluded(node) else view_of(node) for node in graph.nodes}
-        self._users = graph.users
         self.layers = [node for node, view in self._views.items() if self._weight(view)]
         views = self._views.values()
-        # A table that also scores the vocabulary keeps 8 bits. In 4, it alone makes GPT-2's
-        # perplexity eight times as high, since that product meets the model's largest activations.
+        # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
+        # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
         tied = {view.input for view in views if isinstance(view, Gather)}
         tied &= {view.weight for view in views if isinstance(view, Linear)}
         self._quantized = functools.cache(
@@ -56,29 +56,30 @@ class Rewriter:
         return weight if usable and np.isfinite(weight.data.sum()) else None
 
     def _end(self, node: Node) -> Value:
-        """Where a layer's result is rounded: after its activation, if that is a clamp."""
+        """The value at which a layer's result is quantized: after its activation, if a clamp."""
         result = node.results()[0]
-        user, *others = self._users[result]
-        is_clamp = user is not None and isinstance(self._views[user], Clamp)
-        return user.results()[0] if user is not None and is_clamp and not others else result
+        user = self.graph.only_user(result)
+        return user.results()[0] if user and isinstance(self._views[user], Clamp) else result
 
-    def _follows(self, node: Node) -> bool:
+    def _runs_on_integers(self, node: Node) -> bool:
         view = self._views[node]
         if isinstance(view, Binary):
             return view.function == "add" and not (view.left.is_constant or view.right.is_constant)
         if isinstance(view, Pad):
             return view.mode == "constant" and view.value == 0
-        return isinstance(view, _MOVES) and len(node.results()) == 1
+        return isinstance(view, _SCALE_PRESERVING) and len(node.results()) == 1
 
     def integer_nodes(self, layers: Collection[Node]) -> list[Node]:
-        """The layers, and the additions and moves between them that then need no floats."""
+        """The layers, and the additions and shape ops between them that can stay quantized."""
         if not self.is_static:
             return [node for node in self.layers if node in layers]
         made: set[Value] = set()
         candidates = []
         for node in self.graph.nodes:
             view = self._views[node]
-            if node in layers or (self._follows(node) and made.issuperset(node.operands())):
+            if node in layers or (
+                self._runs_on_integers(node) and made.issuperset(node.operands())
+            ):
                 candidates.append(node)
                 if not isinstance(view, Gather):
                     made.add(self._end(node))
@@ -92,54 +93,41 @@ class Rewriter:
 
     def activations(self) -> list[Value]:
         """Every value whose range a static scheme may need."""
-        nodes = [
-            n
-            for n in self.integer_nodes(set(self.layers))
-            if not isinstance(self._views[n], Gather)
-        ]
+        nodes = self.integer_nodes(set(self.layers))
+        nodes = [node for node in nodes if not isinstance(self._views[node], Gather)]
         return list(dict.fromkeys(v for node in nodes for v in (*node.operands(), self._end(node))))
 
     def rewrite(self, layers: Collection[Node], ranges: Mapping[Value, Quantization]) -> Graph:
         """A new graph in which these layers are quantized. Untouched nodes are the same objects."""
         chosen = set(self.integer_nodes(layers))
-        ranges = dict(ranges)
+        ranges, dtype = dict(ranges), str(self.scheme.activations)
         nodes: list[Node] = []
-        # What every later node reads in a value's place, and what only the chosen ones do.
-        everyone: dict[Value, Value] = {}
+        # `replacements` apply to all users of a value, `rounded` only to the chosen nodes.
+        replacements: dict[Value, Value] = {}
         rounded: dict[tuple[Value, int], Value] = {}
         ends: dict[Value, Node] = {}
 
-        def round_off(value: Value, origin: Origin, axes: int = 0) -> Value:
+        def fake_quantize(value: Value, origin: Origin, axes: int = 0) -> Value:
             if (value, axes) not in rounded:
                 result = rounded[value, axes] = Value("float32", value.shape)
-                named = dataclasses.replace(
-                    origin, name=f"{origin.name}.quantize{len(rounded)}", op=""
-                )
+                first = _derived(origin, f"quantize{len(rounded)}")
                 if self.is_static:
-                    integers = Value(
-                        str(self.scheme.activations), value.shape, quantization=ranges[value]
-                    )
-                    back = dataclasses.replace(
-                        named, name=f"{origin.name}.dequantize{len(rounded)}"
-                    )
-                    nodes.extend(
-                        [
-                            quantize_node(value, integers, named),
-                            dequantize_node(integers, result, back),
-                        ]
-                    )
+                    integers = Value(dtype, value.shape, quantization=ranges[value])
+                    second = _derived(origin, f"dequantize{len(rounded)}")
+                    nodes.append(quantize_node(value, integers, first))
+                    nodes.append(dequantize_node(integers, result, second))
                 else:
-                    nodes.append(dynamic_node(value, result, axes, named))
+                    nodes.append(dynamic_node(value, result, axes, first))
             return rounded[value, axes]
 
         for original in self.graph.nodes:
             node, view = original, self._views[original]
-            given = {value: everyone[value] for value in node.values() if value in everyone}
+            given = {value: replacements[value] for value in node.values() if value in replacements}
             if original in chosen:
                 if self.scheme.activations and not isinstance(view, Gather):
                     per_call = view.input.rank - 1 if isinstance(view, Conv) else 1
                     axes = 0 if self.is_static else per_call
-                    given = {v: round_off(v, node.origin, axes) for v in node.operands()}
+                    given = {v: fake_quantize(v, node.origin, axes) for v in node.operands()}
                     if self.is_static:
                         ends[self._end(node)] = original
                 if isinstance(view, Conv | Linear | Gather):
@@ -148,10 +136,12 @@ class Rewriter:
                 node = dataclasses.replace(node, args=replace_values(node.args, given))
             nodes.append(node)
             for value in ends.keys() & node.results():
-                if isinstance(self._views[ends[value]], _MOVES):
-                    ranges[value] = _at_rank(ranges[ends[value].operands()[0]], value.rank)
-                everyone[value] = round_off(value, node.origin)
-        return Graph(self.graph.inputs, nodes, [everyone.get(v, v) for v in self.graph.outputs])
+                if isinstance(self._views[ends[value]], _SCALE_PRESERVING):
+                    source = ranges[ends[value].operands()[0]]
+                    qparams = source.scale.item(), source.zero_point.item()
+                    ranges[value] = per_tensor(*qparams, dtype, value.rank)
+                replacements[value] = fake_quantize(value, node.origin)
+        return Graph(self.graph.inputs, nodes, [replacements.get(v, v) for v in self.graph.outputs])
 
     def _integer_weight(self, view: Conv | Linear, ranges: Mapping[Value, Quantization]) -> Value:
         """Engines hold a bias in 32 bits at the input's scale times the weight's.
@@ -162,10 +152,10 @@ class Rewriter:
         integers = self._quantized(view.weight)
         if not self.is_static or view.bias is None or integers.quantization is None:
             return integers
-        least = np.abs(view.bias.data) / (ranges[view.input].scale.item() * 2**29)
-        if np.all(least <= integers.quantization.scale.T):
+        min_scale = np.abs(view.bias.data) / (ranges[view.input].scale.item() * 2**29)
+        if np.all(min_scale <= integers.quantization.scale.T):
             return integers
-        return quantize_weight(view.weight, 8, None, least)
+        return quantize_weight(view.weight, 8, None, min_scale)
 
     def _with_integer_weight(
         self,
@@ -179,8 +169,7 @@ class Rewriter:
         else:
             weight, integers = view.weight, self._integer_weight(view, ranges)
         real = Value("float32", weight.shape)
-        origin = dataclasses.replace(node.origin, name=f"{node.origin.name}.weight", op="")
-        nodes.append(dequantize_node(integers, real, origin))
+        nodes.append(dequantize_node(integers, real, _derived(node.origin, "weight")))
         if isinstance(view, Linear):
             args = {"input": view.input, "weight": real, "bias": view.bias}
             return dataclasses.replace(
@@ -189,8 +178,5 @@ class Rewriter:
         return dataclasses.replace(node, args=replace_values(node.args, {weight: real}))
 
 
-def _at_rank(how: Quantization, rank: int) -> Quantization:
-    shape = (1,) * rank
-    return dataclasses.replace(
-        how, scale=how.scale.reshape(shape), zero_point=how.zero_point.reshape(shape)
-    )
+def _derived(origin: Origin, suffix: str) -> Origin:
+    return dataclasses.replace(origin, name=f"{origin.name}.{suffix}", op="")

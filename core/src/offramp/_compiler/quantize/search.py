@@ -1,4 +1,4 @@
-"""How many of the most sensitive layers must stay in float, found in few runs over the data."""
+"""Finds how many of the most sensitive layers must stay in float, in few runs over the data."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,17 +7,17 @@ from offramp._progress import tracked
 
 # An error this near the goal leaves too little to gain for another run.
 _NEAR = 0.9
-# After so many guesses the search halves its interval, which bounds its length.
+# After so many guesses the search bisects, which bounds its length.
 _GUESSES = 4
 
 
 def fewest_in_float(
     alone: Sequence[float], measure: Callable[[int], float], kept: int, error: float, goal: float
 ) -> tuple[int, float]:
-    """A count above `kept`, whose error is `error`, that meets `goal`, and the error of that count.
+    """How many layers to keep in float to meet `goal`, and the error that results.
 
-    `alone` is each layer's own error, largest first. The squares of such errors add up, roughly, so
-    each measurement says where to make the next.
+    Keeping `kept` gives `error`, which is too high. `alone` is each layer's own error, largest
+    first. The squares of those errors roughly add up, which predicts the next count to measure.
     """
     remaining = [*itertools.accumulate(own**2 for own in reversed(alone))][::-1]
     low, high, reached = kept, len(alone), 0.0

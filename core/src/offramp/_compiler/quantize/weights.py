@@ -1,4 +1,4 @@
-"""Rounds weights to symmetric integers, per output channel or in blocks."""
+"""Quantizes weights to symmetric integers, per output channel or in blocks."""
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ _ROWS_AT_ONCE = 1 << 18
 
 
 def quantize_weight(
-    weight: Value, bits: int, block: int | None, least: Array | None = None
+    weight: Value, bits: int, block: int | None, min_scale: Array | None = None
 ) -> Value:
     """`weight` has its output channels first. Matrices whose rows split into blocks get `bits`.
 
-    `least` is the smallest scale that each channel of an 8-bit weight may have.
+    `min_scale` is the smallest scale that each channel of an 8-bit weight may have.
     """
     real = to_tensor(weight.data, "float32").reshape(int(weight.shape[0]), -1)
     if bits == 4 and block and weight.rank == 2 and real.shape[1] % block == 0:
@@ -26,19 +26,19 @@ def quantize_weight(
         integers, scale = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     else:
         bits, largest = 8, torch.maximum(real.amax(1, True), -real.amin(1, True))
-        scale = _usable(largest / 127)
-        if least is not None:
-            scale = scale.maximum(to_tensor(least, "float32").reshape(-1, 1))
+        scale = _positive_normal(largest / 127)
+        if min_scale is not None:
+            scale = scale.maximum(to_tensor(min_scale, "float32").reshape(-1, 1))
         integers = (real / scale).round_().to(torch.int8)
     shape = (len(real), -1, *[1] * (weight.rank - 2))
     zero_point = np.zeros((1,) * weight.rank, np.int32)
-    how = Quantization(scale=scale.reshape(shape).numpy(), zero_point=zero_point, bits=bits)
+    qparams = Quantization(scale=scale.reshape(shape).numpy(), zero_point=zero_point, bits=bits)
     return Value(
-        "int8", weight.shape, integers.numpy().reshape(weight.data.shape), quantization=how
+        "int8", weight.shape, integers.numpy().reshape(weight.data.shape), quantization=qparams
     )
 
 
-def _usable(scale: torch.Tensor) -> torch.Tensor:
+def _positive_normal(scale: torch.Tensor) -> torch.Tensor:
     """Engines take only normal positive scales, and a channel of zeros has none."""
     return scale.clamp(min=1e-12)
 
@@ -46,7 +46,7 @@ def _usable(scale: torch.Tensor) -> torch.Tensor:
 def _four_bits(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     full = torch.maximum(blocks.amin(1, True) / -8, blocks.amax(1, True) / 7)
     # Block scales are bfloat16 numbers, so that an engine can store them in 16 bits exactly.
-    scales = _usable(torch.stack([full * clip for clip in _CLIPPINGS])).bfloat16().float()
+    scales = _positive_normal(torch.stack([full * clip for clip in _CLIPPINGS])).bfloat16().float()
     rounded = (blocks / scales).round_().clamp_(-8, 7).mul_(scales)
     errors = rounded.sub_(blocks).square_().sum(-1, True)
     scale = scales.gather(0, errors.min(0, True).indices)[0]

@@ -1,1 +1,1 @@
-"""Op views: one meaning for many ATen overloads. `offramp.sdk.ops` is their public face."""
+"""Op views: one meaning for many ATen overloads. `offramp.sdk.ops` exports them."""

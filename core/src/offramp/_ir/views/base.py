@@ -1,4 +1,4 @@
-"""What all views share: they are read-only, and they notice which fields a visitor reads."""
+"""The base classes of views, which are read-only and record which fields a visitor reads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from offramp._ir.graph import Node, values_in
 from offramp._ir.values import Value
 
 _RESULTS = ("output", "outputs", "indices_output", "mean_output", "rstd_output")
-# What a view notes about the visitor that is reading it.
+# Where a view records the fields and the arguments that were read.
 _MARKS = ("_read", "_taken")
 
 
@@ -28,7 +28,7 @@ class View:
     """
 
     _defaults: ClassVar[dict[str, Any]] = {}
-    # All that each string field can ever be. Released visitors may end in an `else`, so a new
+    # The allowed values of each string field. Released visitors may end in an `else`, so a new
     # function or mode needs a new view, or a new field with a default.
     _choices: ClassVar[dict[str, tuple[str, ...]]] = {}
 

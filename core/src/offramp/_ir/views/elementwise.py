@@ -5,7 +5,7 @@ from offramp._ir.views.base import View, one_of
 
 
 class Unary(View):
-    """`output = function(input)`, of the input's dtype but for the three that give bool.
+    """`output = function(input)`, of the input's dtype except for the three that give bool.
 
     `function` is one of: abs, neg, sign, reciprocal, square, sqrt, rsqrt, exp, exp2, expm1, log,
     log2, log10, log1p, sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh, erf,

@@ -42,7 +42,7 @@ class ConvTranspose(Window):
 
 
 class Pool(Window):
-    """What the two kinds of pooling share."""
+    """The base of `AvgPool` and `MaxPool`."""
 
     input: Value
     kernel: tuple[int, ...]
@@ -58,7 +58,7 @@ class Pool(Window):
 
         It counts as reading `ceil_mode`, and refuses the node if that is set on a dynamic size.
         """
-        # Not through the attributes: the visitor must still show that it knows of the others.
+        # Reading `__dict__` does not mark these fields as read; the visitor still has to.
         fields, first = self.__dict__, self._first_spatial_axis
         ones = (1,) * len(self.kernel)
         if not self.ceil_mode:
@@ -135,7 +135,7 @@ class Linear(View):
     """`input @ weight.T + bias`: `input` is (..., in), `weight` (out, in) and `bias` (out,).
 
     Also every matrix product whose right side is a constant matrix. With `quantize_input`, which is
-    dynamic quantization, the weight is quantized, and each row of the float input is to be rounded
+    dynamic quantization, the weight is quantized, and each row of the float input is quantized
     to 8 bits over its own range.
     """
 

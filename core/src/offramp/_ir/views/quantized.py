@@ -1,18 +1,18 @@
-"""Views that enter and leave the integers. Their visitors declare `quantized=True`."""
+"""Views of quantize and dequantize nodes. Their visitors declare `quantized=True`."""
 
 from offramp._ir.values import Value
 from offramp._ir.views.base import View
 
 
 class Quantize(View):
-    """Rounds floats to the integers of `output.quantization`."""
+    """Quantizes floats with the scale and zero point of `output.quantization`."""
 
     input: Value
     output: Value
 
 
 class Dequantize(View):
-    """The floats that `input.quantization` says the integers stand for."""
+    """Dequantizes integers with the scale and zero point of `input.quantization`."""
 
     input: Value
     output: Value

@@ -11,6 +11,6 @@ from offramp._compiler.decompose.rules import (  # noqa: F401
     reduction,
     resampling,
 )
-from offramp._compiler.decompose.rules.table import OP_RULES, VIEW_RULES
+from offramp._compiler.decompose.rules.table import OP_RULES, VIEW_RULES, op_rule
 
-__all__ = ["OP_RULES", "VIEW_RULES"]
+__all__ = ["OP_RULES", "VIEW_RULES", "op_rule"]

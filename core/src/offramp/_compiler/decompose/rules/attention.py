@@ -1,4 +1,4 @@
-"""Attention as two matrix products and a softmax.
+"""Attention as two matmuls and a softmax.
 
 A query that may attend to nothing must give zeros. PyTorch's own decomposition finds such rows by
 comparing the scores, which few engines can do. This one finds them from the mask.
@@ -53,19 +53,19 @@ def attention(node: Any) -> Any:
     query, key, value = wide(node.query), wide(node.key), wide(node.value)
     rows, columns = query.shape[-2], key.shape[-2]
     group = node.group_size
-    # A reshape of scores with two dynamic sizes is beyond some engines, and these copies are small
-    # beside such scores.
+    # A reshape of scores with two dynamic sizes fails on some engines, and these copies are
+    # small compared with such scores.
     if group > 1 and all(isinstance(size, torch.SymInt) for size in (rows, columns)):
         key, value, group = _repeat_heads(key, group), _repeat_heads(value, group), 1
 
-    def product(left: Tensor, right: Tensor) -> Tensor:
+    def matmul(left: Tensor, right: Tensor) -> Tensor:
         """The query heads that share a key head become more rows, so that no key is copied."""
         if group == 1:
             return left @ right
         result = left.reshape(*left.shape[:-3], -1, group * rows, left.shape[-1]) @ right
         return result.reshape(*result.shape[:-3], -1, rows, result.shape[-1])
 
-    scores = product(query * node.scale, key.transpose(-1, -2))
+    scores = matmul(query * node.scale, key.transpose(-1, -2))
     mask, alive = node.mask, None
     if node.causal:
         earlier = torch.arange(rows).unsqueeze(1) >= torch.arange(columns)
@@ -78,5 +78,5 @@ def attention(node: Any) -> Any:
         mask, alive = _from_allowed(mask, query.dtype)
     elif mask is not None:
         mask, alive = _from_additive(wide(mask))
-    result = product((scores if mask is None else scores + mask).softmax(-1), value)
+    result = matmul((scores if mask is None else scores + mask).softmax(-1), value)
     return (result if alive is None else result * alive).to(node.query.dtype)

@@ -9,8 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offramp._backends.torch.operators import find_op
-from offramp._compiler.decompose.rules.table import expands, rewrites, scalar, wide
-from offramp._compiler.decompose.tracer import for_real
+from offramp._compiler.decompose.rules.table import (
+    expands,
+    require,
+    rewrites,
+    scalar,
+    wide,
+)
+from offramp._compiler.decompose.tracer import if_constant
 from offramp._compiler.importer.readers.elementwise import (
     BINARY,
     COMPARISONS,
@@ -20,6 +26,7 @@ from offramp._compiler.importer.readers.elementwise import (
 from offramp._compiler.importer.readers.table import name_of, promoted
 from offramp._ir.graph import Node
 from offramp._ir.views.elementwise import Binary, Clamp, Elu, LeakyRelu, Unary
+from offramp._torch_internals.fake_tracing import untraced
 
 aten = torch.ops.aten
 _GELU = math.sqrt(2 / math.pi)
@@ -75,13 +82,17 @@ def elu(node: Any) -> Any:
     return node.input.relu() + node.input.clamp(max=0).expm1() * node.alpha
 
 
+def _is_finite(data: Tensor) -> bool:
+    return bool(data.isfinite().all())
+
+
 @expands(Binary)
 def binary(node: Any) -> Any:
     if node.function != "prelu":
         return None
     x, slope = node.left, node.right
     # More engines have clamps than `where`, but zero times an infinite slope is NaN.
-    if getattr(slope, "is_known_finite", False):
+    if if_constant(slope, _is_finite):
         return x.relu() + x.clamp(max=0) * slope
     return torch.where(x > 0, x, x * slope)
 
@@ -134,7 +145,7 @@ def promote_binary(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 
 @rewrites(*COMPARISONS)
 def promote_comparison(node: Node, args: dict[str, Any], out: Tensor) -> Any:
-    with for_real():
+    with untraced():
         dtype = getattr(torch, promoted(node.args["self"], node.args["other"]))
     return getattr(aten, name_of(node))(_tensor(args["self"], dtype), _tensor(args["other"], dtype))
 
@@ -154,8 +165,7 @@ def _stretched_elu(x: Tensor, alpha: float, inner: float) -> Tensor:
 @rewrites("elu")
 def scaled_elu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     x, inner = args["self"], args["input_scale"]
-    if inner <= 0:
-        return None
+    require(inner > 0, f"a positive input_scale, not {inner}")
     unscaled = F.elu(x, args["alpha"]) if inner == 1 else _stretched_elu(x, args["alpha"], inner)
     return unscaled * args["scale"]
 
@@ -163,16 +173,15 @@ def scaled_elu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 @rewrites("celu")
 def celu(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     x, alpha = args["self"], args["alpha"]
-    if alpha <= 0:
-        return None
+    require(alpha > 0, f"a positive alpha, not {alpha}")
     return F.elu(x) if alpha == 1 else _stretched_elu(x, alpha, 1 / alpha)
 
 
 @rewrites("softplus")
 def softplus(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     # Above so high a threshold, the function and the identity agree in float32.
-    if args["threshold"] < 17 or not args["beta"] or out.dtype != torch.float32:
-        return None
+    require(args["threshold"] >= 17 and args["beta"], "a threshold of 17 or more, and a beta")
+    require(out.dtype == torch.float32, "float32")
     beta = args["beta"]
     sign = math.copysign(1, beta)
     x = args["self"] * sign
@@ -188,6 +197,8 @@ def softshrink(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 @rewrites("lerp")
 def lerp(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     """From the nearer end, as in PyTorch: that decides the rounding, and NaN or infinity."""
+    if out.is_complex():
+        return None
     start, end, weight = wide(args["self"]), wide(args["end"]), args["weight"]
     if isinstance(weight, Tensor):
         near_end = weight >= 0.5

@@ -8,12 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offramp._backends.torch.operators import find_op
-from offramp._compiler.decompose.rules.movement import MOST_PIECES
-from offramp._compiler.decompose.rules.table import expands, is_fixed, piece, rewrites
-from offramp._compiler.decompose.tracer import for_real
+from offramp._compiler.decompose.rules.movement import MAX_PIECES
+from offramp._compiler.decompose.rules.table import (
+    expands,
+    piece,
+    require,
+    require_fixed,
+    rewrites,
+)
 from offramp._compiler.importer.readers import layers as readers
 from offramp._ir.graph import Node
 from offramp._ir.views import layers as views
+from offramp._torch_internals.fake_tracing import untraced
 
 
 def _layer(name: str, x: Tensor) -> Any:
@@ -71,22 +77,22 @@ def transposed_convolution(node: Any) -> Any:
 @expands(views.AvgPool)
 def average_pool(node: Any) -> Any:
     x = node.input
-    how = node.ceil_mode, node.count_include_pad
+    options = node.ceil_mode, node.count_include_pad
     if x.dim() == 3:
         window = (1, *node.kernel), (1, *node.stride), (0, *node.padding)
-        return F.avg_pool2d(x.unsqueeze(2), *window, *how).squeeze(2)
+        return F.avg_pool2d(x.unsqueeze(2), *window, *options).squeeze(2)
     if not (any(node.padding) or node.ceil_mode or node.divisor):
         return None
     pool, padding = _layer("avg_pool{}d", x), node.explicit_padding
     averaged = pool(_padded(x, padding), node.kernel, node.stride)
-    if node.divisor:
-        return averaged * (math.prod(node.kernel) / node.divisor)
     if not node.ceil_mode and node.count_include_pad:
         return averaged
-    if not is_fixed(*x.shape[2:]):
-        return None
-    # What is left is each window's share of cells that count.
-    with for_real():
+    require(x.is_floating_point(), "a float input")
+    if node.divisor:
+        return averaged * (math.prod(node.kernel) / node.divisor)
+    require_fixed(x, *range(2, x.dim()))
+    # Correct each window for the padded cells that do not count.
+    with untraced():
         counted = torch.ones(1, 1, *x.shape[2:], dtype=torch.float64)
         counted = _padded(counted, [(p, p) for p in node.padding], float(node.count_include_pad))
         counted = _padded(counted, [(0, end - start) for start, end in padding])
@@ -109,13 +115,12 @@ def max_pool(node: Any) -> Any:
 
 
 @rewrites("im2col")
-def patches(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+def patches(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     """One strided slice for each cell of the kernel."""
     kernel, dilation, padding, stride = (
         args[name] for name in ("kernel_size", "dilation", "padding", "stride")
     )
-    if math.prod(kernel) > MOST_PIECES:
-        return None
+    require(math.prod(kernel) <= MAX_PIECES, f"a kernel of at most {MAX_PIECES} cells")
 
     def shifted(x: Tensor, axis: int) -> list[Tensor]:
         starts = range(0, kernel[axis] * dilation[axis], dilation[axis])

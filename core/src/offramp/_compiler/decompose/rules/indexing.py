@@ -1,4 +1,4 @@
-"""Rules for look-ups, and for writes to a part of a tensor."""
+"""Rules for gathers, and for writes to a part of a tensor."""
 
 import math
 from typing import Any
@@ -8,15 +8,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from offramp._compiler.decompose.rules.movement import MOST_PIECES, join
-from offramp._compiler.decompose.rules.table import expands, is_fixed, piece, rewrites
+from offramp._compiler.decompose.rules.movement import MAX_PIECES, join
+from offramp._compiler.decompose.rules.table import (
+    expands,
+    is_fixed,
+    piece,
+    require,
+    require_fixed,
+    rewrites,
+)
+from offramp._compiler.decompose.tracer import if_constant
 from offramp._ir.graph import Node
 from offramp._ir.values import Array
 from offramp._ir.views import movement as views
 
-_MOST_CLASSES = 256
-# The most slices that one look-up is cut into.
-_MOST_RUNS = 128
+_MAX_CLASSES = 256
+_MAX_INDICES = 4096
+# The maximum number of slices that one gather is cut into.
+_MAX_RUNS = 128
+
+
+def _few_indices(data: Tensor) -> tuple[int, ...]:
+    return tuple(data.flatten().tolist()) if data.numel() <= _MAX_INDICES else ()
 
 
 def _run_starts(indices: Array) -> Array:
@@ -43,7 +56,7 @@ def _transposed(x: Tensor, axis: int, columns: int) -> Tensor:
 
 
 def _by_phase(indices: Array, size: int, period: int) -> tuple[Array, int]:
-    """The look-up between two transposed axes, and how far the indices move on in one period."""
+    """The gather between two transposed axes, and how far the indices move on in one period."""
     advance = max(int(np.median(indices[period:] - indices[:-period])), 1)
     filled = np.pad(indices, (0, -len(indices) % period), "edge").reshape(-1, period).T.ravel()
     return filled % advance * -(-size // advance) + filled // advance, advance
@@ -57,28 +70,28 @@ def gather_runs(node: Any) -> Tensor | None:
     `period`th index makes up long runs of every `advance`th cell.
     """
     x, axis = node.input, node.axis
-    wanted, size = getattr(node.indices, "known_integers", None), x.shape[axis]
-    if not wanted or not is_fixed(size) or not all(-size * node.wraps <= i < size for i in wanted):
+    wanted, size = if_constant(node.indices, _few_indices), x.shape[axis]
+    if not wanted:
         return None
+    require_fixed(x, axis)
+    require(all(-size * node.wraps <= i < size for i in wanted), "indices that are in range")
     indices = np.array(wanted) % size
-    if len(_run_starts(indices)) <= MOST_PIECES:
+    if len(_run_starts(indices)) <= MAX_PIECES:
         return _joined_runs(x, axis, indices).reshape(node.output.shape)
     period = min(
-        range(1, min(len(indices) // 2, _MOST_RUNS) + 1),
+        range(1, min(len(indices) // 2, _MAX_RUNS) + 1),
         key=lambda period: len(_run_starts(_by_phase(indices, size, period)[0])),
     )
     phased, advance = _by_phase(indices, size, period)
-    if len(_run_starts(phased)) > _MOST_RUNS:
-        return None
+    require(len(_run_starts(phased)) <= _MAX_RUNS, f"indices in at most {_MAX_RUNS} runs")
     phases = _joined_runs(_transposed(x, axis, advance), axis, phased)
     result = _transposed(phases, axis, len(phased) // period)
     return piece(result, axis, 0, len(indices)).reshape(node.output.shape)
 
 
 @expands(views.SliceScatter)
-def slice_scatter(node: Any) -> Tensor | None:
-    if node.step != 1:
-        return None
+def slice_scatter(node: Any) -> Tensor:
+    require(node.step == 1, f"a step of 1, not {node.step}")
     x, axis = node.input, node.axis
     rest = piece(x, axis, node.start + node.source.shape[axis], None)
     return join([piece(x, axis, 0, node.start), node.source, rest], axis)
@@ -101,17 +114,15 @@ def masked_put(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
     axis, mask = given[0]
     trailing = x.dim() - axis - mask.dim()
     spare = max(values.dim() - trailing, 0)
-    if any(size != 1 for size in values.shape[:spare]):
-        return None
+    require(all(size == 1 for size in values.shape[:spare]), "one value for all of the mask")
     values = values.reshape(values.shape[spare:]).to(x.dtype)
     mask = mask.reshape((*mask.shape, *[1] * trailing))
     return torch.where(mask, x + values if args["accumulate"] else values, x)
 
 
 @rewrites("one_hot")
-def one_hot(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
-    """A look-up, so that a class out of range is still an error."""
+def one_hot(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
+    """A gather, so that a class out of range is still an error."""
     count = args["num_classes"]
-    if not is_fixed(count) or not 0 < count <= _MOST_CLASSES:
-        return None
+    require(is_fixed(count) and 0 < count <= _MAX_CLASSES, f"1 to {_MAX_CLASSES} classes")
     return F.embedding(args["self"], torch.eye(count, dtype=out.dtype))

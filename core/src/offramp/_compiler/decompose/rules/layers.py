@@ -1,4 +1,4 @@
-"""Rules for matrix products and norms."""
+"""Rules for matmuls and norms."""
 
 import math
 from typing import Any
@@ -27,7 +27,7 @@ def linear(node: Any) -> Any:
 
 @expands(views.MatMul)
 def matmul(node: Any) -> Tensor:
-    """Spells broadcasting out, and leaves one batch axis."""
+    """Broadcasts explicitly, and flattens the batch axes into one."""
     batch = node.output.shape[:-2]
     left, right = (
         side.expand(*batch, *side.shape[-2:]).reshape(-1, *side.shape[-2:])

@@ -7,12 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from offramp._compiler.decompose.rules.table import expands, is_fixed, piece, rewrites
+from offramp._compiler.decompose.rules.table import (
+    expands,
+    is_fixed,
+    piece,
+    require,
+    require_fixed,
+    rewrites,
+)
 from offramp._ir.graph import Node
 from offramp._ir.views import movement as views
 
-# The most slices that one op is cut into.
-MOST_PIECES = 32
+# The maximum number of slices that one op is cut into.
+MAX_PIECES = 32
 
 
 def join(parts: list[Tensor], axis: int) -> Tensor:
@@ -80,8 +87,8 @@ def stack(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
 def flip(node: Any) -> Any:
     x = node.input
     for axis in node.axes:
-        if not is_fixed(x.shape[axis]) or x.shape[axis] > MOST_PIECES:
-            return None
+        require_fixed(x, axis)
+        require(x.shape[axis] <= MAX_PIECES, f"at most {MAX_PIECES} elements on axis {axis}")
         x = join([piece(x, axis, i, i + 1) for i in reversed(range(x.shape[axis]))], axis)
     return x
 
@@ -121,9 +128,8 @@ def cut_or_wrap(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     """Negative amounts, and the circular mode."""
     x, amounts, mode = args["self"], args["pad"], args.get("mode", "constant")
     mode = "circular" if "circular" in node.op else mode
-    if not is_fixed(*amounts) or mode not in ("constant", "circular"):
-        return None
-    if mode == "circular" and min(amounts) < 0:
+    require(is_fixed(*amounts), "fixed amounts of padding")
+    if mode != "constant" and (mode != "circular" or min(amounts) < 0):
         return None
     if mode == "constant":
         x = F.pad(x, [max(amount, 0) for amount in amounts], value=args["value"])
@@ -168,29 +174,28 @@ def repeat(node: Node, args: dict[str, Any], out: Tensor) -> Any:
 
 
 @rewrites("unfold", "unfold_copy")
-def unfold(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+def unfold(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     x, size, step = args["self"], args["size"], args["step"]
-    if not x.dim() or not 0 < size <= MOST_PIECES:
-        return None
+    require(x.dim() and 0 < size <= MAX_PIECES, f"a window of 1 to {MAX_PIECES} elements")
     axis = args["dimension"] % x.dim()
     span = (out.shape[axis] - 1) * step + 1
     return torch.stack([piece(x, axis, start, start + span, step) for start in range(size)], -1)
 
 
 @rewrites("diagonal.default", "diagonal_copy")
-def diagonal(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+def diagonal(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     x, offset = args["self"].movedim((args["dim1"], args["dim2"]), (-2, -1)), args["offset"]
     step = x.shape[-1] + 1
     start = offset if offset >= 0 else -offset * x.shape[-1]
     end = start + (out.shape[-1] - 1) * step + 1
-    return piece(x.flatten(-2), -1, start, end, step) if is_fixed(step) else None
+    require_fixed(args["self"], args["dim2"])
+    return piece(x.flatten(-2), -1, start, end, step)
 
 
 @rewrites("resize", "resize_as")
-def resize(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
+def resize(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     """PyTorch leaves new elements undefined. Here they are zeros."""
-    if args["memory_format"] not in (None, torch.contiguous_format):
-        return None
+    require(args["memory_format"] in (None, torch.contiguous_format), "a contiguous result")
     flat = args["self"].flatten()
     return F.pad(flat, (0, out.numel() - flat.numel())).reshape(out.shape)
 

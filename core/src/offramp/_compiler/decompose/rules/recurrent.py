@@ -7,41 +7,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from offramp._compiler.decompose.rules.table import is_fixed, rewrites
+from offramp._compiler.decompose.rules.table import require, require_fixed, rewrites
 from offramp._compiler.importer.readers.table import name_of
 from offramp._ir.graph import Node
 
-_MOST_STEPS = 2048
+_MAX_STEPS = 2048
 State = list[Tensor]
 
 
-def _lstm(given: Tensor, fed_back: Tensor, state: State) -> State:
-    gates = given + fed_back
-    admit, keep, _, emit = gates.sigmoid().chunk(4, -1)
-    cell = keep * state[1] + admit * gates.chunk(4, -1)[2].tanh()
-    return [emit * cell.tanh(), cell]
+def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    gates = from_input + from_hidden
+    input_gate, keep, _, output_gate = gates.sigmoid().chunk(4, -1)
+    cell = keep * state[1] + input_gate * gates.chunk(4, -1)[2].tanh()
+    return [output_gate * cell.tanh(), cell]
 
 
-def _gru(given: Tensor, fed_back: Tensor, state: State) -> State:
-    reset, keep, _ = (given + fed_back).sigmoid().chunk(3, -1)
-    new = (given.chunk(3, -1)[2] + reset * fed_back.chunk(3, -1)[2]).tanh()
+def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    reset, keep, _ = (from_input + from_hidden).sigmoid().chunk(3, -1)
+    new = (from_input.chunk(3, -1)[2] + reset * from_hidden.chunk(3, -1)[2]).tanh()
     return [new + keep * (state[0] - new)]
 
 
 _CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda given, fed_back, state: [(given + fed_back).tanh()],
-    "rnn_relu": lambda given, fed_back, state: [(given + fed_back).relu()],
+    "rnn_tanh": lambda from_input, from_hidden, state: [(from_input + from_hidden).tanh()],
+    "rnn_relu": lambda from_input, from_hidden, state: [(from_input + from_hidden).relu()],
 }
 
 
 @rewrites(*(f"{name}_cell" for name in _CELLS))
 def cell(node: Node, args: dict[str, Any], out: Tensor) -> State:
     state = _state(args["hx"])
-    given = F.linear(args["input"], args["w_ih"], args["b_ih"])
-    fed_back = F.linear(state[0], args["w_hh"], args["b_hh"])
-    return _CELLS[name_of(node).removesuffix("_cell")](given, fed_back, state)
+    from_input = F.linear(args["input"], args["w_ih"], args["b_ih"])
+    from_hidden = F.linear(state[0], args["w_hh"], args["b_hh"])
+    return _CELLS[name_of(node).removesuffix("_cell")](from_input, from_hidden, state)
 
 
 @rewrites(*(f"{name}.input" for name in _CELLS))
@@ -49,8 +49,8 @@ def recurrent(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     x = args["input"].transpose(0, 1) if args["batch_first"] else args["input"]
     directions = 2 if args["bidirectional"] else 1
     runs = args["num_layers"] * directions
-    if not is_fixed(x.shape[0]) or x.shape[0] * runs > _MOST_STEPS:
-        return None
+    require_fixed(args["input"], int(args["batch_first"]))
+    require(x.shape[0] * runs <= _MAX_STEPS, f"at most {_MAX_STEPS} steps over all layers")
     each = len(args["params"]) // runs
     finals: list[State] = []
     for first in range(0, runs, directions):
@@ -76,11 +76,11 @@ def _unrolled(
     kind: str, x: Tensor, state: State, weights: list[Any], backward: bool
 ) -> tuple[Tensor, State]:
     """One layer in one direction: its output at every step, and its last state."""
-    weight_in, weight_back, bias_in, bias_back, *projection = weights
+    weight_in, weight_hidden, bias_in, bias_hidden, *projection = weights
     order = slice(None, None, -1 if backward else 1)
     hidden = []
-    for given in F.linear(x, weight_in, bias_in).unbind(0)[order]:
-        state = _CELLS[kind](given, F.linear(state[0], weight_back, bias_back), state)
+    for from_input in F.linear(x, weight_in, bias_in).unbind(0)[order]:
+        state = _CELLS[kind](from_input, F.linear(state[0], weight_hidden, bias_hidden), state)
         if projection:
             state[0] = F.linear(state[0], projection[0])
         hidden.append(state[0])

@@ -59,7 +59,7 @@ def variance(node: Node, args: dict[str, Any], out: Tensor) -> Any:
     if x.is_complex() or (is_fixed(count) and count <= correction):
         return None
     offsets, mean = centred(x, axes)
-    # PyTorch squares in float64. In units of the largest, no square overflows or underflows.
+    # PyTorch squares in float64. After dividing by the largest, no square overflows or underflows.
     unit = offsets.abs().amax(axes, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
     squares = (offsets / unit).square()
     if correction:

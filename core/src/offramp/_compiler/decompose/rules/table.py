@@ -1,7 +1,8 @@
 """The tables of our own decomposition rules.
 
-A rule is ordinary PyTorch code, which is traced on fake tensors. It returns None where it does not
-apply. What it calls is offered to the backend in turn, and decomposed further if refused.
+A rule is ordinary PyTorch code, which is traced on fake tensors. It returns None for a kind of call
+that it is not meant for, and raises `Refused` if a size or an argument keeps it from applying. The
+ops that it calls are offered to the backend in turn, and decomposed further if refused.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from offramp._errors import Refused
+from offramp._ir.graph import Node
 from offramp._ir.views.base import View
 
 _R = TypeVar("_R", bound=Callable[..., Any])
@@ -17,6 +20,10 @@ _R = TypeVar("_R", bound=Callable[..., Any])
 VIEW_RULES: dict[type[View], Callable[..., Any]] = {}
 # By "aten.add.Tensor" for one overload, or by "aten.add" for all.
 OP_RULES: dict[str, Callable[..., Any]] = {}
+
+
+def op_rule(node: Node) -> Callable[..., Any] | None:
+    return OP_RULES.get(node.op) or OP_RULES.get(node.op.rpartition(".")[0])
 
 
 def expands(*views: type[View]) -> Callable[[_R], _R]:
@@ -53,7 +60,7 @@ def wide(x: Tensor) -> Tensor:
 
 
 def centred(x: Tensor, axes: Any) -> tuple[Tensor, Tensor]:
-    """`x` less its mean over `axes`, and that mean.
+    """`x` minus its mean over `axes`, and that mean.
 
     The second pass removes the rounding error of the first, which a norm would divide by
     `sqrt(eps)` if the elements are all equal.
@@ -65,6 +72,16 @@ def centred(x: Tensor, axes: Any) -> tuple[Tensor, Tensor]:
 
 def is_fixed(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes)
+
+
+def require(condition: object, need: str) -> None:
+    if not condition:
+        raise Refused(f"its decomposition needs {need}")
+
+
+def require_fixed(x: Tensor, *axes: int) -> None:
+    for axis in axes:
+        require(is_fixed(x.shape[axis]), f"a fixed size on axis {axis}")
 
 
 def piece(x: Tensor, axis: int, start: Any, end: Any, step: int = 1) -> Tensor:

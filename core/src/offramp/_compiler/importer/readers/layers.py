@@ -6,9 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from offramp._compiler.importer.readers.table import name_of, per_axis, reads, same_dtype
+from offramp._compiler.importer.readers.table import (
+    dynamic_argument,
+    mixed_dtypes,
+    name_of,
+    per_axis,
+    reads,
+)
 from offramp._ir.dims import Dim, Sym
-from offramp._ir.graph import Node, leaves
+from offramp._ir.graph import Node
 from offramp._ir.values import Value, permuted, reshaped
 from offramp._ir.views import layers as views
 from offramp._ir.views.base import View
@@ -24,7 +30,7 @@ RESIZES = (
     *(f"upsample_nearest{n}d" for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
 )
-# Of a nearest resize on a dynamic size.
+# The largest scale factor that is tried for a nearest resize of a dynamic size.
 _LARGEST_FACTOR = 64
 
 
@@ -35,18 +41,21 @@ def spatial_axes(node: Node) -> int:
     return int(name_of(node).removesuffix("_with_indices")[-2])
 
 
-def _all_fixed(node: Node) -> bool:
-    return not any(isinstance(leaf, Sym) for leaf in leaves(tuple(node.args.values())))
+def _odd_window(node: Node, x: Value) -> str:
+    """Why a convolution or a pooling has no view, or the empty string."""
+    if x.rank != spatial_axes(node) + 2:
+        return "its input has no batch axis"
+    return dynamic_argument(node, *node.args)
 
 
 @reads(*CONVOLUTIONS)
-def convolution(node: Node, output: Value) -> View | None:
+def convolution(node: Node, output: Value) -> View | str:
     args, count = node.args, spatial_axes(node)
     x, weight, bias = args["input"], args["weight"], args["bias"]
-    if x.rank != weight.rank or weight.is_dynamic or not _all_fixed(node):
-        return None
-    if not same_dtype(x, weight, bias, output):
-        return None
+    if reason := _odd_window(node, x) or mixed_dtypes(x, weight, bias, output):
+        return reason
+    if weight.is_dynamic:
+        return "its weight has a dynamic size"
     dilation = per_axis(args["dilation"], count)
     if args["padding"] == "same":
         totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
@@ -69,11 +78,9 @@ def convolution(node: Node, output: Value) -> View | None:
     return views.Conv(**shared)
 
 
-def _window(node: Node, output: Value) -> dict[str, Any] | None:
+def _window(node: Node, output: Value) -> dict[str, Any]:
     args, count = node.args, spatial_axes(node)
     x = args["self"]
-    if x.rank != count + 2 or not _all_fixed(node):
-        return None
     kernel = per_axis(args["kernel_size"], count)
     stride, padding = per_axis(args["stride"] or kernel, count), per_axis(args["padding"], count)
     dilation = per_axis(args.get("dilation", 1), count)
@@ -92,10 +99,10 @@ def _window(node: Node, output: Value) -> dict[str, Any] | None:
 
 
 @reads(*AVERAGE_POOLS)
-def average_pool(node: Node, output: Value) -> View | None:
+def average_pool(node: Node, output: Value) -> View | str:
+    if reason := _odd_window(node, node.args["self"]):
+        return reason
     window = _window(node, output)
-    if window is None:
-        return None
     counted = bool(node.args["count_include_pad"]) and any(window["padding"])
     divisor = node.args.get("divisor_override")
     if divisor == math.prod(window["kernel"]) and not window["ceil_mode"]:
@@ -106,10 +113,10 @@ def average_pool(node: Node, output: Value) -> View | None:
 
 
 @reads(*MAX_POOLS)
-def max_pool(node: Node, output: Value) -> View | None:
+def max_pool(node: Node, output: Value) -> View | str:
+    if reason := _odd_window(node, node.args["self"]):
+        return reason
     window = _window(node, output)
-    if window is None:
-        return None
     values, indices = (*node.outputs, None)[:2]
     return views.MaxPool(
         **window,
@@ -120,9 +127,9 @@ def max_pool(node: Node, output: Value) -> View | None:
 
 
 @reads(*ADAPTIVE_POOLS)
-def adaptive_average_pool(node: Node, output: Value) -> View | None:
+def adaptive_average_pool(node: Node, output: Value) -> View | str:
     if output.rank != spatial_axes(node) + 2:
-        return None
+        return "its input has no batch axis"
     return views.AdaptiveAvgPool(input=node.args["self"], output=output)
 
 
@@ -138,7 +145,7 @@ def _picks_by_exact_ratio(size: Dim, resized: Dim) -> bool:
     if size == 0 or resized == 0:
         return True
     if isinstance(size, Sym) or isinstance(resized, Sym):
-        # Only a ratio that is the same at every size can be vouched for.
+        # Only a ratio that is the same at every size can be checked.
         return any(
             size == resized * n or (resized == size * n and float(np.float32(1 / n)) * n >= 1)
             for n in range(1, _LARGEST_FACTOR + 1)
@@ -149,7 +156,7 @@ def _picks_by_exact_ratio(size: Dim, resized: Dim) -> bool:
 
 
 @reads(*RESIZES)
-def resize(node: Node, output: Value) -> View | None:
+def resize(node: Node, output: Value) -> View | str:
     x, corners = next(node.values()), bool(node.args.get("align_corners"))
     for size, resized, scale in zip(
         x.shape[2:], output.shape[2:], scale_factors(node), strict=True
@@ -157,52 +164,53 @@ def resize(node: Node, output: Value) -> View | None:
         if scale and not corners:
             numerator, denominator = float(scale).as_integer_ratio()
             if size * numerator != resized * denominator:
-                return None
+                return f"scale_factor={scale} is not the ratio of the sizes {resized} and {size}"
     mode = "nearest" if "nearest" in node.op else "linear"
     if mode == "nearest" and not all(map(_picks_by_exact_ratio, x.shape[2:], output.shape[2:])):
-        return None
+        return "the pixels that PyTorch picks depend on how it rounds the ratio of the sizes"
     return views.Resize(input=x, mode=mode, align_corners=corners, output=output)
 
 
-def _linear(x: Value, weight: Value, bias: Value | None, output: Value) -> View | None:
-    if weight.rank != 2 or not same_dtype(x, weight, bias, output):
-        return None
+def _linear(x: Value, weight: Value, bias: Value | None, output: Value) -> View | str:
+    if weight.rank != 2:
+        return "its weight is a vector"
     if bias is not None and bias.shape != weight.shape[:1]:
         if not bias.is_constant or bias.shape != (1, weight.shape[0]):
-            return None
+            return f"its bias of shape {bias.shape} is broadcast"
         bias = reshaped(bias, weight.shape[:1])
-    return views.Linear(input=x, weight=weight, bias=bias, output=output)
+    view = views.Linear(input=x, weight=weight, bias=bias, output=output)
+    return mixed_dtypes(x, weight, bias, output) or view
 
 
 @reads("linear.default")
-def linear(node: Node, output: Value) -> View | None:
+def linear(node: Node, output: Value) -> View | str:
     return _linear(node.args["input"], node.args["weight"], node.args["bias"], output)
 
 
 @reads("addmm.default")
-def addmm(node: Node, output: Value) -> View | None:
+def addmm(node: Node, output: Value) -> View | str:
     args = node.args
     if (args["alpha"], args["beta"]) != (1, 1) or not args["mat2"].is_constant:
-        return None
+        return "alpha or beta is not 1, or mat2 is not a constant"
     return _linear(args["mat1"], permuted(args["mat2"], (1, 0)), args["self"], output)
 
 
 @reads("matmul.default", "mm.default", "bmm.default")
-def matmul(node: Node, output: Value) -> View | None:
+def matmul(node: Node, output: Value) -> View | str:
     left, right = node.values()
     if right.is_constant and right.rank == 2:
         return _linear(left, permuted(right, (1, 0)), None, output)
     if min(left.rank, right.rank) < 2:
-        return None
+        return "an operand is a vector"
     return views.MatMul(left=left, right=right, output=output)
 
 
 @reads("batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training")
-def batch_norm(node: Node, output: Value) -> View | None:
+def batch_norm(node: Node, output: Value) -> View | str:
     args = node.args
-    if args.get("training") or any(node.outputs[1:]) or not same_dtype(*node.values()):
-        return None
-    return views.BatchNorm(
+    if args.get("training") or any(node.outputs[1:]):
+        return "it computes or returns batch statistics, as in training"
+    return mixed_dtypes(*node.values()) or views.BatchNorm(
         input=args["input"],
         mean=args["running_mean"],
         variance=args["running_var"],
@@ -219,12 +227,10 @@ def _last_axes(node: Node) -> tuple[int, ...]:
 
 
 @reads("layer_norm", "native_layer_norm")
-def layer_norm(node: Node, output: Value) -> View | None:
+def layer_norm(node: Node, output: Value) -> View | str:
     args, x = node.args, node.args["input"]
-    if not same_dtype(*node.values(), *node.outputs):
-        return None
     normed, mean, rstd = (*node.outputs, None, None)[:3]
-    return views.LayerNorm(
+    return mixed_dtypes(*node.values(), *node.outputs) or views.LayerNorm(
         input=x,
         axes=_last_axes(node),
         eps=args["eps"],
@@ -237,27 +243,27 @@ def layer_norm(node: Node, output: Value) -> View | None:
 
 
 @reads("rms_norm", "_fused_rms_norm")
-def rms_norm(node: Node, output: Value) -> View | None:
+def rms_norm(node: Node, output: Value) -> View | str:
     args, x = node.args, node.args["input"]
-    if any(node.outputs[1:]) or not same_dtype(*node.values()):
-        return None
+    if any(node.outputs[1:]):
+        return "its second result is used"
     eps = args["eps"]
     if eps is None:
         eps = torch.finfo(torch.float64 if x.dtype == "float64" else torch.float32).eps
-    return views.RmsNorm(
+    return mixed_dtypes(*node.values()) or views.RmsNorm(
         input=x, axes=_last_axes(node), eps=eps, weight=args["weight"], output=output
     )
 
 
 @reads("group_norm", "native_group_norm", "instance_norm")
-def group_norm(node: Node, output: Value) -> View | None:
+def group_norm(node: Node, output: Value) -> View | str:
     args, x = node.args, node.args["input"]
     if args.get("use_input_stats") is False:
         return batch_norm(node, output)
     groups = args.get("num_groups", args.get("group", x.shape[1]))
-    if any(node.outputs[1:]) or not same_dtype(*node.values()) or isinstance(groups, Sym):
-        return None
-    return views.GroupNorm(
+    if any(node.outputs[1:]) or isinstance(groups, Sym):
+        return "its statistics are used" if any(node.outputs[1:]) else "its group count is dynamic"
+    return mixed_dtypes(*node.values()) or views.GroupNorm(
         input=x,
         groups=groups,
         eps=args["eps"],
@@ -268,7 +274,7 @@ def group_norm(node: Node, output: Value) -> View | None:
 
 
 @reads("scaled_dot_product_attention")
-def attention(node: Node, output: Value) -> View | None:
+def attention(node: Node, output: Value) -> View | str:
     args = node.args
     query, key, value, mask = args["query"], args["key"], args["value"], args["attn_mask"]
     features = query.shape[-1]
@@ -276,13 +282,13 @@ def attention(node: Node, output: Value) -> View | None:
     if args["enable_gqa"] and query.shape[-3] != key.shape[-3]:
         group = query.shape[-3] // key.shape[-3]
         if key.shape[-3] != value.shape[-3]:
-            return None
+            return "key and value have different numbers of heads"
     if isinstance(group, Sym) or isinstance(args["scale"], Sym):
-        return None
+        return dynamic_argument(node, "scale") or "the number of heads is dynamic"
     if args["scale"] is None and (isinstance(features, Sym) or not features):
-        return None
+        return f"the default scale needs a fixed head size above 0, not {features}"
     if mask is not None and mask.dtype not in ("bool", query.dtype):
-        return None
+        return mixed_dtypes(query, mask)
     return views.Attention(
         query=query,
         key=key,

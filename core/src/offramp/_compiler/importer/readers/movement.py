@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from offramp._compiler.importer.readers.table import as_operand, axis_of, name_of, reads, same_dtype
+from offramp._compiler.importer.readers.table import (
+    as_operand,
+    axis_of,
+    dynamic_argument,
+    mixed_dtypes,
+    name_of,
+    reads,
+)
 from offramp._ir.dims import Dim, Sym, apply, is_nonnegative
 from offramp._ir.graph import Node
 from offramp._ir.values import Value
@@ -57,13 +64,12 @@ def expand(node: Node, output: Value) -> View:
 
 
 @reads(*_with_copies("slice"))
-def slice_(node: Node, output: Value) -> View | None:
+def slice_(node: Node, output: Value) -> View | str:
     x, step = node.args["self"], node.args["step"]
     axis = _axis(node, x)
-    if isinstance(step, Sym):
-        return None
     start = 0 if output.shape[axis] == 0 else _position(node.args["start"], x.shape[axis])
-    return views.Slice(input=x, axis=axis, start=start, step=step, output=output)
+    view = views.Slice(input=x, axis=axis, start=start, step=step, output=output)
+    return dynamic_argument(node, "step") or view
 
 
 @reads(*_with_copies("select"))
@@ -75,20 +81,20 @@ def select(node: Node, output: Value) -> View:
 
 
 @reads(*_with_copies("split", "split_with_sizes"), "chunk")
-def split(node: Node, output: Value) -> View | None:
+def split(node: Node, output: Value) -> View | str:
     x, pieces = node.args["self"], tuple(node.results())
     axis = _axis(node, x)
     whole = len(pieces) == len(node.outputs) and sum(p.shape[axis] for p in pieces) == x.shape[axis]
-    return views.Split(input=x, axis=axis, outputs=pieces) if whole else None
+    return views.Split(input=x, axis=axis, outputs=pieces) if whole else "some parts are unused"
 
 
 @reads("cat.default")
-def concat(node: Node, output: Value) -> View | None:
+def concat(node: Node, output: Value) -> View | str:
     axis = _axis(node, output)
     parts = [x for x in node.args["tensors"] if x.rank == output.rank and x.shape[axis] != 0]
     inputs = tuple(filter(None, (as_operand(part, output.dtype) for part in parts)))
     if not inputs or len(inputs) != len(parts):
-        return None
+        return mixed_dtypes(*parts, output) or "all its inputs are empty"
     if len(inputs) == 1:
         return views.Reshape(input=inputs[0], output=output)
     return views.Concat(inputs=inputs, axis=axis, output=output)
@@ -96,12 +102,12 @@ def concat(node: Node, output: Value) -> View | None:
 
 @reads("pad", "constant_pad_nd")
 @reads(*(f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)))
-def pad(node: Node, output: Value) -> View | None:
+def pad(node: Node, output: Value) -> View | str:
     args = node.args
     mode = args.get("mode") or _PAD_MODES[name_of(node).partition("_")[0]]
     amounts, value = args["pad" if "pad" in args else "padding"], args.get("value") or 0
     if mode == "circular" or not all(map(is_nonnegative, amounts)) or isinstance(value, Sym):
-        return None
+        return dynamic_argument(node, "value") or f"{mode} padding by {amounts} wraps or may crop"
     pairs = tuple(zip(amounts[-2::-2], amounts[::-2], strict=True))
     padding = ((0, 0),) * (output.rank - len(pairs)) + pairs
     return views.Pad(input=args["self"], padding=padding, mode=mode, value=value, output=output)
@@ -116,9 +122,9 @@ def flip(node: Node, output: Value) -> View:
 
 
 @reads("pixel_shuffle")
-def pixel_shuffle(node: Node, output: Value) -> View | None:
+def pixel_shuffle(node: Node, output: Value) -> View | str:
     if output.rank != 4:
-        return None
+        return f"its input has rank {output.rank}, not 4"
     return views.PixelShuffle(
         input=node.args["self"], factor=node.args["upscale_factor"], output=output
     )
@@ -132,31 +138,31 @@ def embedding(node: Node, output: Value) -> View:
 
 
 @reads("index_select.default")
-def index_select(node: Node, output: Value) -> View | None:
+def index_select(node: Node, output: Value) -> View | str:
     x, index = node.args["self"], node.args["index"]
     if not x.rank or index.rank != 1:
-        return None
+        return "its input or index is 0-d"
     return views.Gather(input=x, indices=index, axis=_axis(node, x), output=output)
 
 
 @reads("gather.default")
-def gather(node: Node, output: Value) -> View | None:
+def gather(node: Node, output: Value) -> View | str:
     x, index = node.args["self"], node.args["index"]
     if not x.rank or index.rank != x.rank:
-        return None
+        return "its input or index is 0-d"
     return views.GatherElements(input=x, indices=index, axis=_axis(node, x), output=output)
 
 
-def _integer_indices(indices: Any) -> bool:
-    given = [index for index in indices if index is not None]
-    return bool(given) and all(index.dtype in _INDEX_DTYPES for index in given)
+def _non_integer(indices: Any) -> str:
+    dtypes = {index.dtype for index in indices if index is not None}
+    return "" if dtypes and dtypes.issubset(_INDEX_DTYPES) else "it indexes with a mask"
 
 
 @reads("index.Tensor", "_unsafe_index.Tensor")
-def index(node: Node, output: Value) -> View | None:
+def index(node: Node, output: Value) -> View | str:
     x, indices = node.args["self"], node.args["indices"]
-    if not _integer_indices(indices):
-        return None
+    if reason := _non_integer(indices):
+        return reason
     axes = [axis for axis, item in enumerate(indices) if item is not None]
     if len(axes) > 1:
         return views.Index(input=x, indices=indices, output=output)
@@ -166,12 +172,12 @@ def index(node: Node, output: Value) -> View | None:
 
 
 @reads("index_put.default", "_unsafe_index_put.default")
-def index_put(node: Node, output: Value) -> View | None:
+def index_put(node: Node, output: Value) -> View | str:
     args = node.args
-    if not _integer_indices(args["indices"]) or not same_dtype(args["values"], output):
-        return None
+    if reason := _non_integer(args["indices"]) or mixed_dtypes(args["values"], output):
+        return reason
     if args["values"].rank > output.rank + max(i.rank for i in args["indices"] if i) - 1:
-        return None
+        return "its values have extra leading axes"
     return views.IndexPut(
         input=args["self"],
         indices=args["indices"],
@@ -182,33 +188,32 @@ def index_put(node: Node, output: Value) -> View | None:
 
 
 @reads("index_copy.default")
-def index_copy(node: Node, output: Value) -> View | None:
+def index_copy(node: Node, output: Value) -> View | str:
     x, index, source = node.args["self"], node.args["index"], node.args["source"]
     if not x.rank or index.rank != 1 or source.rank != x.rank:
-        return None
+        return "an operand is 0-d"
     indices = (None,) * _axis(node, x) + (index,)
     return views.IndexPut(input=x, indices=indices, values=source, output=output)
 
 
 @reads("slice_scatter")
-def slice_scatter(node: Node, output: Value) -> View | None:
+def slice_scatter(node: Node, output: Value) -> View | str:
     x, source, step = node.args["self"], node.args["src"], node.args["step"]
     axis = _axis(node, x)
-    if isinstance(step, Sym) or not same_dtype(x, source):
-        return None
     start = 0 if source.shape[axis] == 0 else _position(node.args["start"], x.shape[axis])
-    return views.SliceScatter(
+    reason = dynamic_argument(node, "step") or mixed_dtypes(x, source)
+    return reason or views.SliceScatter(
         input=x, source=source, axis=axis, start=start, step=step, output=output
     )
 
 
 @reads("full.default")
-def full(node: Node, output: Value) -> View | None:
+def full(node: Node, output: Value) -> View | str:
     value = node.args["fill_value"]
-    return None if isinstance(value, complex) else views.Full(value=value, output=output)
+    return "it is complex" if isinstance(value, complex) else views.Full(value=value, output=output)
 
 
 @reads("arange")
-def arange(node: Node, output: Value) -> View | None:
+def arange(node: Node, output: Value) -> View | str:
     start, step = node.args.get("start", 0), node.args.get("step", 1)
-    return None if isinstance(step, Sym) else views.Arange(start=start, step=step, output=output)
+    return dynamic_argument(node, "step") or views.Arange(start=start, step=step, output=output)

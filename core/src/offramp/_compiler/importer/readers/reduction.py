@@ -1,6 +1,12 @@
 """Readers for reductions, scans and softmax."""
 
-from offramp._compiler.importer.readers.table import axis_of, name_of, reads, same_dtype
+from offramp._compiler.importer.readers.table import (
+    axis_of,
+    dynamic_argument,
+    mixed_dtypes,
+    name_of,
+    reads,
+)
 from offramp._ir.graph import Node
 from offramp._ir.values import Value
 from offramp._ir.views.base import View
@@ -9,12 +15,14 @@ from offramp._ir.views.reduction import ArgReduce, Cumsum, Reduce, Softmax, TopK
 
 
 @reads("sum", "mean", "prod", "amax", "amin", "max.default", "min.default", "any", "all")
-def reduce(node: Node, output: Value) -> View | None:
+def reduce(node: Node, output: Value) -> View | str:
     x, dims = node.args["self"], node.args.get("dim")
     function = {"amax": "max", "amin": "min"}.get(name_of(node), name_of(node))
     logical = function in ("any", "all")
-    if not same_dtype(x, output) or (logical and x.dtype != "bool"):
-        return None
+    if logical and x.dtype != "bool":
+        return f"its input is {x.dtype}, not bool"
+    if mixed := mixed_dtypes(x, output):
+        return mixed
     # An empty list means every axis, except to `any` and `all`.
     if not x.rank or (logical and dims == ()):
         return Reshape(input=x, output=output)
@@ -26,31 +34,30 @@ def reduce(node: Node, output: Value) -> View | None:
 
 
 @reads("argmax", "argmin")
-def arg_reduce(node: Node, output: Value) -> View | None:
+def arg_reduce(node: Node, output: Value) -> View | str:
     x, dim = node.args["self"], node.args["dim"]
     if not x.rank or (dim is None and x.rank > 1):
-        return None
+        return "dim=None flattens its input" if x.rank else "its input is 0-d"
     axis, keepdim = axis_of(dim or 0, x.rank), output.rank == x.rank
     return ArgReduce(function=name_of(node)[3:], input=x, axis=axis, keepdim=keepdim, output=output)
 
 
 @reads("cumsum.default")
-def cumsum(node: Node, output: Value) -> View | None:
+def cumsum(node: Node, output: Value) -> View | str:
     x = node.args["self"]
-    if not same_dtype(x, output):
-        return None
     if not x.rank:
-        return Reshape(input=x, output=output)
-    return Cumsum(input=x, axis=axis_of(node.args["dim"], x.rank), output=output)
+        return mixed_dtypes(x, output) or Reshape(input=x, output=output)
+    axis = axis_of(node.args["dim"], x.rank)
+    return mixed_dtypes(x, output) or Cumsum(input=x, axis=axis, output=output)
 
 
 @reads("topk.default")
-def top_k(node: Node, output: Value) -> View | None:
+def top_k(node: Node, output: Value) -> View | str:
     args, (values, indices) = node.args, node.outputs
     x = args["self"]
-    if not x.rank or not isinstance(args["k"], int) or not args["sorted"]:
-        return None
-    return TopK(
+    if not x.rank or not args["sorted"]:
+        return "sorted=False leaves the order to PyTorch" if x.rank else "its input is 0-d"
+    return dynamic_argument(node, "k") or TopK(
         input=x,
         k=args["k"],
         axis=axis_of(args["dim"], x.rank),
@@ -61,9 +68,11 @@ def top_k(node: Node, output: Value) -> View | None:
 
 
 @reads("softmax.int", "_softmax", "log_softmax.int", "_log_softmax")
-def softmax(node: Node, output: Value) -> View | None:
+def softmax(node: Node, output: Value) -> View | str:
     x = node.args["self"]
-    if not x.rank or not same_dtype(x, output):
-        return None
+    if not x.rank:
+        return "its input is 0-d"
     axis = axis_of(node.args["dim"], x.rank)
-    return Softmax(input=x, axis=axis, log="log" in node.op, output=output)
+    return mixed_dtypes(x, output) or Softmax(
+        input=x, axis=axis, log="log" in node.op, output=output
+    )

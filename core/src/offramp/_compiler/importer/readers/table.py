@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from offramp._ir.dims import Sym
-from offramp._ir.graph import Node
+from offramp._ir.graph import Node, leaves
 from offramp._ir.values import SCALAR_DTYPES, Value
 from offramp._ir.views.base import View
 from offramp._runtime.tensors import dtype_name, to_array, to_tensor
 
-Reader = Callable[[Node, Value], View | None]
+Reader = Callable[[Node, Value], View | str]
 _R = TypeVar("_R", bound=Reader)
 
 # By "aten.add.Tensor" for one overload, or by "aten.add" for all.
@@ -21,7 +21,7 @@ READERS: dict[str, Reader] = {}
 
 
 def reads(*names: str) -> Callable[[_R], _R]:
-    """Register a function of a node and its first result. None means that no view fits."""
+    """Register a function of a node and its first result. It gives a view, or why none fits."""
 
     def register(reader: _R) -> _R:
         READERS.update(dict.fromkeys((f"aten.{name}" for name in names), reader))
@@ -31,7 +31,7 @@ def reads(*names: str) -> Callable[[_R], _R]:
 
 
 def name_of(node: Node) -> str:
-    """Such as "add"."""
+    """The op without its namespace and overload, such as "add"."""
     return node.op.split(".")[1]
 
 
@@ -45,8 +45,21 @@ def per_axis(given: int | Sequence[int], count: int) -> tuple[int, ...]:
     return items * count if len(items) == 1 else items
 
 
-def same_dtype(*values: Value | None) -> bool:
-    return len({value.dtype for value in values if value is not None}) == 1
+def mixed_dtypes(*values: Value | None) -> str:
+    """The reason to give if the values differ in dtype, and else the empty string."""
+    dtypes = sorted({value.dtype for value in values if value is not None})
+    return f"it mixes the dtypes {' and '.join(dtypes)}" if len(dtypes) > 1 else ""
+
+
+def dynamic_argument(node: Node, *names: str) -> str:
+    """The reason to give if one of these arguments holds a dynamic size."""
+    dynamic = [n for n in names if any(isinstance(x, Sym) for x in leaves(node.args.get(n)))]
+    return f"{dynamic[0]}={node.args[dynamic[0]]} depends on a dynamic size" if dynamic else ""
+
+
+def needs_cast(node: Node, output: Value) -> str:
+    """The reason to give if `as_operand` gave None."""
+    return dynamic_argument(node, *node.args) or mixed_dtypes(*node.values(), output)
 
 
 def promoted(*operands: Any) -> str:
@@ -81,7 +94,7 @@ def as_operand(item: Any, dtype: str) -> Value | None:
 
 
 def loses_range(item: Any, dtype: str) -> bool:
-    """Whether a number that PyTorch applies in float32 would overflow or fade in float16."""
+    """Whether a number that PyTorch applies in float32 would overflow or underflow in float16."""
     if isinstance(item, Value):
         if item.dtype == dtype or item.rank or not item.is_constant:
             return False
