@@ -8,7 +8,7 @@ from torch import nn
 
 from offramp.testing import assert_conforms
 from offramp_qnn.runtime import QnnRuntime
-from offramp_qnn.visitors import emit
+from offramp_qnn.visitors.tensor import Tensor
 
 
 def test_a_singular_product_is_excused_only_if_the_product_is_right(monkeypatch):
@@ -17,16 +17,16 @@ def test_a_singular_product_is_excused_only_if_the_product_is_right(monkeypatch)
 
     args = torch.randn(1, 1, 50, 1), nn.Parameter(torch.ones(1, 1, 1, 1)), torch.randn(1, 1, 3, 1)
     assert assert_conforms("qnn", inverse, *args).leniency == "rounded before a steep step"
-    monkeypatch.setattr(emit, "unfused", lambda graph, x: x)
+    monkeypatch.setattr(Tensor, "unfused", lambda x: x)
     with pytest.raises(AssertionError, match="wrong"):
         assert_conforms("qnn", inverse, *args)
 
 
 def test_a_fault_that_does_not_recur_is_not_put_down_to_a_steep_step(monkeypatch):
-    honest, factors = QnnRuntime.run, iter([2])
+    real_run, factors = QnnRuntime.run, iter([2])
 
     def run(*args):
-        return [result * next(factors, 1) for result in honest(*args)]
+        return [result * next(factors, 1) for result in real_run(*args)]
 
     monkeypatch.setattr(QnnRuntime, "run", run)
     with pytest.raises(AssertionError, match="wrong"):
@@ -38,7 +38,7 @@ def test_a_half_may_round_either_way_but_no_other_number(monkeypatch):
         return torch.ops.quantized_decomposed.quantize_per_tensor(x, 1.0, 0, -128, 127, torch.int8)
 
     assert assert_conforms("qnn", quantize, torch.tensor([0.5, 2.5])).leniency == "ill-conditioned"
-    honest = QnnRuntime.run
-    monkeypatch.setattr(QnnRuntime, "run", lambda *args: [y + 1 for y in honest(*args)])
+    real_run = QnnRuntime.run
+    monkeypatch.setattr(QnnRuntime, "run", lambda *args: [y + 1 for y in real_run(*args)])
     with pytest.raises(AssertionError, match="wrong"):
         assert_conforms("qnn", quantize, torch.tensor([0.2, 2.7]))

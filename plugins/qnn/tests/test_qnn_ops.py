@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import offramp
 from cases import CASES
-from lowering_checks import assert_lowers, assert_refused, run_case
+from lowering_checks import assert_lowers, assert_refused, owners, run_case
 
 lowers = partial(assert_lowers, backend="qnn", verify=False)
 LOWEST = torch.finfo(torch.float32).min
@@ -120,7 +120,7 @@ def test_norms_over_a_single_large_element():
     lowers(lambda x: (F.rms_norm(x, (1,)), F.layer_norm(x, (1,)) + 1), x)
 
 
-def test_products():
+def test_linear_and_matmul():
     linear = nn.Linear(6, 3).requires_grad_(False)
 
     def products(x, y, weight, bias):
@@ -129,7 +129,7 @@ def test_products():
     lowers(products, randn(2, 1, 3, 4, 6), randn(3, 1, 6, 5), randn(7, 6), randn(7))
 
 
-def test_activations_after_a_product_keep_fp16s_precision():
+def test_activations_after_a_matmul_keep_fp16s_precision():
     weight, x = randn(256, 64) * 0.2, randn(32, 64)
     functions = F.gelu, torch.sigmoid, torch.tanh
 
@@ -178,15 +178,15 @@ def test_movement():
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_look_ups_use_exact_indices_and_check_their_range(dtype):
+def test_gathers_use_exact_indices_and_check_their_range(dtype):
     table = randn(5000, 3)
 
-    def look_ups(x, rows, columns, picks):
+    def gathers(x, rows, columns, picks):
         return F.embedding(rows, table), x[:, columns], x.gather(2, picks)
 
     rows, columns = torch.tensor([[4999, 2049]], dtype=dtype), torch.tensor([-1, 2], dtype=dtype)
     x, picks = randn(7, 3, 5), torch.randint(5, (6, 2, 4))
-    program = lowers(look_ups, x, rows, columns, picks)
+    program = lowers(gathers, x, rows, columns, picks)
     for index in (-1, 5000, *[2**32 + 1] * (dtype == torch.int64)):
         with pytest.raises(offramp.OfframpError, match=f"index {index} is out of range"):
             program(x, torch.full_like(rows, index), columns, picks)
@@ -218,6 +218,24 @@ def test_a_constant_beyond_fp16_is_refused():
     assert_refused(lambda x: x * 1e5, randn(3), backend="qnn", reason="fp16 ends at 65504")
 
 
+# The backend of each partition, for the cases that are not one QNN partition.
+PARTITIONS = {
+    "attention_fully_masked_row": ["host", "qnn"],
+    "cond_with_weights": ["qnn", "host", "qnn", "qnn"],
+    "custom_op_between_linears": ["qnn", "torch", "qnn"],
+    "dynamic_batch_reshape": ["torch", "host", "torch"],
+    "dynamic_without_upper_bound": ["torch"],
+    "int_and_bool_promotion": ["host", "qnn"],
+    "linear_empty_batch": ["torch", "host"],
+    "multi_output_ops": ["torch", "qnn", "host", "qnn"],
+    "nan_propagation": ["host", "torch"],
+    "rank_seven": ["host"],
+    "spectrum_front_end": ["torch", "qnn"],
+    "while_loop_trip_count": ["qnn", "qnn", "host", "qnn", "qnn"],
+}
+
+
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_case(name):
-    run_case(name, ["qnn"])
+    program = run_case(name, ["qnn"])
+    assert owners(program) == PARTITIONS.get(name, ["qnn"]), program.plan

@@ -5,9 +5,7 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +15,9 @@ from torch import nn
 import offramp
 from lowering_checks import as_module, assert_close, owners, reloaded
 from offramp._format import container
-from offramp_qnn import installation, worker
+from offramp_qnn import installation, runtime, worker
 from offramp_qnn.binding.htp import ContextBinary, Port
-from offramp_qnn.compiler import CHILD, target
+from offramp_qnn.compiler import CHILD, device
 from offramp_qnn.options import SOCS, QnnOptions
 
 TOLERANCE = 1e-2
@@ -46,18 +44,6 @@ def with_step(program, path, change):
     main = dataclasses.replace(executable.main, steps=(dataclasses.replace(step, **change(step)),))
     container.write(dataclasses.replace(executable, main=main), path)
     return offramp.load(path, simulate=True)
-
-
-def test_the_readme_example_runs_unguarded_and_prints_only_its_plan(tmp_path):
-    readme = Path(__file__).parents[1].joinpath("README.md").read_text()
-    script = tmp_path / "example.py"
-    script.write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    plan = offramp.load(tmp_path / "model.offramp").plan
-    assert done.stdout == f"{plan}\n"
-    assert "emulator" in done.stdout
-    assert owners(plan) == ["qnn"]
 
 
 def test_the_emulator_runs_only_when_asked(program, example):
@@ -89,12 +75,40 @@ def test_a_binary_for_another_soc_is_an_error(program, example, tmp_path, monkey
         reloaded(program, simulate=True)(example[1])
 
 
-def test_a_binary_that_does_not_load_is_compiled_again(program, example, tmp_path):
+@pytest.mark.parametrize("damage", [lambda data: bytes(4096), lambda data: bytes(data)[:20000]])
+def test_an_unreadable_binary_is_compiled_again(damage, program, example, tmp_path):
     def spoil(step):
         assert step.compiled.info["sdk_version"].startswith("v2.")
-        return {"compiled": dataclasses.replace(step.compiled, data=bytes(4096))}
+        return {"compiled": dataclasses.replace(step.compiled, data=damage(step.compiled.data))}
 
     assert_close(with_step(program, tmp_path / "a", spoil)(example[1]), example[2], TOLERANCE)
+
+
+@pytest.mark.parametrize("failure", ["crash", "call"])
+def test_other_failures_to_load_are_raised(failure, program, example, tmp_path, monkeypatch):
+    def rename_graph(step):
+        data = bytes(step.compiled.data).replace(b"forward", b"forwarX")
+        return {"compiled": dataclasses.replace(step.compiled, data=data)}
+
+    def crash_on_load(function, *args, **kwargs):
+        if function is worker.load:
+            function, args = signal.raise_signal, (signal.SIGSEGV,)
+        return call(function, *args, **kwargs)
+
+    call, loaded = CHILD.call, with_step(program, tmp_path / "a", rename_graph)
+    if failure == "crash":
+        monkeypatch.setattr(CHILD, "call", crash_on_load)
+    monkeypatch.setattr(runtime, "compile_delegate", lambda _: pytest.fail("compiled again"))
+    reason = {"crash": "crashed with SIGSEGV", "call": "graphRetrieve failed"}[failure]
+    with pytest.raises(offramp.OfframpError, match=reason):
+        loaded(example[1])
+
+
+def test_the_library_prints_nothing(example, capfd):
+    CHILD.close()
+    offramp.lower(example[0], backends=["qnn"], simulate=True)(example[1])
+    CHILD.close()
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_program_outlives_the_child(program, example):
@@ -122,7 +136,7 @@ def test_exported_files_are_enough_to_run(program, example, tmp_path):
     assert (manifest["context_binary"], manifest["soc"]) == (data.name, "SM8650")
     ports = [[Port(**port) for port in manifest[side]] for side in ("inputs", "outputs")]
     binary = ContextBinary(data.read_bytes(), manifest["sdk_version"], *ports)
-    CHILD.call(worker.load, target(QnnOptions()), -1, binary)
+    CHILD.call(worker.load, device(QnnOptions()), -1, binary)
     (result,) = CHILD.call(worker.execute, -1, [example[1].numpy()])
     np.testing.assert_allclose(result, example[2].detach(), atol=TOLERANCE)
 

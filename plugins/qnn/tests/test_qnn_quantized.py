@@ -31,7 +31,7 @@ def test_a_small_network(scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_convolutions_that_need_a_detour(scheme):
+def test_convolutions_that_need_a_workaround(scheme):
     model = nn.Sequential(
         nn.Conv2d(6, 6, (1, 3), padding=2),
         nn.Hardtanh(0.1, 2),
@@ -42,8 +42,8 @@ def test_convolutions_that_need_a_detour(scheme):
 
 
 def rounded(x, scale):
-    ops, how = torch.ops.quantized_decomposed, (scale, -20, -128, 127, torch.int8)
-    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *how), *how)
+    ops, qparams = torch.ops.quantized_decomposed, (scale, -20, -128, 127, torch.int8)
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *qparams), *qparams)
 
 
 def test_no_rounding_is_dropped():

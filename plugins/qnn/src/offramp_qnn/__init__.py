@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offramp.sdk import (
+    FLOAT16_MAX,
     Backend,
     Delegate,
     NodeVisitor,
@@ -21,7 +22,7 @@ from offramp.sdk import (
     visitors_in,
 )
 from offramp_qnn.installation import availability
-from offramp_qnn.options import LARGEST, QnnOptions
+from offramp_qnn.options import QnnOptions
 
 if TYPE_CHECKING:
     from offramp.sdk import Compiled
@@ -35,7 +36,7 @@ def offramp_backend() -> Backend:
         options=QnnOptions,
         # Rounding an input of 8 to 16 to fp16 alone moves exp or sin by up to 4e-3.
         tolerance=1e-2,
-        max_magnitude=LARGEST,
+        max_magnitude=FLOAT16_MAX,
         priority=20,
         dtypes=("float32", "float16", "bool", "int32", "int64"),
         max_rank=5,

@@ -1,4 +1,4 @@
-"""Asks Qualcomm's validator and compiler, which live in one child process."""
+"""Calls Qualcomm's validator and compiler in the child process."""
 
 import functools
 import json
@@ -24,12 +24,12 @@ CHILD = ChildProcess("Qualcomm's QNN library")
 _Type = tuple[str, tuple[int, ...], Quantization | None, bool]
 
 
-def target(options: QnnOptions) -> worker.Target:
+def device(options: QnnOptions) -> worker.Device:
     return installation.library(), SOCS[options.soc]
 
 
 def validate(op: Op, options: QnnOptions) -> str | None:
-    """The validator's reason to reject `op`. Without a working library there is no opinion."""
+    """The validator's reason to reject `op`. None too if the library cannot be loaded."""
     # Half of all ops are float copies, which it always accepts.
     if op.type == "Reshape" and op.inputs[0].dtype == "float32":
         return None
@@ -41,7 +41,7 @@ def validate(op: Op, options: QnnOptions) -> str | None:
 
     attributes = tuple(op.attributes.items())
     try:
-        return _verdict(options, op.type, attributes, types(op.inputs), types(op.outputs))
+        return _rejection(options, op.type, attributes, types(op.inputs), types(op.outputs))
     except EngineError as error:
         return str(error)
     except OfframpError:
@@ -49,7 +49,7 @@ def validate(op: Op, options: QnnOptions) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _verdict(
+def _rejection(
     options: QnnOptions,
     type: str,
     attributes: tuple[tuple[str, Any], ...],
@@ -57,18 +57,18 @@ def _verdict(
     outputs: tuple[_Type, ...],
 ) -> str | None:
     def values(types: tuple[_Type, ...]) -> tuple[Value, ...]:
-        return tuple(Value(dtype, shape, quantization=how) for dtype, shape, how, _ in types)
+        return tuple(Value(dtype, shape, quantization=q) for dtype, shape, q, _ in types)
 
     op = Op(type, values(inputs), values(outputs), dict(attributes))
     constant = [is_constant for *_, is_constant in inputs]
-    reason = CHILD.call(worker.validate, target(options), op, constant, timeout=options.timeout)
+    reason = CHILD.call(worker.validate, device(options), op, constant, timeout=options.timeout)
     return reason and f"Qualcomm's validator rejects {type}: {reason}"
 
 
 def compile_delegate(delegate: Delegate) -> ContextBinary:
     options, graph = delegate.options, delegate.graph()
-    indices.input_ranges(graph)  # Rejects look-ups that no run could check.
-    return CHILD.call(worker.compile_graph, target(options), graph, timeout=options.timeout)
+    indices.input_ranges(graph)  # Rejects gathers whose indices cannot be checked.
+    return CHILD.call(worker.compile_graph, device(options), graph, timeout=options.timeout)
 
 
 def to_compiled(binary: ContextBinary, soc: str) -> Compiled:

@@ -32,6 +32,6 @@ def _describe(port: Port) -> dict[str, object]:
         "dtype": port.dtype,
         "shape": port.shape,
     }
-    if how := port.quantization:
-        entry |= {"scale": how.scale.item(), "zero_point": how.zero_point.item()}
+    if qparams := port.quantization:
+        entry |= {"scale": qparams.scale.item(), "zero_point": qparams.zero_point.item()}
     return entry

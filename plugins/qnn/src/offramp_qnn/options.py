@@ -12,8 +12,6 @@ SOCS = {
     "SM8750": 69,
     "SM8850": 87,
 }
-# The largest fp16 number.
-LARGEST = 65504.0
 _LONGEST_TIMEOUT = 86_400
 
 

@@ -12,6 +12,8 @@ _MAGIC, _HEADER_BYTES = 0x5678ABCD, 256
 
 
 class QnnPteWriter(PteWriter):
+    """Writes the delegates, and refuses the ops that only the plugin's adapter gets right."""
+
     def validate(self, op: Op) -> str | None:
         if "_index_range" in op.attributes and not op.inputs[0].is_constant:
             return "indices: ExecuTorch's QNN delegate would not notice one that is out of range"

@@ -7,16 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from offramp.sdk import (
-    Array,
-    Delegate,
-    EngineError,
-    OfframpError,
-    RunSettings,
-    RuntimeAdapter,
-)
+from offramp.sdk import Array, Delegate, EngineError, OfframpError, RunSettings, RuntimeAdapter
 from offramp_qnn import indices, installation, worker
-from offramp_qnn.compiler import CHILD, compile_delegate, stored_binary, target
+from offramp_qnn.binding.htp import ContextBinary, UnreadableBinaryError
+from offramp_qnn.compiler import CHILD, compile_delegate, device, stored_binary
 from offramp_qnn.options import SOCS
 
 _keys = itertools.count()
@@ -26,6 +20,8 @@ _closed: collections.deque[int] = collections.deque()
 
 
 class QnnRuntime(RuntimeAdapter):
+    """One partition's context, which is loaded into the child on first use."""
+
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
         soc, here = delegate.options.soc, installation.host_soc()
@@ -63,14 +59,17 @@ class QnnRuntime(RuntimeAdapter):
         return CHILD.call(worker.execute, self._key, inputs, timeout=self._timeout)
 
     def _load(self) -> None:
-        """Load the binary, or compile the payload again if this SDK cannot."""
-        where = (target(self.delegate.options), self._key)
+        """Load the binary, or compile the payload again if this SDK cannot read it."""
         if self._binary is not None:
-            with contextlib.suppress(EngineError):
-                return CHILD.call(worker.load, *where, self._binary, timeout=self._timeout)
+            with contextlib.suppress(UnreadableBinaryError):
+                return self._load_binary(self._binary)
         self._binary = compile_delegate(self.delegate)
         try:
-            CHILD.call(worker.load, *where, self._binary, timeout=self._timeout)
+            self._load_binary(self._binary)
         except EngineError as error:
             soc = self.delegate.options.soc
             raise EngineError(f"cannot load a context binary for {soc} here: {error}") from error
+
+    def _load_binary(self, binary: ContextBinary) -> None:
+        where = device(self.delegate.options)
+        CHILD.call(worker.load, where, self._key, binary, timeout=self._timeout)

@@ -8,28 +8,28 @@ from offramp.sdk import Array, Op, Subgraph
 from offramp_qnn.binding.htp import Context, ContextBinary, Htp, Library
 
 # The library's path and QNN's number for the SoC.
-Target = tuple[Path, int]
+Device = tuple[Path, int]
 
 _contexts: dict[int, Context] = {}
 _library = functools.cache(Library)
 
 
 @functools.cache
-def _htp(target: Target) -> Htp:
-    path, soc = target
+def _htp(device: Device) -> Htp:
+    path, soc = device
     return Htp(_library(path), soc)
 
 
-def validate(target: Target, op: Op, constant: Sequence[bool]) -> str | None:
-    return _htp(target).validate(op, constant)
+def validate(device: Device, op: Op, constant: Sequence[bool]) -> str | None:
+    return _htp(device).validate(op, constant)
 
 
-def compile_graph(target: Target, graph: Subgraph) -> ContextBinary:
-    return _htp(target).compile(graph)
+def compile_graph(device: Device, graph: Subgraph) -> ContextBinary:
+    return _htp(device).compile(graph)
 
 
-def load(target: Target, key: int, binary: ContextBinary) -> None:
-    _contexts[key] = Context(_htp(target), binary)
+def load(device: Device, key: int, binary: ContextBinary) -> None:
+    _contexts[key] = Context(_htp(device), binary)
 
 
 def execute(key: int, inputs: Sequence[Array]) -> list[Array] | None:

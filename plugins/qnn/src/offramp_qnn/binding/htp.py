@@ -20,9 +20,15 @@ GRAPH_NAME = "forward"
 
 _PRECISION_OPTION, _FLOAT16 = 2, 1
 _LOG_LINES = 3
+# The statuses of a context binary that is damaged, or in the format of another SDK version.
+_BAD_BINARY = (5000, 5005, 30001, 30010)
 _LOG_PREFIX = re.compile(r"^\s*(QnnDsp\s*)?(<\w>|\[\w+\])?\s*")
 # Lines that only repeat that the call failed.
 _LOG_NOISE = re.compile(r"$|QnnBackend_validateOpConfig failed|Failed to validate op")
+
+
+class UnreadableBinaryError(EngineError):
+    """This SDK cannot read a context binary."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Port:
 
 @dataclass(frozen=True)
 class ContextBinary:
+    """A compiled graph, with its inputs and outputs."""
+
     data: bytes
     sdk_version: str
     inputs: tuple[Port, ...]
@@ -63,6 +71,7 @@ class Library:
         self._format = ctypes.CDLL(None).vsnprintf
         self._format.argtypes = (c_char_p, c_size_t, c_char_p, c_void_p)
         self._messages: list[str] = []
+        self.last_status = 0
         self._callback = abi.LogCallback(self._record)
         self.log = self.create("logCreate", self._callback, abi.LOG_ERRORS)
         build = c_char_p()
@@ -76,18 +85,18 @@ class Library:
         if not _LOG_NOISE.match(line := _LOG_PREFIX.sub("", line)):
             self._messages.append(line.replace("[4294967295]", "an operand or parameter"))
 
-    def complaint(self, function: str, *arguments: Any) -> str | None:
+    def try_call(self, function: str, *arguments: Any) -> str | None:
         """Call a function. If it fails, return what it logged; successes log errors too."""
         self._messages.clear()
-        status = self._functions[function](*arguments) & 0xFFFF
+        status = self.last_status = self._functions[function](*arguments) & 0xFFFF
         if not status:
             return None
         lines = list(dict.fromkeys(self._messages))[:_LOG_LINES]
         return f"{'; '.join(lines)} (error {status})".strip()
 
     def call(self, function: str, *arguments: Any) -> None:
-        if complaint := self.complaint(function, *arguments):
-            raise EngineError(f"QNN's {function} failed: {complaint}")
+        if reason := self.try_call(function, *arguments):
+            raise EngineError(f"QNN's {function} failed: {reason}")
 
     def create(self, function: str, *arguments: Any) -> c_void_p:
         """Call a function whose last argument receives a new handle."""
@@ -121,7 +130,7 @@ class Htp:
         inputs = [tensor(f"in{n}", value, constant[n]) for n, value in enumerate(op.inputs)]
         outputs = [tensor(f"out{n}", value) for n, value in enumerate(op.outputs)]
         config = structs.op(op.type, op, inputs, outputs)
-        return self.library.complaint("backendValidateOpConfig", self.backend, config)
+        return self.library.try_call("backendValidateOpConfig", self.backend, config)
 
     def compile(self, graph: Subgraph) -> ContextBinary:
         library, structs = self.library, Structs()
@@ -136,7 +145,7 @@ class Htp:
             data = np.empty(size.value, np.uint8)
             library.call("contextGetBinary", context, data.ctypes.data, size, byref(size))
         finally:
-            library.complaint("contextFree", context, None)
+            library.try_call("contextFree", context, None)
 
         def port(value: Value) -> Port:
             tensor = tensors[value]
@@ -186,7 +195,12 @@ class Context:
         self._library, self._binary = htp.library, binary
         self._context = c_void_p()
         source = (htp.backend, htp.device, None, binary.data, len(binary.data))
-        self._library.call("contextCreateFromBinary", *source, byref(self._context), None)
+        try:
+            self._library.call("contextCreateFromBinary", *source, byref(self._context), None)
+        except EngineError as error:
+            if htp.library.last_status in _BAD_BINARY or binary.sdk_version != htp.library.version:
+                raise UnreadableBinaryError(str(error)) from error
+            raise
         try:
             self._graph = self._library.create("graphRetrieve", self._context, GRAPH_NAME.encode())
         except EngineError:
@@ -215,7 +229,7 @@ class Context:
         return results
 
     def close(self) -> None:
-        self._library.complaint("contextFree", self._context, None)
+        self._library.try_call("contextFree", self._context, None)
 
 
 def declared_type(value: Value) -> tuple[str, tuple[int, ...]]:

@@ -5,15 +5,14 @@ import math
 import numpy as np
 
 from offramp.sdk import Builder, Quantization, Value, ops, register_node_visitor
-from offramp_qnn.visitors import convolution, emit, movement, pooling
-from offramp_qnn.visitors.emit import record
+from offramp_qnn.visitors import convolution, movement, pooling
+from offramp_qnn.visitors.tensor import SAFE_RANK, Tensor, native_type, real_range, require_float
 
 _ACTIVATIONS = ("int8", "uint8", "uint16")
-_ARITHMETIC = {"add": "Add", "sub": "Subtract", "mul": "Multiply"}
-_FUNCTIONS = {"sigmoid": "Sigmoid", "gelu": "Gelu", "tanh": "Tanh", "hardswish": "HardSwish"}
+_FUNCTIONS = ("add", "sub", "mul", "sigmoid", "gelu", "tanh", "hardswish")
 
 
-def _encoding(graph: Builder, value: Value) -> Quantization:
+def _qparams(graph: Builder, value: Value) -> Quantization:
     if value.quantization is None:
         graph.refuse("QNN's integer kernels need every operand and the result quantized")
     return value.quantization
@@ -21,46 +20,48 @@ def _encoding(graph: Builder, value: Value) -> Quantization:
 
 def _require_activations(graph: Builder, *values: Value) -> None:
     for value in values:
-        how = _encoding(graph, value)
+        qparams = _qparams(graph, value)
         graph.require(
-            value.dtype in _ACTIVATIONS and how.is_per_tensor,
+            value.dtype in _ACTIVATIONS and qparams.is_per_tensor,
             f"{value.dtype} activations: only int8, uint8 and uint16, with one scale",
         )
         graph.require(value.dtype == values[0].dtype, "the activations have different dtypes")
-        graph.require(value.rank <= emit.SAFE_RANK, "integer kernels stop at rank 4")
+        graph.require(value.rank <= SAFE_RANK, "integer kernels stop at rank 4")
 
 
 def _bias(graph: Builder, node: ops.Conv | ops.Linear) -> Value:
     """Check a layer's types, and give its bias as integers."""
     _require_activations(graph, node.input, node.output)
-    weight, how = node.weight, _encoding(graph, node.weight)
-    symmetric = weight.dtype == "int8" and how.is_per_channel(0) and not how.zero_point.any()
+    weight, qparams = node.weight, _qparams(graph, node.weight)
+    symmetric = qparams.is_per_channel(0) and not qparams.zero_point.any()
     graph.require(
-        weight.is_constant and (symmetric or (weight.dtype == "uint8" and how.is_per_tensor)),
+        weight.is_constant
+        and {"int8": symmetric, "uint8": qparams.is_per_tensor}.get(weight.dtype),
         "the weight must be a constant: symmetric int8, or uint8 with one scale",
     )
     return graph.integer_bias(node.bias, node.input, weight)
 
 
-def _at_scale_of(graph: Builder, x: Value, other: Value) -> Value:
-    have, want = _encoding(graph, x), _encoding(graph, other)
+def _requantized(graph: Builder, x: Value, other: Value) -> Value:
+    have, want = _qparams(graph, x), _qparams(graph, other)
     if (have.scale.item(), have.zero_point.item()) == (want.scale.item(), want.zero_point.item()):
         return x
-    return record(graph, "Convert", [x], (), other.like(x.fixed_shape))
+    graph.add("Convert", [x], [result := other.like(x.fixed_shape)])
+    return result
 
 
 def _write(
     graph: Builder, result: Value, output: Value, low: float = -math.inf, high: float = math.inf
 ) -> None:
     """Bring `result` to the output's scale, limits and shape, clamped to `low` and `high`."""
-    want, full = _encoding(graph, output), np.iinfo(output.dtype)
-    result = _at_scale_of(graph, result, output)
+    want, full = _qparams(graph, output), np.iinfo(output.dtype)
+    x = Tensor(graph, _requantized(graph, result, output))
     # The compiler drops a ReluMinMax that follows a kernel with the same scale.
-    for name, real, unlimited in (("Maximum", low, full.min), ("Minimum", high, full.max)):
+    for function, real, unlimited in (("maximum", low, full.min), ("minimum", high, full.max)):
         limit = want.quantize(np.full(want.scale.shape, real), output.dtype).item()
         if limit != unlimited:
-            result = emit.elementwise(graph, name, result, emit.level(graph, result, limit))
-    emit.copy(graph, result, output)
+            x = x.binary(function, x.quantized_scalar(limit))
+    x.copy_to(output)
 
 
 def _compute(
@@ -75,7 +76,7 @@ def _compute(
 
 @register_node_visitor(quantized=True)
 def quantize(node: ops.Quantize, graph: Builder) -> None:
-    emit.require_float(graph, node.input)
+    require_float(graph, node.input)
     _require_activations(graph, node.output)
     result = node.output.like(node.output.fixed_shape)
     graph.add("Quantize", [node.input], [result])
@@ -85,14 +86,14 @@ def quantize(node: ops.Quantize, graph: Builder) -> None:
 @register_node_visitor(quantized=True)
 def dequantize(node: ops.Dequantize, graph: Builder) -> None:
     _require_activations(graph, node.input)
-    emit.require_float(graph, node.output)
+    require_float(graph, node.output)
     # The compiler drops a Quantize and a Dequantize that meet, and with them the rounding.
-    graph.add("Dequantize", [emit.unfused(graph, node.input)], [node.output])
+    graph.add("Dequantize", [Tensor(graph, node.input).unfused().value], [node.output])
 
 
 @register_node_visitor(channels_last=True, quantized=True)
 def conv(node: ops.Conv, graph: Builder) -> None:
-    _write(graph, convolution.convolve(graph, node, _bias(graph, node)), node.output)
+    _write(graph, convolution.convolve(graph, node, _bias(graph, node)).value, node.output)
 
 
 @register_node_visitor(quantized=True)
@@ -113,15 +114,14 @@ def matmul(node: ops.MatMul, graph: Builder) -> None:
 
 @register_node_visitor(quantized=True)
 def binary(node: ops.Binary, graph: Builder) -> None:
-    graph.require(node.function in _ARITHMETIC, f"{node.function}: no integer kernel")
-    type = f"ElementWise{_ARITHMETIC[node.function]}"
-    _compute(graph, type, [node.left, node.right], node.output)
+    graph.require(node.function in _FUNCTIONS, f"{node.function}: no integer kernel")
+    _compute(graph, native_type(node.function), [node.left, node.right], node.output)
 
 
 @register_node_visitor(quantized=True)
 def unary(node: ops.Unary, graph: Builder) -> None:
     graph.require(node.function in _FUNCTIONS, f"{node.function}: no integer kernel")
-    _compute(graph, _FUNCTIONS[node.function], [node.input], node.output)
+    _compute(graph, native_type(node.function), [node.input], node.output)
 
 
 @register_node_visitor(quantized=True)
@@ -142,31 +142,29 @@ def mean(node: ops.Reduce, graph: Builder) -> None:
 def concat(node: ops.Concat, graph: Builder) -> None:
     _require_activations(graph, *node.inputs, node.output)
     # The native op copies integers, whatever their scales.
-    inputs = [_at_scale_of(graph, value, node.output) for value in node.inputs]
+    inputs = [_requantized(graph, value, node.output) for value in node.inputs]
     _compute(graph, "Concat", inputs, node.output, axis=node.axis)
 
 
 @register_node_visitor(channels_last=True, quantized=True)
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
     _require_activations(graph, node.input, node.output)
-    _write(graph, pooling.maxima(graph, node), node.output)
+    _write(graph, pooling.max_pooled(graph, node).value, node.output)
 
 
 @register_node_visitor(quantized=True)
 def pad(node: ops.Pad, graph: Builder) -> None:
     _require_activations(graph, node.input, node.output)
-    least, greatest = emit.limits(node.input)
-    graph.require(least <= node.value <= greatest, f"value={node.value}: beyond the input's range")
-    _write(graph, movement.padded(graph, node), node.output)
+    low, high = real_range(node.input)
+    graph.require(low <= node.value <= high, f"value={node.value}: beyond the input's range")
+    _write(graph, movement.padded(graph, node).value, node.output)
 
 
 @register_node_visitor(quantized=True)
 def permute(node: ops.Permute, graph: Builder) -> None:
     _require_activations(graph, node.input, node.output)
-    moved = record(
-        graph, "Transpose", [node.input], node.output.fixed_shape, perm=node.axes or (0,)
-    )
-    _write(graph, moved, node.output)
+    x = Tensor(graph, node.input).op("Transpose", shape=node.output.shape, perm=node.axes or (0,))
+    _write(graph, x.value, node.output)
 
 
 @register_node_visitor(quantized=True)

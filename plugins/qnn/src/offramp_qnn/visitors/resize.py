@@ -1,7 +1,7 @@
-"""Resampling. What is refused here comes back from the core as matrix products."""
+"""Image resizing. The core decomposes what is refused here into matmuls."""
 
 from offramp.sdk import Builder, ops, register_node_visitor
-from offramp_qnn.visitors.emit import require_float
+from offramp_qnn.visitors.tensor import require_float
 
 
 @register_node_visitor(channels_last=True)
@@ -17,10 +17,5 @@ def resize(node: ops.Resize, graph: Builder) -> None:
         type, centers = "ResizeNearestNeighbor", False
     else:
         type, centers = "ResizeBilinear", not node.align_corners
-    graph.add(
-        type,
-        [node.input],
-        [node.output],
-        align_corners=node.align_corners,
-        half_pixel_centers=centers,
-    )
+    params = {"align_corners": node.align_corners, "half_pixel_centers": centers}
+    graph.add(type, [node.input], [node.output], **params)
