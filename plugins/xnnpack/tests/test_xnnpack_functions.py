@@ -66,11 +66,11 @@ ABSOLUTE_ERROR = {
 WITH_SSE2 = """
 import ctypes, pickle, sys
 import offramp
-from offramp_xnnpack.binding import locate
+from offramp_xnnpack.installation import locate
 from offramp_xnnpack.runtime.hazards import Hazards
 
 Hazards.in_inputs = Hazards.with_alarm = lambda *_: None
-cpuinfo = ctypes.CDLL(locate().with_name("libexecutorch_threadpool.so"))
+cpuinfo = ctypes.CDLL(locate().with_name("libofframp_et_threadpool.so"))
 cpuinfo.cpuinfo_initialize()
 ctypes.memset(ctypes.addressof(ctypes.c_bool.in_dll(cpuinfo, "cpuinfo_isa")), 0, 64)
 pickle.dump(offramp.load(sys.argv[1])(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
