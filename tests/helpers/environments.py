@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -19,17 +20,19 @@ def call(*command, cwd=None):
 
 
 def build_wheel(project, folder):
-    """Ask the project's build backend for its wheel, without the cost of a process."""
+    """Build the project's wheel in this process, which is faster than `python -m build`."""
     with contextlib.chdir(project):
         return folder / hatchling.build.build_wheel(str(folder))
 
 
 class Environment:
-    """A new virtual environment that borrows this one's packages, all but Offramp's own."""
+    """A new virtual environment. With `borrow`, it sees this one's packages except Offramp's."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, borrow=True):
         self.folder = folder
         venv.create(folder / "venv", symlinks=True)
+        if not borrow:
+            return
         borrowed = folder / "borrowed"
         borrowed.mkdir()
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
@@ -45,6 +48,10 @@ class Environment:
     def attempt(self, program, *args):
         command = [self.folder / "venv/bin" / program, *args]
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+
+    def pip(self, *args):
+        """Run this environment's pip on the new one, which then needs no pip of its own."""
+        return call(sys.executable, "-m", "pip", "--python", self.folder / "venv/bin/python", *args)
 
     def install(self, *args):
         self.run("python", "-m", "pip", "install", "--no-index", "--no-build-isolation", *args)

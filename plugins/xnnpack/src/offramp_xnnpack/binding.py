@@ -27,7 +27,7 @@ BLOCK_MULTIPLE = 32
 EXTRA_BYTES = 16
 NO_VALUE = 0xFFFFFFFF
 
-# `xnn_datatype`, keyed by the names in `runtime.datatypes`.
+# `xnn_datatype`, keyed by the names in `validation.dtypes`.
 DATATYPE = {
     "f32": 1,
     "qs8": 3,
