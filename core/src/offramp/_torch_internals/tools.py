@@ -1,11 +1,12 @@
 """What `check` and the .pte writer need."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 # Tells an export that a condition on symbolic sizes holds.
-assume = torch._check
+assume: Callable[[Any], None] = torch._check
 
 
 def attribute_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
