@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -34,12 +34,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _BAD_PAYLOAD_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-class _Step(NamedTuple):
-    """An operation with its kernel and result type, at known sizes."""
-
-    op: Op
-    kernel: Callable[..., Any]
-    result: Result
+# An operation with its kernel and result type, at known sizes. A plain tuple unpacks fastest.
+_Step: TypeAlias = tuple[Op, Callable[..., Any], Result]
 
 
 class HostRuntime(RuntimeAdapter):
@@ -70,7 +66,7 @@ class HostRuntime(RuntimeAdapter):
                 f"backend's limit is {MAX_ELEMENTS} elements; use smaller inputs"
             )
         kernel = functools.partial(KERNELS[op.type], result, **attributes)
-        return _Step(op, kernel, result)
+        return op, kernel, result
 
     def _steps_at(self, sizes: Mapping[str, int]) -> Schedule[_Step]:
         key = tuple(sizes.items())
@@ -96,7 +92,8 @@ class HostRuntime(RuntimeAdapter):
         self, steps: Schedule[_Step], inputs: Sequence[Array], seconds: list[float] | None
     ) -> Sequence[Array]:
         arrays = self._constants.copy()
-        arrays.update(zip(self._graph.inputs, map(np.asarray, inputs), strict=True))
+        for position, value in enumerate(self._graph.inputs):
+            arrays[value] = np.asarray(inputs[position])
         for op, kernel, result in execute(steps, arrays, seconds):
             try:
                 array = np.asarray(kernel(*[arrays[value] for value in op.inputs]))
