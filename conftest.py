@@ -27,8 +27,9 @@ def pytest_runtest_call():
     """Skip any other test at the point where it needs ExecuTorch, if that is not installed."""
     try:
         return (yield)
-    except (ModuleNotFoundError, OfframpError) as error:
-        messages = "No module named 'executorch'", "needs the executorch package"
+    except (FileNotFoundError, ModuleNotFoundError, OfframpError) as error:
+        # Its wheel also installs the FlatBuffers compiler.
+        messages = "No module named 'executorch'", "needs the executorch package", "bin/flatc'"
         if not HAS_EXECUTORCH and any(message in str(error) for message in messages):
             pytest.skip(NEEDS_EXECUTORCH)
         raise
