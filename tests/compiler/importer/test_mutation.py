@@ -159,7 +159,7 @@ def test_norms_in_training_mode_warn_and_keep_their_statistics(norm):
     module = net(lambda self, x: (self.norm(x), self.norm.running_mean + 0), norm=norm).train()
     with pytest.warns(UserWarning, match="training mode") as warned:
         assert_behaves(module, randn(2, 3, 5), randn(2, 3, 5))
-    assert warned[0].filename.endswith("behaviour.py")
+    assert warned[0].filename.endswith("call_sequences.py")
 
 
 def test_lowering_changes_nothing_of_the_users():

@@ -42,7 +42,7 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
     try:
         with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return prepared.run_decompositions(decompositions)
+            retraced: ExportedProgram = prepared.run_decompositions(decompositions)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         if any(getattr(node.target, "__name__", "") == "_unwrap_for_grad" for node in nodes):
@@ -54,6 +54,7 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
             f"PyTorch cannot rewrite the model's in-place operations ({cause}). Use their "
             "out-of-place forms, and write to no buffer or input that shares memory with another"
         ) from error
+    return retraced
 
 
 def _hides_effects(node: fx.Node) -> bool:

@@ -48,7 +48,7 @@ class SharedMatmuls(TorchFunctionMode):
             self._results[key] = result.clone()
         elif not key and isinstance(result, torch.Tensor | None):
             # This call may have written to a weight, or made a view through which another will.
-            touched = [*args[:1], (kwargs or {}).get("out")]
+            touched: list[Any] = [*args[:1], (kwargs or {}).get("out")]
             self._weights -= {x.data_ptr() for x in touched if _is_plain(x)}
         return result
 
