@@ -151,7 +151,7 @@ def test_another_kind_of_file_is_neither_written_nor_replaced(tmp_path):
     (tmp_path / "link.pte").symlink_to("program")
     (tmp_path / "notes").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    for name in "m.offramp", "m.PT2", "m.onnx", "program", "link.pte", "notes":
+    for name in "m.offramp", "m.PT2", "m.tflite", "program", "link.pte", "notes":
         with pytest.raises(offramp.OfframpError, match="an ExecuTorch program"):
             write(nn.ReLU(), randn(3), path=tmp_path / name)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -33,7 +33,7 @@ class Worker:
 
     def call(self, request: str, *args: Any, timeout: float | None = None) -> Any:
         """The reply. Raises `Died` after a crash or `timeout` seconds, not counting start-up."""
-        self._pid = self._process.call(os.getpid)
+        self._pid = None if self._closed else self._process.call(os.getpid)
         with tempfile.NamedTemporaryFile("r", errors="replace") as stack:
             if self._closed:
                 raise OfframpError("the conformance run was stopped")
