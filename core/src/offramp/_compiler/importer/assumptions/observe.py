@@ -93,10 +93,11 @@ def observing() -> Iterator[Observed]:
 
     def rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         name = getattr(function, "__name__", "")
+        caller = sys._getframe(2)  # Frame 1 is the wrapper in `rewrite_calls`.
         if args and isinstance(args[0], FakeTensor) and threading.get_ident() == thread:
             if isinstance(args[0], torch.nn.Parameter):
                 pass  # No call changes its layout.
-            elif name in _LAYOUT_READERS and (place := _model_line(sys._getframe(1))):
+            elif name in _LAYOUT_READERS and (place := _model_line(caller)):
                 observed.layout_read = observed.layout_read or place
                 for size in args[0].shape:
                     observed.decide(operator.le, (size, 1), place)

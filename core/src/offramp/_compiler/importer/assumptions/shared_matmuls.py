@@ -46,7 +46,7 @@ class SharedMatmuls(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if key and self.recording and result.nbytes * _MIN_RATIO <= max(map(_nbytes, args)):
             self._results[key] = result.clone()
-        elif not key and isinstance(result, torch.Tensor | None):
+        elif self.recording and not key and isinstance(result, torch.Tensor | None):
             # This call may have written to a weight, or made a view through which another will.
             touched: list[Any] = [*args[:1], (kwargs or {}).get("out")]
             self._weights -= {x.data_ptr() for x in touched if _is_plain(x)}
