@@ -62,18 +62,18 @@ def _magnitude(
     def raised(y: Tensor) -> Tensor:
         return y.square() if order == 2 else y.abs() if order == 1 else y.abs() ** order
 
-    magnitude = raised(u).mean(axes, True)
-    magnitude = magnitude + raised(scaled(inner)) if inner else magnitude
-    magnitude = magnitude if order == 1 else magnitude ** (1 / order)
-    magnitude = magnitude + scaled(outer) if outer else magnitude
-    magnitude = torch.maximum(magnitude, scaled(floor)) if floor else magnitude
-    return u, magnitude, peak, ratio / top
+    norm = raised(u).mean(axes, True)
+    norm = norm + raised(scaled(inner)) if inner else norm
+    norm = norm if order == 1 else norm ** (1 / order)
+    norm = norm + scaled(outer) if outer else norm
+    norm = torch.maximum(norm, scaled(floor)) if floor else norm
+    return u, norm, peak, ratio / top
 
 
 def _statistic(x: Tensor, power: float, gain: float, *settings: Any) -> Tensor:
-    _, magnitude, peak, ratio = _magnitude(x, *settings)
-    magnitude = magnitude * (ratio * gain ** (1 / power))
-    root: Tensor = magnitude * peak if power > 0 else magnitude.reciprocal() / peak
+    _, norm, peak, ratio = _magnitude(x, *settings)
+    norm = norm * (ratio * gain ** (1 / power))
+    root: Tensor = norm * peak if power > 0 else norm.reciprocal() / peak
     return root.square() if abs(power) == 2 else root
 
 
@@ -85,14 +85,11 @@ def _normalize(
     gain: float,
     *settings: Any,
 ) -> Tensor:
-    u, magnitude, peak, ratio = _magnitude(x, *settings)
+    u, norm, peak, ratio = _magnitude(x, *settings)
     if any(settings[-3:]):
-        magnitude = magnitude.clamp(
-            min=_MIN_SUBNORMAL
-        )  # An eps that float16 loses must still prevent 0 / 0.
-    y: Tensor = (
-        u * gain / magnitude if centred == settings[1] else x / peak * gain / (magnitude * ratio)
-    )
+        # An eps that underflows in float16 must still prevent 0 / 0.
+        norm = norm.clamp(min=_MIN_SUBNORMAL)
+    y: Tensor = u * gain / norm if centred == settings[1] else x / peak * gain / (norm * ratio)
     y = y if factor is None else y * factor
     return y if bias is None else y + bias
 
@@ -115,15 +112,15 @@ def _cosine_similarity(a: Tensor, b: Tensor, axis: int, eps: float) -> Tensor:
 
 def _cosine(a: Tensor, b: Tensor, axes: Any, gain: float, added: float, floor: float) -> Tensor:
     """`gain * mean(a * b) / max(rms(a) * rms(b) + added, floor)`."""
-    (u, magnitude_u, peak_u, ratio), (v, magnitude_v, peak_v, _) = (
+    (u, norm_u, peak_u, ratio), (v, norm_v, peak_v, _) = (
         _magnitude(x, axes, False, 2, 0, 0, 0) for x in (a, b)
     )
-    magnitude = magnitude_u * magnitude_v
+    norm = norm_u * norm_v
     if eps := added or floor:
         root = torch.full((), math.sqrt(eps) / ratio)
         scaled = ((root / peak_u) * (root / peak_v)).clamp(_MIN_SUBNORMAL, _HALF.max - _PEAK)
-        magnitude = magnitude + scaled if added else torch.maximum(magnitude, scaled)
-    return (u * v).mean(axes, True) / magnitude * gain
+        norm = norm + scaled if added else torch.maximum(norm, scaled)
+    return (u * v).mean(axes, True) / norm * gain
 
 
 def _hypot(*operands: Any) -> Tensor:
@@ -134,8 +131,8 @@ def _hypot(*operands: Any) -> Tensor:
     squares = [(x / peak).square() for x in terms]
     if eps:
         squares.append((torch.full((), min_peak) / peak * (math.sqrt(eps) / min_peak)).square())
-    magnitude: Tensor = functools.reduce(torch.add, squares).sqrt()
-    result: Tensor = magnitude * peak if power > 0 else magnitude.reciprocal() / peak
+    norm: Tensor = functools.reduce(torch.add, squares).sqrt()
+    result: Tensor = norm * peak if power > 0 else norm.reciprocal() / peak
     return result
 
 
