@@ -40,7 +40,8 @@ class SharedMatmuls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = _OPS.get(func, func)
-        key = self._key(op, args) if op in _OPS.values() and not kwargs else None
+        shareable = op in _OPS.values() and (not kwargs or _is_unscaled(kwargs))
+        key = self._key(op, args) if shareable else None
         if not self.recording and key in self._results:
             return self._results.pop(key)
         result = func(*args, **kwargs or {})
@@ -65,6 +66,11 @@ class SharedMatmuls(TorchFunctionMode):
         types = [(x is weight, x.dtype, x.shape) for x in tensors]
         data = [to_array(x).tobytes() for x in others]
         return op, weight.data_ptr(), weight.stride(), *types, *data
+
+
+def _is_unscaled(kwargs: dict[str, Any]) -> bool:
+    """The graph passes `addmm` its default scales, which the module leaves out."""
+    return all(name in ("alpha", "beta") and value == 1 for name, value in kwargs.items())
 
 
 def _nbytes(x: torch.Tensor | None) -> int:
