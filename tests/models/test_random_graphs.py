@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import offramp
 from lowering_checks import as_module
-from offramp._compiler.partition import placement as claims
+from offramp._compiler.partition import candidates as claims
 from offramp._compiler.partition.claims import CONTROL
 from offramp._compiler.partition.schedule import schedule
 from offramp._errors import Refused

@@ -12,7 +12,7 @@ from offramp.sdk import EngineError, Op, Subgraph, Value
 from offramp_xnnpack import binding, installation
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
-from offramp_xnnpack.runtime.sizing import with_sizes
+from offramp_xnnpack.sizing import with_sizes
 
 _A, _B = -1.75, 0.5
 # An operation, its operands (each of one row), its attributes, and the expected result.

@@ -16,7 +16,7 @@ from offramp._compiler.decompose.decomposer import Decomposer, Expansion, same_o
 from offramp._compiler.decompose.formulas import Formula
 from offramp._compiler.decompose.rescaling import formula_for_op
 from offramp._compiler.importer.folding import ConstantFolder
-from offramp._compiler.importer.readers import view_of
+from offramp._compiler.importer.readers import read, view_of
 from offramp._compiler.partition import host_rules
 from offramp._compiler.partition.claims import Claim, Match, claim_node
 from offramp._compiler.targets import Target
@@ -145,8 +145,11 @@ class CandidateFinder:
             mask = view.mask if isinstance(view, Attention) else None
             if saturates and mask and mask in state.on_host:
                 candidate.on_host[mask] = True
+        # If this call has no view although its op has one, that is the obstacle.
+        reason = read(node) if view is None and direct.kind == "no_visitor" else None
+        explained = Refused(reason) if isinstance(reason, str) else direct
         if type_key(node) in ancestors or len(ancestors) == _MAX_DEPTH:
-            raise direct
+            raise explained
         try:
             expansion = self._decomposer.expand(node, view)
         except Refused as failure:
@@ -156,7 +159,7 @@ class CandidateFinder:
         try:
             return self._claim_pieces(expansion, node, request, candidate)
         except Refused as refusal:
-            raise _best_reason(direct, refusal) from None
+            raise _best_reason(explained, refusal) from None
 
     def _claim_pieces(
         self, expansion: Expansion, node: Node, request: Request, state: Assignment

@@ -14,8 +14,8 @@ from offramp_xnnpack.rewrites.winograd import expand_winograd
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.hazards import Hazards
 from offramp_xnnpack.runtime.network import Network
-from offramp_xnnpack.runtime.sizing import check_types, with_sizes
 from offramp_xnnpack.selftest import tested_library
+from offramp_xnnpack.sizing import check_types, with_sizes
 
 KEPT_NETWORKS = 64
 KEPT_BYTES = 128 << 20

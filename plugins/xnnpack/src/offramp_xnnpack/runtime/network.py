@@ -12,8 +12,8 @@ from offramp_xnnpack import binding
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.packing import padded_bytes
 from offramp_xnnpack.runtime.profiling import read_times
-from offramp_xnnpack.runtime.sizing import SizedGraph
 from offramp_xnnpack.runtime.subgraph import define_subgraph
+from offramp_xnnpack.sizing import SizedGraph
 from offramp_xnnpack.validation.shapes import Shape
 
 # Up to this size, copying through a fixed buffer is cheaper than telling XNNPACK a new address.

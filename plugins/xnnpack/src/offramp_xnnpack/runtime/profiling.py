@@ -6,7 +6,7 @@ from ctypes import c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from offramp.sdk import EngineError, OpTime
-from offramp_xnnpack.runtime.sizing import SizedGraph
+from offramp_xnnpack.sizing import SizedGraph
 
 _COUNT, _NAMES, _MICROSECONDS = range(3)
 _LONGEST_NAME = 256

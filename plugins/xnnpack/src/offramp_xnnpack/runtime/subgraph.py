@@ -8,7 +8,7 @@ from offramp.sdk import Array, Value
 from offramp_xnnpack import binding
 from offramp_xnnpack.binding import DATATYPE
 from offramp_xnnpack.runtime.engine import Engine
-from offramp_xnnpack.runtime.sizing import SizedGraph
+from offramp_xnnpack.sizing import SizedGraph
 from offramp_xnnpack.validation.dtypes import channel_scales, kind_of, parameter_kind
 from offramp_xnnpack.validation.shapes import BIASED, PACKING, Shape
 
