@@ -98,7 +98,7 @@ def rebuild_offramp(folder: Path, variants: Iterable[str]) -> float:
     from offramp._compiler.importer.entry import import_model
     from offramp._compiler.options import Options
     from offramp._compiler.passes import run_passes
-    from offramp._compiler.pipeline import build_program, partition_model
+    from offramp._compiler.pipeline import Planned, build_program, partition_model
     from offramp._compiler.quantize.replay import quantized_layers
     from offramp._compiler.targets import vendor_targets
     from offramp._ir.summary import QuantizationReport
@@ -110,7 +110,9 @@ def rebuild_offramp(folder: Path, variants: Iterable[str]) -> float:
         report = QuantizationReport(**json.loads(record_of(folder, variant).read_text())["report"])
         graph = quantized_layers(model.graph, report, options.vendors, options.excluded).graph()
         plan = partition_model(dataclasses.replace(model, graph=graph), options)
-        Program(build_program(plan, None)[1]).save(folder / VARIANTS[variant].file)
+        Program(*build_program(Planned([plan], options), None)[1]).save(
+            folder / VARIANTS[variant].file
+        )
     return _largest_live_set(model.graph) / 2**20
 
 

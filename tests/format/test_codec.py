@@ -225,7 +225,7 @@ def as_json(item):
 def test_flatc_and_the_codec_read_each_other(name, tmp_path):
     ours, executable = tmp_path / "ours.bin", fake_programs.rich_executable()
     if name == "program":
-        container.write(executable, ours)
+        container.write(container.Contents([executable]), ours)
     else:
         ours.write_bytes(executable.main.steps[0].payload)
     root, identifier = (schema.Program, b"OFRP") if name == "program" else (schema.OpList, b"OFOP")

@@ -23,7 +23,7 @@ from offramp.sdk import FormatError, Value, Weights
 @pytest.fixture
 def path(tmp_path):
     path = tmp_path / "mon modèle.offramp"
-    container.write(fake_programs.rich_executable(), path)
+    container.write(container.Contents([fake_programs.rich_executable()]), path)
     return path
 
 
@@ -32,7 +32,7 @@ def returning(*arrays):
 
 
 def test_a_program_round_trips(path):
-    original, loaded = fake_programs.rich_executable(), container.read(path)
+    original, loaded = fake_programs.rich_executable(), container.read(path).executables[0]
     for part in "signature", "main", "state", "summary":
         assert repr(getattr(loaded, part)) == repr(getattr(original, part))
     assert loaded.state["buffer0"].data.tolist() == [1, 2, 3]
@@ -40,16 +40,16 @@ def test_a_program_round_trips(path):
 
 def test_saving_again_gives_the_same_bytes(path):
     before = path.read_bytes()
-    loaded = container.read(path)
-    container.write(loaded, path)
+    loaded = container.read(path).executables[0]
+    container.write(container.Contents([loaded]), path)
     assert path.read_bytes() == before
     assert loaded.state["buffer0"].data.tolist() == [1, 2, 3]
 
 
 def test_small_weights_lie_together(path):
     arrays = [np.full(size, size, np.int32) for size in (3, 5000, 0, 2, 900)]
-    container.write(returning(*arrays), path)
-    loaded = [value.data for value in container.read(path).main.outputs]
+    container.write(container.Contents([returning(*arrays)]), path)
+    loaded = [value.data for value in container.read(path).executables[0].main.outputs]
     np.testing.assert_equal(loaded, arrays)
     stored = sorted((array.ctypes.data, array.size) for array in loaded if array.size)
     assert [size for _, size in stored] == [2, 3, 900, 5000]
@@ -57,18 +57,18 @@ def test_small_weights_lie_together(path):
 
 def test_weights_are_stored_once_aligned_padded_and_read_only(path):
     big = np.arange(1001, dtype=np.int32)
-    container.write(returning(np.int8([1]), big, big.copy()), path)
+    container.write(container.Contents([returning(np.int8([1]), big, big.copy())]), path)
     assert big.nbytes + 128 < path.stat().st_size < 2 * big.nbytes
     assert path.read_bytes().endswith(bytes(128))
-    for value in container.read(path).main.outputs:
+    for value in container.read(path).executables[0].main.outputs:
         assert value.data.ctypes.data % 64 == 0
         assert not value.data.flags.writeable
 
 
 def test_a_loaded_program_survives_the_replacement_of_its_file(path):
-    container.write(returning(np.arange(100_000)), path)
+    container.write(container.Contents([returning(np.arange(100_000))]), path)
     program = offramp.load(path)
-    container.write(returning(np.arange(2)), path)
+    container.write(container.Contents([returning(np.arange(2))]), path)
     assert program()[0].sum() == sum(range(100_000))
 
 
@@ -77,7 +77,7 @@ def test_a_failed_save_leaves_the_old_file_whole(path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
         with pytest.raises(OfframpError, match=r"cannot save .*File too large"):
-            container.write(returning(np.arange(100_000)), path)
+            container.write(container.Contents([returning(np.arange(100_000))]), path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_bytes() == before
@@ -89,7 +89,7 @@ def test_a_program_that_would_not_load_is_not_saved(path):
     for _ in range(120):
         deep = Tree("list", (deep,))
     with pytest.raises(FormatError, match=r"cannot save .* nested deeper"):
-        container.write(fake_programs.executable([], [], results=deep), path)
+        container.write(container.Contents([fake_programs.executable([], [], results=deep)]), path)
     assert path.read_bytes() == before
 
 
@@ -97,13 +97,15 @@ def test_saving_keeps_links_and_permissions(path):
     link = path.with_name("link")
     link.symlink_to(path)
     path.chmod(0o600)
-    container.write(returning(np.int8([7])), link)
+    container.write(container.Contents([returning(np.int8([7]))]), link)
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert offramp.load(path)()[0].tolist() == [7]
 
 
-@pytest.mark.parametrize("act", [offramp.load, lambda path: container.write(returning(), path)])
+@pytest.mark.parametrize(
+    "act", [offramp.load, lambda path: container.write(container.Contents([returning()]), path)]
+)
 def test_a_bad_path_is_named(act, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for bad, problem in [
@@ -132,7 +134,7 @@ def test_every_truncation_is_refused(path):
     for kept in [*range(size - 1, 20, -23), *range(20, -1, -1)]:
         os.truncate(path, kept)
         with pytest.raises(FormatError, match="cut short" if kept >= 8 else "not an Offramp"):
-            container.read(path, check_weights=False)
+            container.read(path, check_weights=False).executables[0]
 
 
 def test_a_flipped_bit_is_refused_unless_it_is_padding(path):
@@ -145,11 +147,11 @@ def test_a_flipped_bit_is_refused_unless_it_is_padding(path):
     for place in places:
         path.write_bytes(data[:place] + bytes([data[place] ^ 1 << place % 8]) + data[place + 1 :])
         with pytest.raises(FormatError):
-            container.read(path)
+            container.read(path).executables[0]
 
 
 def test_the_check_of_weights_can_be_turned_off(path):
-    container.write(returning(np.uint8([1, 2, 3, 4, 5])), path)
+    container.write(container.Contents([returning(np.uint8([1, 2, 3, 4, 5]))]), path)
     path.write_bytes(path.read_bytes().replace(bytes([1, 2, 3, 4, 5]), bytes([1, 2, 3, 4, 6])))
     assert offramp.load(path, check_weights=False)()[0].tolist() == [1, 2, 3, 4, 6]
     with pytest.raises(FormatError, match="weight 0 does not match its checksum"):
@@ -288,7 +290,7 @@ def test_files_past_the_limits_are_refused_under_caps_on_memory_and_time(path):
 @pytest.mark.slow
 def test_a_file_just_under_the_item_limit_loads_under_caps(path):
     many = (schema.Tree("literal"),) * (codec.MAX_ITEMS // 2 - 1000)
-    container.write(returning(), path)
+    container.write(container.Contents([returning()]), path)
     fake_programs.edit(path, lambda table: changed(table, "signature.results.children", many))
     (line,) = under_caps(LOAD_EACH, path, megabytes=2048, seconds=120)
     assert line.startswith("<offramp.Program")
@@ -298,11 +300,13 @@ def test_a_file_just_under_the_item_limit_loads_under_caps(path):
 def test_over_two_gibibytes_of_weights_round_trip(path):
     weights, size = Weights(), (1 << 31) + 3
     weights.add(np.broadcast_to(np.uint8(5), size))
-    container.write(dataclasses.replace(returning(np.arange(9)), weights=weights), path)
+    container.write(
+        container.Contents([dataclasses.replace(returning(np.arange(9)), weights=weights)]), path
+    )
     del weights
     try:
         assert path.stat().st_size > size
-        loaded = container.read(path)
+        loaded = container.read(path).executables[0]
         assert loaded.weights.get(0, "uint8", [size])[-4:].tolist() == [5] * 4
         assert offramp.Program(loaded)()[0].tolist() == list(range(9))
     finally:

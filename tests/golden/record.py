@@ -45,7 +45,10 @@ def save(executable, stem):
     # What a vendor's compiler made is not ours to commit. Its plugin compiles the payload again.
     steps = tuple(dataclasses.replace(step, compiled=None) for step in executable.main.steps)
     main = dataclasses.replace(executable.main, steps=steps)
-    container.write(dataclasses.replace(executable, main=main), stem.with_suffix(".offramp"))
+    container.write(
+        container.Contents([dataclasses.replace(executable, main=main)]),
+        stem.with_suffix(".offramp"),
+    )
 
 
 def record_strided():
@@ -54,7 +57,12 @@ def record_strided():
         return
     torch.manual_seed(0)
     model, x = Strided().eval(), torch.randn(2, 3)
-    save(offramp.lower(torch.export.export(model, (x, x)), backends=["xnnpack"])._executable, stem)
+    save(
+        offramp.lower(
+            torch.export.export(model, (x, x)), backends=["xnnpack"]
+        )._forward._executable,
+        stem,
+    )
     with torch.no_grad():
         np.savez(stem, x=x, result=model(x, x))
 
@@ -66,7 +74,7 @@ def record(backend, suffix="", quantize=None):
     torch.manual_seed(0)
     model, args = Model().eval(), (torch.randn(1, 2, 6, 6), torch.tensor([7]))
     options = {"quantize": quantize, "calibration": [args]} if quantize else {}
-    save(offramp.lower(model, args, backends=[backend], **options)._executable, stem)
+    save(offramp.lower(model, args, backends=[backend], **options)._forward._executable, stem)
     with torch.no_grad():
         np.savez(stem, image=args[0], token=args[1], **model(*args))
 

@@ -23,7 +23,7 @@ def seeds():
 
     executable = fake_programs.rich_executable()
     with tempfile.TemporaryDirectory() as directory:
-        container.write(executable, Path(directory, "seed"))
+        container.write(container.Contents([executable]), Path(directory, "seed"))
         file = Path(directory, "seed").read_bytes()
     return file, executable.main.steps[0], executable.weights
 
@@ -44,11 +44,11 @@ def read(data, scratch):
             oplist.decode(data, weights, step.inputs, step.outputs)
             return
         scratch.write_bytes(fake_programs.with_checksum(data))
-        executable = container.read(scratch, check_weights=False)
+        executable = container.read(scratch, check_weights=False).executables[0]
         # All of a call but its steps, since a valid program may loop for ever.
         runner_for(executable.main, lambda step: None)
         unflatten(executable.signature.results, iter(executable.main.outputs))
-        convention = Program(executable)._convention
+        convention = Program(executable)._forward._dispatcher.general.convention
         convention.arrays(convention.leaves(([np.ones((4, 3), "f")], 2), {"gain": 0.5}))
 
 

@@ -10,11 +10,8 @@ from torch.utils import _pytree as pytree
 
 import offramp
 from cases import CASES, net
-from offramp._api import plan_for
 from offramp._compiler.compare import relative_error
-from offramp._compiler.exclusions import Exclusions
-from offramp._compiler.importer.weights import WeightChecksums
-from offramp._compiler.options import Options
+from offramp._compiler.request import Request, forward_example
 from offramp._compiler.targets import with_whole_graph
 from offramp._plugin import discovery
 
@@ -55,12 +52,10 @@ def assert_close(actual, expected, tolerance=1e-4):
         assert error <= tolerance, f"result {position} is off by {error:.1e}"
 
 
-def whole_graph_plan(model, args, backend, dynamic_shapes=None, exclude_ops=(), **options):
+def whole_graph_plan(model, args, backend, dynamic_shapes=None, **options):
     """A plan in which the backend is offered even masks and lone shape ops."""
-    excluded = Exclusions(exclude_ops, options.pop("exclude_modules", ()), model)
-    options = Options(vendors=with_whole_graph(backend), excluded=excluded, **options)
-    plan = plan_for(model, args, None, dynamic_shapes, options)
-    return offramp.Plan(plan.summary(), plan, WeightChecksums({}))
+    request = Request(model=model, forward=forward_example(args, None, dynamic_shapes), **options)
+    return offramp.Plan._of(*request.plan(with_whole_graph(backend)))
 
 
 def lower_all(function, *args, backend, verify=False, threads=1, **options):

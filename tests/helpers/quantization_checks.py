@@ -26,7 +26,7 @@ def assert_quantizes(function, *args, scheme, backend="xnnpack", within=0.05):
     owners = {partition.backend for partition in program.plan.partitions}
     assert owners - {"host"} == {configured(backend).name}, program.plan
     actual = program(*args)
-    (simulated,) = evaluate(plan._partitioned.model.graph, args, {})
+    (simulated,) = evaluate(plan._planned[0].variants[0].model.graph, args, {})
     assert relative_l2(actual, simulated) < 0.02
     with torch.no_grad():
         assert relative_l2(actual, module(*args)) < within

@@ -46,9 +46,11 @@ def test_a_token_is_one_partition_and_updates_the_cache_in_place():
         tokens = list(itertools.islice(chat["generate"](program, prompt), count))
         logits = model(torch.tensor([prompt + tokens[:-1]])).logits
         assert tokens == logits[0, -count:].argmax(-1).tolist()
-    before = program._state
+    before = list(program._instance.state.values())
     program(np.array([5]), np.zeros(64, bool))
-    assert all(old is new for old, new in zip(before, program._state, strict=True))
+    assert all(
+        old is new for old, new in zip(before, list(program._instance.state.values()), strict=True)
+    )
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def test_an_engine_that_propagates_nan_is_given_it():
 
 
 def test_a_backend_without_limits_is_called_directly():
-    executable = lowered(torch.sin, "toy")._executable
+    executable = lowered(torch.sin, "toy")._forward._executable
     (step,) = executable.main.steps
     adapter = open_step(
         step, executable.weights, settings_for(discovery.plugin("toy"), 1, False, {})

@@ -53,10 +53,12 @@ def pair(lowered):
 
 
 def assert_same_state(model, program):
-    caches = list(program._state)
+    caches = list(program._instance.state.values())
     np.testing.assert_equal(caches, [model.keys.numpy(), model.values.numpy()])
     torch.testing.assert_close(program(*arguments(3)), model(*arguments(3)))
-    assert all(old is new for old, new in zip(caches, program._state, strict=True))
+    assert all(
+        old is new for old, new in zip(caches, list(program._instance.state.values()), strict=True)
+    )
 
 
 def test_a_bad_index_after_the_update(pair):

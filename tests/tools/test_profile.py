@@ -100,10 +100,13 @@ def test_state_and_inputs_are_left_as_they_were():
     model = Cache().eval()
     program = offramp.lower(model, (torch.ones(1, 2),), backends=["xnnpack"])
     assert program(torch.ones(1, 2)).tolist() == [2, 2]
-    state, x = [array.copy() for array in program._state], torch.full((1, 2), 50.0)
+    state, x = (
+        [array.copy() for array in list(program._instance.state.values())],
+        torch.full((1, 2), 50.0),
+    )
     program.profile(x=x)
     assert x.tolist() == [[50, 50]]
-    np.testing.assert_equal(program._state, state)
+    np.testing.assert_equal(list(program._instance.state.values()), state)
     assert program(torch.ones(1, 2)).tolist() == [4, 4]
     with pytest.raises(offramp.OfframpError, match="shape"):
         program.profile(torch.ones(2, 2))

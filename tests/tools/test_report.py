@@ -566,7 +566,7 @@ def test_an_old_file_gives_away_no_path_or_source_text(source, tmp_path):
     assert b"secret" in old.read_bytes()
     program = offramp.load(old)
     program.save(new)
-    plan = offramp.Plan(container.read(old).summary)
+    plan = offramp.Plan(container.read(old).executables[0].summary)
     assert {node.source for part in plan.partitions for node in part.nodes} == {"net.py:3"}
     assert plan.partitions[0].notes[0].endswith("(net.py:3), a value exceeds 65504")
     assert plan.refusals[0].reason == "no lib.so"

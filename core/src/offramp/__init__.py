@@ -14,10 +14,11 @@ from offramp._errors import EngineError, FormatError, InputError, OfframpError, 
 
 if TYPE_CHECKING:
     from offramp._api import lower, partition
+    from offramp._example import Example
     from offramp._integrations.executorch.api import to_pte
     from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal
     from offramp._plugin.discovery import BackendInfo, ConfiguredBackend, backend, backends
-    from offramp._program import Plan, Program, load
+    from offramp._program import Method, Plan, Program, TensorSpec, load
     from offramp._tools.check.compare import check
     from offramp._tools.check.report import CheckReport, LayerDeviation
     from offramp._tools.report.profile import OperatorTime, PartitionTime, Profile
@@ -28,9 +29,11 @@ __all__ = [
     "ConfiguredBackend",
     "Crossing",
     "EngineError",
+    "Example",
     "FormatError",
     "InputError",
     "LayerDeviation",
+    "Method",
     "OfframpError",
     "OperatorTime",
     "Partition",
@@ -42,6 +45,7 @@ __all__ = [
     "Program",
     "QuantizationReport",
     "Refusal",
+    "TensorSpec",
     "backend",
     "backends",
     "check",
@@ -60,7 +64,8 @@ _MODULES = {
     "_plugin.discovery": ("BackendInfo", "ConfiguredBackend", "backend", "backends"),
     "_integrations.executorch.api": ("to_pte",),
     "_tools.report.profile": ("OperatorTime", "PartitionTime", "Profile"),
-    "_program": ("Plan", "Program", "load"),
+    "_example": ("Example",),
+    "_program": ("Method", "Plan", "Program", "TensorSpec", "load"),
 }
 _NEED_TORCH = "lower", "partition", "check", "to_pte"
 

@@ -1,24 +1,22 @@
 """`partition` and `lower`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from offramp._compiler.exclusions import Exclusions
-from offramp._compiler.importer.entry import import_model
-from offramp._compiler.importer.training import warn_of_training
-from offramp._compiler.importer.weights import WeightChecksums
-from offramp._compiler.options import Options
-from offramp._compiler.pipeline import Partitioned, build_program, plan_model
-from offramp._compiler.targets import Backends, vendor_targets
+from offramp._compiler.pipeline import build_program
+from offramp._compiler.request import Request, forward_example
+from offramp._compiler.targets import Backends
+from offramp._example import Example
+from offramp._format.program import metadata_text
 from offramp._program import Plan, Program
 from offramp._runtime.steps import check_threads
 
 
 def partition(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -30,11 +28,18 @@ def partition(
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     max_error: float | None = None,
+    methods: Mapping[str, Example] | None = None,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    place: Mapping[Any, str] | None = None,
+    keep_float: Iterable[Any] | None = None,
+    metric: Callable[[Any], float] | None = None,
+    max_drop: float | None = None,
 ) -> Plan:
     """Decide what runs where. This needs no engine and no vendor's SDK.
 
     Args:
         model: A module in eval mode, or an exported program, which needs no example inputs.
+            A dict of exported programs gives a program with those methods.
         args: Example positional inputs.
         kwargs: Example keyword inputs.
         backends: Names, or results of `backend()`, tried in order for each node. None means all
@@ -44,24 +49,44 @@ def partition(
         exclude_modules: Modules to run in PyTorch: paths (`*` is a wildcard), classes or objects.
         fallback: If False, any `torch` partition is an error.
         quantize: One of the first backend's schemes, such as "int8", "int8-dynamic" or "int4".
-        calibration: Argument tuples of real inputs. Static schemes and `max_error` need them.
+        calibration: Argument tuples of real inputs. Static schemes and `max_error` need them. With
+            several methods, a dict of those by method.
         max_error: A budget for the outputs' relative L2 error against float, on the calibration
             data. The most sensitive layers stay in float until it holds.
+        methods: Methods or submodules of the model to lower, each with its `Example`. They share
+            weights and state. With `args` or `kwargs` too, "forward" is one more.
+        sizes: For each named `Dim`, the sizes to build static variants for, such as
+            `{"length": (32, 64)}`. Other sizes run on the backends that take dynamic shapes.
+        place: Sends modules to one of the backends, such as `{"head": "torch"}`. Keys are as for
+            `exclude_modules`. It is an error if the backend refuses a node.
+        keep_float: Modules that are not quantized, and stay on the backend.
+        metric: Scores something that is called like the model. Higher is better.
+        max_drop: How far the score may fall below the float model's. The most sensitive layers
+            stay in float until that holds.
     """
-    options = Options(
-        vendors=vendor_targets(backends),
-        excluded=Exclusions(exclude_ops, exclude_modules, model),
+    request = Request(
+        model=model,
+        forward=forward_example(args, kwargs, dynamic_shapes),
+        methods=methods,
+        backends=backends,
+        sizes=sizes,
+        exclude_ops=exclude_ops,
+        exclude_modules=exclude_modules,
+        place=place,
         fallback=fallback,
         quantize=quantize,
         calibration=calibration,
+        keep_float=keep_float,
         max_error=max_error,
+        metric=metric,
+        max_drop=max_drop,
     )
-    plan = plan_for(model, args, kwargs, dynamic_shapes, options)
-    return Plan(plan.summary(), plan, WeightChecksums(plan.model.weights))
+    plan, checksums = request.plan(watch_weights=True)
+    return Plan._of(plan, checksums)
 
 
 def lower(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -73,39 +98,39 @@ def lower(
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     max_error: float | None = None,
+    methods: Mapping[str, Example] | None = None,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    place: Mapping[Any, str] | None = None,
+    keep_float: Iterable[Any] | None = None,
+    metric: Callable[[Any], float] | None = None,
+    max_drop: float | None = None,
     threads: int | None = None,
     simulate: bool = False,
     verify: bool | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Program:
     """Turn a model into a program that is called like it.
 
     This is `partition` and then `Plan.lower`, which describe the arguments.
     """
     check_threads(threads)
-    options = Options(
-        vendors=vendor_targets(backends),
-        excluded=Exclusions(exclude_ops, exclude_modules, model),
+    metadata_text(metadata or {})
+    request = Request(
+        model=model,
+        forward=forward_example(args, kwargs, dynamic_shapes),
+        methods=methods,
+        backends=backends,
+        sizes=sizes,
+        exclude_ops=exclude_ops,
+        exclude_modules=exclude_modules,
+        place=place,
         fallback=fallback,
         quantize=quantize,
         calibration=calibration,
+        keep_float=keep_float,
         max_error=max_error,
+        metric=metric,
+        max_drop=max_drop,
     )
-    _, executable = build_program(plan_for(model, args, kwargs, dynamic_shapes, options), verify)
-    return Program(executable, threads=threads, simulate=simulate)
-
-
-def plan_for(
-    model: torch.nn.Module | ExportedProgram,
-    args: Sequence[Any] | None,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    options: Options,
-) -> Partitioned:
-    """Import and partition a user's model, and warn of likely mistakes."""
-    imported = import_model(model, args, kwargs, dynamic_shapes)
-    if isinstance(options.excluded, Exclusions):
-        options.excluded.warn_of_unused(imported.graph)
-    # `export` warns of other modules by their mode.
-    if isinstance(model, ExportedProgram | torch.fx.GraphModule):
-        warn_of_training(model.graph_module if isinstance(model, ExportedProgram) else model)
-    return plan_model(imported, options)
+    _, executables = build_program(request.plan()[0], verify)
+    return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)

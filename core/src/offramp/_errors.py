@@ -6,6 +6,7 @@ RefusalKind: TypeAlias = Literal[
     "no_visitor",
     "unsupported",
     "excluded",
+    "placed",
     "data_dependent",
     "not_worthwhile",
     "ran_in_float",

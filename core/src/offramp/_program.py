@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from offramp._errors import OfframpError
+from offramp._errors import InputError, OfframpError
 from offramp._extras import require_torch
 from offramp._format import container
 from offramp._format.container import PathLike
-from offramp._ir.executable import Executable
+from offramp._ir.executable import FORWARD, Executable
+from offramp._ir.merge import merged
+from offramp._ir.summary import variant_label
 from offramp._plugin import discovery
 from offramp._runtime.instance import Instance
 from offramp._runtime.steps import delegate_for
+from offramp._runtime.trees import leaf_names
 
 if TYPE_CHECKING:
     import torch
 
     from offramp._compiler.importer.weights import WeightChecksums
-    from offramp._compiler.pipeline import Partitioned
+    from offramp._compiler.pipeline import Planned
     from offramp._ir.summary import Partition, QuantizationReport, Refusal, Summary
+    from offramp._ir.values import Array
     from offramp._tools.report.profile import Profile
+
+    # A method, the sizes that one variant of it has fixed, and that variant's plan.
+    _VariantPlan = tuple[str, Mapping[str, int], Summary]
 
 
 def load(
@@ -40,34 +50,64 @@ def load(
         simulate: Let a backend whose engine is not here run on its simulator or emulator.
         check_weights: Compare the weights with their checksums. All else is always checked.
     """
-    return Program(container.read(path, check_weights), threads=threads, simulate=simulate)
+    executables, metadata = container.read(path, check_weights)
+    return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
 
 
-class Program:
-    """A lowered model, which `lower` and `load` make. Call it as you would the model.
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or result of a method.
 
-    Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays. Results share
-    memory with nothing. Calls from several threads run one at a time.
+    Attributes:
+        name: Its place in the call or the result, such as "x", "batch['mask']" or "logits".
+        dtype: PyTorch's name, such as "float32"; or "int", "float" or "bool" for a Python number.
+        shape: A dynamic size is a string, such as "batch" or "2*length".
     """
 
-    def __init__(
-        self, executable: Executable, *, threads: int | None = None, simulate: bool = False
-    ) -> None:
-        self._executable, self._threads, self._simulate = executable, threads, simulate
-        self._instance = Instance(executable, threads, simulate)
-        self._convention = self._instance.convention
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class Method:
+    """One of `program.methods`. Call it as you would that method of the model."""
+
+    def __init__(self, instance: Instance, name: str) -> None:
+        self._instance, self._dispatcher = instance, instance.methods[name]
+        self._call, self._executable = self._dispatcher.call, self._dispatcher.general.executable
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._instance.call(args, kwargs)
+        return self._call(args, kwargs)
 
     @property
-    def _state(self) -> list[Any]:
-        return self._instance.state
+    def name(self) -> str:
+        """Its key in `program.methods`."""
+        return self._executable.method
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """The tensors and dynamic ints that a call takes, flattened in order."""
+        return self._specs(lambda each: (each.signature.arguments, each.arguments), "")
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        """The tensors and numbers that a call computes, flattened in order."""
+        return self._specs(lambda each: (each.signature.results, each.results), "output")
+
+    @property
+    def variants(self) -> list[dict[str, int]]:
+        """The sizes that each variant has fixed, in the order that calls try them."""
+        return [dict(variant.executable.sizes) for variant in self._dispatcher.variants]
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int | None]]:
+        """The smallest and the largest value of each dynamic size. None means no limit."""
+        return {s.name: (s.minimum, s.maximum) for s in self._executable.signature.symbols}
 
     @functools.cached_property
     def plan(self) -> Plan:
-        """What runs where, and why."""
-        return Plan(self._executable.summary)
+        """What runs where in this method, and why."""
+        return Plan._of_executables([variant.executable for variant in self._dispatcher.variants])
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time this call by partition and, where the engine reports it, by operator and module.
@@ -76,21 +116,106 @@ class Program:
         """
         from offramp._tools.report.timing import profile_call
 
-        arrays, sizes, _ = self._convention.arrays(self._convention.leaves(args, kwargs))
-        session = self._instance.session
-        with session.lock, self._executable.weights._unchanged():
-            return profile_call(self._executable, session, [*arrays, *self._state], sizes)
+        leaves = self._dispatcher.general.convention.leaves(args, kwargs)
+        variant, session = self._dispatcher.choose(leaves), self._instance.session
+        arrays, sizes, _ = variant.convention.arrays(leaves)
+        with session.lock, self._instance.weights._unchanged():
+            inputs = [*arrays, *variant.current_state()]
+            return profile_call(variant.executable, session, inputs, sizes)
+
+    def _specs(self, side: Callable[[Executable], Any], root: str) -> list[TensorSpec]:
+        tree, values = side(self._executable)
+        # Where there are only static variants, an axis that differs among them is dynamic.
+        static = [v.executable for v in self._dispatcher.variants if self._executable.sizes]
+        specs = []
+        for position, (name, value) in enumerate(zip(leaf_names(tree, root), values, strict=True)):
+            shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+            for axis in range(value.rank):
+                seen = [side(each)[1][position].shape[axis:][:1] for each in static]
+                if len(set(seen)) > 1:
+                    names = (n for n in static[0].sizes if seen == [(e.sizes[n],) for e in static])
+                    shape[axis] = next(names, "?")
+            specs.append(TensorSpec(name, value.dtype.removeprefix("py_"), tuple(shape)))
+        return specs
+
+    def __repr__(self) -> str:
+        takes = ", ".join(map(str, self._executable.signature.arguments.keys))
+        return f"<offramp.Method {self.name}({takes})>"
+
+
+class Program:
+    """A lowered model, which `lower` and `load` make. Call it as you would the model.
+
+    Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays. Results share
+    memory with nothing. Calls from several threads run one at a time.
+
+    Attributes:
+        methods: Each `Method` by name. Calling the program calls "forward".
+        metadata: Your own JSON data, such as labels. `save` writes it as it is then.
+    """
+
+    def __init__(
+        self,
+        *executables: Executable,
+        threads: int | None = None,
+        simulate: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._executables, self._threads, self._simulate = executables, threads, simulate
+        self._instance = instance = Instance(executables, threads, simulate)
+        self.methods: Mapping[str, Method] = _Methods(
+            {n: Method(instance, n) for n in instance.methods}
+        )
+        self.metadata: dict[str, Any] = copy.deepcopy(dict(metadata or {}))
+        self._call = instance.methods[FORWARD].call if FORWARD in instance.methods else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._call or self._forward._call)(args, kwargs)
+
+    @property
+    def _forward(self) -> Method:
+        return self.methods[FORWARD]
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """Those of the method "forward"."""
+        return self._forward.inputs
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        """Those of the method "forward"."""
+        return self._forward.outputs
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """What runs where, and why, in all the methods."""
+        return Plan._of_executables(self._executables)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """`Method.profile` of the method "forward"."""
+        return self._forward.profile(*args, **kwargs)
 
     def save(self, path: PathLike) -> None:
         """Write the program, with its initial state, to one file. A failure keeps the old file.
 
         Another format's suffix, such as ".pte", is an error. So is replacing another kind of file.
         """
-        container.write(self._executable, path)
+        container.write(container.Contents(self._executables, self.metadata), path)
 
     def reset(self) -> None:
         """Put the buffers that the model mutates back to their values at export."""
         self._instance.reset()
+
+    def get_state(self) -> dict[str, Array]:
+        """A copy of each buffer that the model mutates, by name, as a NumPy array.
+
+        A dtype that NumPy lacks, such as bfloat16, comes as its bits in unsigned integers.
+        """
+        return self._instance.get_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace some or all of the state with copies of these arrays or tensors."""
+        self._instance.set_state(state)
 
     def module(self) -> torch.nn.Module:
         """An `nn.Module` that calls this program, for inference."""
@@ -108,12 +233,15 @@ class Program:
             raise OfframpError(
                 f"cannot make the directory {directory}: {error.strerror}"
             ) from error
-        for step in self._executable.main.partitions():
+        weights = self._instance.weights
+        for each, step in ((e, s) for e in self._executables for s in e.main.partitions()):
+            parts = [each.method, *(f"{name}{size}" for name, size in each.sizes.items())]
+            prefix = "" if parts == [FORWARD] else "-".join(parts).replace(".", "_") + "-"
             plugin = discovery.plugin(step.backend)
-            delegate = delegate_for(step, self._executable.weights)
-            stem = Path(directory, f"partition{step.partition}-{plugin.name}")
+            delegate = delegate_for(step, weights)
+            stem = Path(directory, f"{prefix}partition{step.partition}-{plugin.name}")
             with (
-                self._executable.weights._unchanged(),
+                weights._unchanged(),
                 discovery.blame(plugin.package, f"exporting partition {step.partition}"),
             ):
                 try:
@@ -124,8 +252,13 @@ class Program:
 
     def __copy__(self) -> Program:
         """A program with the same weights, and adapters and state of its own."""
-        twin = Program(self._executable, threads=self._threads, simulate=self._simulate)
-        twin._instance.state = self._instance.copy_state()
+        twin = Program(
+            *self._executables,
+            threads=self._threads,
+            simulate=self._simulate,
+            metadata=self.metadata,
+        )
+        twin._instance.state.update(self.get_state())
         return twin
 
     def __deepcopy__(self, memo: object) -> Program:
@@ -135,9 +268,24 @@ class Program:
         raise OfframpError("a Program cannot be pickled: save it, and load the file")
 
     def __repr__(self) -> str:
-        backends = [step.backend for step in self._executable.main.partitions()]
-        takes = ", ".join(map(str, self._executable.signature.arguments.keys))
-        return f"<offramp.Program({takes}) on {', '.join(dict.fromkeys(backends)) or 'no backend'}>"
+        steps = (step for each in self._executables for step in each.main.partitions())
+        backends = ", ".join(dict.fromkeys(step.backend for step in steps)) or "no backend"
+        if list(self.methods) != [FORWARD]:
+            return f"<offramp.Program with {', '.join(self.methods)} on {backends}>"
+        takes = ", ".join(map(str, self._forward._executable.signature.arguments.keys))
+        return f"<offramp.Program({takes}) on {backends}>"
+
+
+class _Methods(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise _NoSuchMethod(
+            f"the program has no method {name!r}; it has {', '.join(self)}. "
+            f"Call program.methods[{next(iter(self))!r}](...)"
+        )
+
+
+class _NoSuchMethod(InputError, KeyError):
+    __str__ = InputError.__str__
 
 
 class Plan:
@@ -146,13 +294,39 @@ class Plan:
     `partition` and `to_pte` return one, and each `Program` has its own.
     """
 
-    def __init__(
-        self,
-        summary: Summary,
-        partitioned: Partitioned | None = None,
-        checksums: WeightChecksums | None = None,
-    ) -> None:
-        self._summary, self._partitioned, self._checksums = summary, partitioned, checksums
+    def __init__(self, summary: Summary, variants: Sequence[_VariantPlan] = ()) -> None:
+        self._summary, self._variants = summary, variants
+        self._planned: tuple[Planned, WeightChecksums] | None = None
+
+    @classmethod
+    def _of_variants(cls, variants: Sequence[_VariantPlan]) -> Plan:
+        by_label = {variant_label(method, sizes): summary for method, sizes, summary in variants}
+        return cls(merged(by_label), variants)
+
+    @classmethod
+    def _of_executables(cls, executables: Sequence[Executable]) -> Plan:
+        return cls._of_variants([(each.method, each.sizes, each.summary) for each in executables])
+
+    @classmethod
+    def _of(cls, planned: Planned, checksums: WeightChecksums) -> Plan:
+        plan = cls._of_variants(
+            [
+                (
+                    v.model.method,
+                    v.model.fixed_sizes,
+                    planned.with_report(v.summary(), v.model.method),
+                )
+                for v in planned.variants
+            ]
+        )
+        plan._planned = planned, checksums
+        return plan
+
+    @property
+    def methods(self) -> dict[str, Plan]:
+        """The part of the plan for each method."""
+        names = dict.fromkeys(method for method, _, _ in self._variants)
+        return {n: Plan._of_variants([v for v in self._variants if v[0] == n]) for n in names}
 
     @property
     def partitions(self) -> list[Partition]:
@@ -173,7 +347,12 @@ class Plan:
         return self._summary.quantization
 
     def lower(
-        self, *, threads: int | None = None, simulate: bool = False, verify: bool | None = None
+        self,
+        *,
+        threads: int | None = None,
+        simulate: bool = False,
+        verify: bool | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Program:
         """Serialize and compile the partitions. The program takes its own copy of the weights.
 
@@ -182,16 +361,18 @@ class Plan:
             simulate: Let calls run on a backend's simulator or emulator where its engine is absent.
             verify: Compare each partition with PyTorch on the example inputs, and move nodes that
                 are wrong to the next backend. None leaves it to each backend.
+            metadata: Your own JSON data, such as labels, which is saved with the program.
         """
-        if self._partitioned is None or self._checksums is None:
+        if self._planned is None:
             raise OfframpError(
                 "this plan is a program's, and is lowered already; lower the model again"
             )
         from offramp._compiler.pipeline import build_program
 
-        self._checksums.require_unchanged()
-        _, executable = build_program(self._partitioned, verify)
-        return Program(executable, threads=threads, simulate=simulate)
+        planned, checksums = self._planned
+        checksums.require_unchanged()
+        _, executables = build_program(planned, verify)
+        return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole plan as plain data, for JSON."""

@@ -39,10 +39,10 @@ def program(example):
 def with_step(program, path, change):
     """The program, saved with its one step changed, and loaded again."""
     program.save(path)
-    executable = container.read(path)
+    executable = container.read(path).executables[0]
     (step,) = executable.main.steps
     main = dataclasses.replace(executable.main, steps=(dataclasses.replace(step, **change(step)),))
-    container.write(dataclasses.replace(executable, main=main), path)
+    container.write(container.Contents([dataclasses.replace(executable, main=main)]), path)
     return offramp.load(path, simulate=True)
 
 

@@ -141,7 +141,7 @@ def quantized(module, x, scheme, path, **options):
     options |= {"backends": ["xnnpack"], "quantize": scheme, "calibration": [(x,)]}
     plan = offramp.to_pte(module.eval(), (x,), path=path, **options)
     (simulated,) = evaluate(
-        offramp.partition(module, (x,), **options)._partitioned.model.graph, [x], {}
+        offramp.partition(module, (x,), **options)._planned[0].variants[0].model.graph, [x], {}
     )
     assert relative_l2(load(path)(x)[0], simulated) < 0.02
     assert plan.quantization.layers

@@ -32,7 +32,7 @@ def test_cache(forward, in_place):
         for call in calls:
             results.append(program(*call))
             expected.append(copy.deepcopy(eager(*call)))
-            memory.append(program._state[0])
+            memory.append(next(iter(program._instance.state.values())))
         assert_close(results, expected)
         assert (memory[0] is memory[-1]) == in_place
         program.reset()

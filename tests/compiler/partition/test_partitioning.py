@@ -141,8 +141,8 @@ def test_layout_changes_cancel_between_convolutions():
         randn(2, 3, 5, 6),
         backends=["xnnpack"],
     )
-    (step,) = program._executable.main.steps
-    ops = delegate_for(step, program._executable.weights).graph().ops
+    (step,) = program._forward._executable.main.steps
+    ops = delegate_for(step, program._forward._executable.weights).graph().ops
     assert sum("transpose" in op.type for op in ops) == 1
     names = {node.name for node in program.plan.partitions[0].nodes}
     assert {op.origin for op in ops} <= names

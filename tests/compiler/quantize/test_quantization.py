@@ -139,7 +139,7 @@ def test_a_saved_report_replays_the_same_graph():
     program = reloaded(offramp.lower(model, (x,), backends=["xnnpack"], **options))
     report = program.plan.quantization
     assert report.layers and report.float_layers
-    graph = offramp.partition(model, (x,), backends=["xnnpack"])._partitioned.model.graph
+    graph = offramp.partition(model, (x,), backends=["xnnpack"])._planned[0].variants[0].model.graph
     replayed = quantized_layers(graph, report, [target_of("xnnpack")], nothing_excluded)
     (result,) = evaluate(replayed.graph(), [x], {})
     assert relative_l2(result, program(x)) < report.error / 2

@@ -1,15 +1,14 @@
-"""The user's `exclude_ops` and `exclude_modules`."""
+"""Selects nodes by op or by module, for `exclude_ops`, `exclude_modules` and the like."""
 
 import fnmatch
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from offramp._errors import OfframpError, Refused
-from offramp._ir.graph import Graph, Node
+from offramp._ir.graph import Node
 from offramp._torch_internals import OpOverload, OpOverloadPacket
-from offramp._warn import warn
 
 Excluded: TypeAlias = Callable[[Node], Refused | None]
 """Says why a node must run in PyTorch, if it must."""
@@ -33,11 +32,19 @@ def _op_name(op: Any) -> str:
     return name if "." in name else f"aten.{name}"
 
 
-class Exclusions:
-    """Ops go by name, with or without the overload. Modules go by path, glob, class or object."""
+class ModuleSelector:
+    """Selects the nodes inside some modules, which are given by path, glob, class or object.
 
-    def __init__(self, ops: Iterable[Any], modules: Iterable[Any], model: object) -> None:
-        self._ops = [_op_name(op) for op in _as_list(ops)]
+    `argument` is the option that they were given for.
+    """
+
+    def __init__(self, argument: str, modules: Any, model: object) -> None:
+        if isinstance(modules, Mapping):
+            raise OfframpError(
+                f"{argument} takes a list of modules, not a dict. To send a module to a backend, "
+                'write place={"encoder": "NAME"}'
+            )
+        self.argument = argument
         self._paths: list[str] = []
         # Each class, and the names of those in the model that are it or derive from it.
         self._classes: dict[type, set[str]] = {}
@@ -56,31 +63,50 @@ class Exclusions:
                 self._paths += paths
             else:
                 raise OfframpError(
-                    'exclude_modules takes paths such as "encoder.layer.0", classes, or '
+                    f'{argument} takes paths such as "encoder.layer.0", classes, or '
                     f"submodules of the model, not this {type(module).__name__}"
                 )
+        # A module that is used twice has several paths, and export may name only one of them.
+        self._is_given_by_name = {module for module in _as_list(modules) if isinstance(module, str)}
+
+    def __call__(self, node: Node) -> bool:
+        by_class = any(self._is_inside(kind, node) for kind in self._classes)
+        return by_class or any(_matches_module(path, node) for path in self._paths)
+
+    def _is_inside(self, kind: type, node: Node) -> bool:
+        return not self._classes[kind].isdisjoint(node.origin.classes)
+
+    def unmatched(self, nodes: Sequence[Node]) -> list[str]:
+        """A message for each key that selects none of the nodes."""
+        paths = [p for p in self._paths if not any(_matches_module(p, node) for node in nodes)]
+        if len(paths) < len(self._paths):
+            paths = [path for path in paths if path in self._is_given_by_name]
+        kinds = [k for k in self._classes if not any(self._is_inside(k, node) for node in nodes)]
+        return [_no_match(self.argument, key) for key in (*paths, *kinds)]
+
+
+class Exclusions:
+    """`exclude_ops` go by name, with or without the overload."""
+
+    def __init__(self, ops: Iterable[Any], modules: Iterable[Any], model: object) -> None:
+        self._ops = [_op_name(op) for op in _as_list(ops)]
+        self._modules = ModuleSelector("exclude_modules", modules, model)
 
     def __call__(self, node: Node) -> Refused | None:
         """Why the node must run in PyTorch, if it must."""
         if any(_matches_op(name, node) for name in self._ops):
             return Refused("excluded by exclude_ops", kind="excluded")
-        by_class = any(self._is_inside(kind, node) for kind in self._classes)
-        if by_class or any(_matches_module(path, node) for path in self._paths):
+        if self._modules(node):
             return Refused("excluded by exclude_modules", kind="excluded")
         return None
 
-    def _is_inside(self, kind: type, node: Node) -> bool:
-        return not self._classes[kind].isdisjoint(node.origin.classes)
+    def unmatched(self, nodes: Sequence[Node]) -> list[str]:
+        ops = [op for op in self._ops if not any(_matches_op(op, node) for node in nodes)]
+        return [*(_no_match("exclude_ops", op) for op in ops), *self._modules.unmatched(nodes)]
 
-    def warn_of_unused(self, graph: Graph) -> None:
-        def check(argument: str, given: Iterable[Any], names: Callable[[Any, Node], bool]) -> None:
-            for name in given:
-                if not any(names(name, node) for node in graph.walk()):
-                    warn(f"{argument}: {name!r} matches no node; the plan has each op and module")
 
-        check("exclude_ops", self._ops, _matches_op)
-        check("exclude_modules", self._paths, _matches_module)
-        check("exclude_modules", self._classes, self._is_inside)
+def _no_match(argument: str, key: object) -> str:
+    return f"{argument}: {key!r} matches no node; the plan has each op and module"
 
 
 def _matches_op(name: str, node: Node) -> bool:

@@ -12,7 +12,8 @@ from offramp._compiler.options import Options
 from offramp._compiler.partition.regions import Part, Region, partition_graph
 from offramp._compiler.partition.summarize import require_no_fallback, summarize
 from offramp._compiler.passes import run_passes
-from offramp._compiler.quantize.quantizer import Quantizer, calibrate
+from offramp._compiler.quantize.program import ProgramQuantizer
+from offramp._compiler.variants import variants_of
 from offramp._compiler.verify.partitions import Verification
 from offramp._errors import EngineError
 from offramp._ir.executable import Executable, Step
@@ -22,64 +23,97 @@ from offramp._ir.weights import Weights
 
 @dataclass(frozen=True)
 class Partitioned:
-    """A model whose nodes all have a backend. `model` is the quantized one, if there is one."""
+    """One variant of one method, in which every node has a backend."""
 
     model: Model
     options: Options
     region: Region
-    quantizer: Quantizer | None
 
     def summary(self, notes: Mapping[Part, Sequence[str]] | None = None) -> Summary:
         summary = summarize(self.region, self.model.sizes, notes or {})
-        report = self.quantizer.report() if self.quantizer else None
+        return summary.of_variant(self.model.method, self.model.fixed_sizes)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A whole program that is ready to be built."""
+
+    variants: Sequence[Partitioned]
+    options: Options
+    quantizer: ProgramQuantizer | None = None
+
+    def with_report(self, summary: Summary, method: str) -> Summary:
+        report = self.quantizer.report(method) if self.quantizer else None
         return dataclasses.replace(summary, quantization=report)
 
 
-def plan_model(model: Model, options: Options) -> Partitioned:
-    """Optimize, quantize and partition an imported model."""
-    run_passes(model.graph, options.excluded)
-    if options.quantize is None:
-        return partition_model(model, options)
-    quantizer = calibrate(model, options)
-    return partition_model(quantizer.model, options, quantizer)
+def plan_program(models: Sequence[Model], options: Options) -> Planned:
+    """Optimize, quantize and partition the imported methods."""
+    for model in models:
+        run_passes(model.graph, options.excluded)
+    quantizer = None if options.quantize is None else ProgramQuantizer(models, options)
+    return _partition_all(quantizer.models if quantizer else models, options, quantizer)
 
 
-def partition_model(
-    model: Model, options: Options, quantizer: Quantizer | None = None
-) -> Partitioned:
+def _partition_all(
+    models: Sequence[Model], options: Options, quantizer: ProgramQuantizer | None
+) -> Planned:
+    variants = [partition_model(*variant) for variant in variants_of(models, options)]
+    return Planned(variants, options, quantizer)
+
+
+def partition_model(model: Model, options: Options) -> Partitioned:
+    symbols = {symbol.name: symbol for symbol in model.signature.symbols}
+    vendors = [dataclasses.replace(target, symbols=symbols) for target in options.vendors]
+    options = dataclasses.replace(options, vendors=vendors)
     region = partition_graph(model.graph, options, model.sizes)
     if not options.fallback:
         require_no_fallback(region, model.sizes)
-    return Partitioned(model, options, region, quantizer)
+    return Partitioned(model, options, region)
 
 
-def build_program(plan: Partitioned, verify: bool | None) -> tuple[Partitioned, Executable]:
-    """The program, and the partitions that it has in the end.
+def build_program(plan: Planned, verify: bool | None) -> tuple[Planned, list[Executable]]:
+    """The plan as it is in the end, and an executable for each of its variants.
 
-    If its engines run here and it misses `max_error` on them, more layers stay in float.
+    If the engines run here and the program misses its budget on them, more layers stay in float.
     """
     while True:
-        built, executable = _build_without_faults(plan, verify)
-        quantizer, parts = plan.quantizer, built.region.partitions()
-        if not quantizer or not all(part.target.plugin.availability().native for part in parts):
-            return built, executable
-        if quantizer.accepts(executable):
-            summary = dataclasses.replace(executable.summary, quantization=quantizer.report())
-            return built, dataclasses.replace(executable, summary=summary)
-        plan = partition_model(quantizer.model, plan.options, quantizer)
+        weights, built = Weights(), []
+        for variant in plan.variants:
+            built.append(_build_without_faults(variant, weights, verify))
+            weights = built[-1][1].weights
+        plan = dataclasses.replace(plan, variants=[variant for variant, _ in built])
+        executables = [dataclasses.replace(each, weights=weights) for _, each in built]
+        quantizer = plan.quantizer
+        if not quantizer or not _runs_natively(plan) or quantizer.accepts(executables):
+            return plan, [
+                dataclasses.replace(each, summary=plan.with_report(each.summary, each.method))
+                for each in executables
+            ]
+        plan = _partition_all(quantizer.models, plan.options, quantizer)
 
 
-def _build_without_faults(plan: Partitioned, verify: bool | None) -> tuple[Partitioned, Executable]:
-    """Nodes that a backend fails to compile, or gets wrong, move to the next backend."""
+def _runs_natively(plan: Planned) -> bool:
+    plugins = {part.target.plugin for each in plan.variants for part in each.region.partitions()}
+    return all(plugin.availability().native for plugin in plugins)
+
+
+def _build_without_faults(
+    plan: Partitioned, earlier: Weights, verify: bool | None
+) -> tuple[Partitioned, Executable]:
+    """Nodes that a backend fails to compile, or gets wrong, move to the next backend.
+
+    The executable's weights extend `earlier`, which are those of the variants before it.
+    """
     while True:
-        weights, verification = Weights(), Verification(plan.model, plan.region, verify)
+        weights, verification = earlier._copy(), Verification(plan.model, plan.region, verify)
         steps = _build_steps(plan, weights, verification)
         vetoes = verification.vetoes()
         if not vetoes:
             summary = plan.summary(verification.notes)
             return plan, assemble(plan.model, plan.region, steps, weights, summary)
         options = dataclasses.replace(plan.options, vetoes={**plan.options.vetoes, **vetoes})
-        plan = partition_model(plan.model, options, plan.quantizer)
+        plan = partition_model(plan.model, options)
 
 
 def _build_steps(

@@ -1,11 +1,12 @@
 """Targets: the backends that a model is lowered for, each with its options."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from offramp._errors import OfframpError
+from offramp._ir.executable import Symbol
 from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST, TORCH, ConfiguredBackend, Plugin
 from offramp._plugin.pte import PteWriter
@@ -24,6 +25,8 @@ class Target:
     pte: PteWriter | None = None
     # It is also offered what would go to `host`: masks, integer arithmetic and lone shape ops.
     whole_graph: bool = False
+    # The dynamic sizes of the graph that it is being asked about.
+    symbols: Mapping[str, Symbol] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -71,6 +74,11 @@ def vendor_targets(backends: Backends) -> list[Target]:
             )
         chosen[target.name] = target
     return [target for target in chosen.values() if target.is_vendor]
+
+
+def names_a_builtin(backends: Backends) -> bool:
+    listed: Sequence[Any] = backends if isinstance(backends, list | tuple) else [backends]
+    return backends is not None and not all(target_of(item).is_vendor for item in listed)
 
 
 def with_whole_graph(backend: str | ConfiguredBackend) -> list[Target]:

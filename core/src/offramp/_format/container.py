@@ -17,8 +17,8 @@ from offramp._format import codec, program, schema
 from offramp._format.kinds import IDENTIFIER as IDENTIFIER
 from offramp._format.kinds import PROGRAM, check_output
 from offramp._format.mapping import MappedFile
+from offramp._format.program import Contents as Contents
 from offramp._format.validate import validate
-from offramp._ir.executable import Executable
 from offramp._ir.flow import with_flow
 from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights, aligned_copy
 
@@ -32,13 +32,14 @@ _CHUNK = 1 << 18
 _HEADER = struct.Struct("<I4sII")
 
 
-def write(executable: Executable, path: PathLike) -> None:
+def write(contents: Contents, path: PathLike) -> None:
     """Save a program. Whatever happens, `path` holds either its old contents or the new."""
     name = _name(path)
     check_output(name, PROGRAM)
-    weights = Weights._of(executable.weights._blocks, executable.weights._checksums)
-    with executable.weights._unchanged():
-        table, blobs = program.pack(executable, weights)
+    original = contents.executables[0].weights
+    weights = original._copy()
+    with original._unchanged():
+        table, blobs = program.pack(contents, weights)
     pieces = [*(block.data for block in weights._blocks), *(memoryview(blob) for blob in blobs)]
     extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
     count = len(weights._blocks)
@@ -47,9 +48,9 @@ def write(executable: Executable, path: PathLike) -> None:
     try:
         # Better to fail now than to leave a file that does not load.
         _check_metadata_size(len(metadata))
-        with replacing(name) as file, executable.weights._unchanged():
+        with replacing(name) as file, original._unchanged():
             decoded = codec.decode(schema.Program, metadata, IDENTIFIER)
-            validate(program.unpack(decoded, weights, blobs))
+            validate(program.unpack(decoded, weights, blobs).executables)
             file.write(metadata)
             for piece in sorted(pieces, key=len):
                 file.write(piece)
@@ -61,7 +62,7 @@ def write(executable: Executable, path: PathLike) -> None:
         raise OfframpError(f"cannot save {name}: {error.strerror or error}") from error
 
 
-def read(path: PathLike, check_weights: bool = True) -> Executable:
+def read(path: PathLike, check_weights: bool = True) -> Contents:
     """Open an untrusted file. The weights of a large one stay on disk, mapped into memory."""
     name = _name(path)
     try:
@@ -175,7 +176,7 @@ def _read_metadata(file: BinaryIO, name: str) -> bytes:
     return metadata
 
 
-def _read_program(file: BinaryIO, name: str, metadata: bytes, check_weights: bool) -> Executable:
+def _read_program(file: BinaryIO, name: str, metadata: bytes, check_weights: bool) -> Contents:
     table = codec.decode(schema.Program, metadata, IDENTIFIER)
     start = file.tell()
     if os.fstat(file.fileno()).st_size - start < MAPPED_FROM:
@@ -196,13 +197,13 @@ def _read_program(file: BinaryIO, name: str, metadata: bytes, check_weights: boo
             blobs.append(file.read(extent.size))
             if zlib.crc32(blobs[-1]) != extent.checksum:
                 raise FormatError(f"blob {position} does not match its checksum")
-        executable = program.unpack(table, weights, blobs)
-        validate(executable)
+        contents = program.unpack(table, weights, blobs)
+        validate(contents.executables)
         for position, extent in enumerate(table.weights if check_weights else ()):
             file.seek(start + extent.offset)
             if _checksum(file, extent.size) != extent.checksum:
                 raise FormatError(f"weight {position} does not match its checksum")
-    return with_flow(executable)
+    return contents._replace(executables=list(map(with_flow, contents.executables)))
 
 
 def _check_layout(extents: Sequence[schema.Extent], available: int) -> None:

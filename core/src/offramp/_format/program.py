@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from offramp._errors import FormatError
+from offramp._errors import FormatError, OfframpError
 from offramp._format import schema
 from offramp._format.summary import pack_summary, unpack_summary
 from offramp._format.values import Unpacker, ValuePacker, pack_attributes, pack_literal, pick
 from offramp._ir import dims
 from offramp._ir.executable import (
+    FORWARD,
     Block,
     Compiled,
     Control,
@@ -23,11 +25,18 @@ from offramp._ir.executable import (
 )
 from offramp._ir.weights import Weights
 
-# The newest version. A file gets version 2 only if it needs the input checks that 2 added.
+# The newest version. A file gets version 2 only if a reader of version 1 would run it wrongly.
 VERSION = 2
 
 
-def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list[bytes]]:
+class Contents(NamedTuple):
+    """What a file holds: every variant of every method, and the user's metadata."""
+
+    executables: Sequence[Executable]
+    metadata: Mapping[str, Any] = {}
+
+
+def pack(contents: Contents, weights: Weights) -> tuple[schema.Program, list[bytes]]:
     """The program's table, still without extents, and its blobs. Adds constants to `weights`."""
     packer = ValuePacker(weights)
     blobs: list[bytes] = []
@@ -60,20 +69,65 @@ def pack(executable: Executable, weights: Weights) -> tuple[schema.Program, list
         steps = tuple(map(pack_step, block.steps))
         return schema.Block(inputs, packer.positions(block.outputs), steps)
 
-    main = pack_block(executable.main)
-    initial = packer.positions(list(executable.state.values()))
+    def pack_variant(executable: Executable) -> schema.Variant:
+        main = pack_block(executable.main)
+        initial = packer.positions(list(executable.state.values()))
+        return schema.Variant(
+            executable.method,
+            _pack_signature(executable.signature),
+            main,
+            pack_summary(executable.summary),
+            tuple(map(schema.State, executable.state, initial)),
+            tuple(schema.FixedSize(*pair) for pair in executable.sizes.items()),
+        )
+
+    first, *others = map(pack_variant, contents.executables)
+    is_plain = first.method == FORWARD and not first.sizes and not others
+    checks_inputs = first.signature.layouts or first.signature.repeats
     table = schema.Program(
-        2 if executable.signature.layouts or executable.signature.repeats else 1,
-        _pack_signature(executable.signature),
-        main,
-        pack_summary(executable.summary),
+        1 if is_plain and not checks_inputs else 2,
+        first.signature,
+        first.main,
+        first.summary,
         tuple(packer.tables),
-        tuple(map(schema.State, executable.state, initial)),
+        first.state,
+        method="" if is_plain else first.method,
+        sizes=first.sizes,
+        variants=tuple(others),
+        metadata=metadata_text(contents.metadata),
     )
     return table, blobs
 
 
-def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> Executable:
+def metadata_text(metadata: Mapping[str, Any]) -> str:
+    """The user's metadata as JSON. What would not come back equal is an error."""
+    advice = "metadata must be a dict of JSON data: strings as keys, and lists in place of arrays"
+    try:
+        text = json.dumps(dict(metadata), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OfframpError(f"{advice} ({error})") from None
+    if json.loads(text) != _with_lists(metadata):
+        raise OfframpError(advice)
+    return text if metadata else ""
+
+
+def _with_lists(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _with_lists(value) for key, value in item.items()}
+    return list(map(_with_lists, item)) if isinstance(item, tuple | list) else item
+
+
+def _metadata(text: str) -> dict[str, Any]:
+    try:
+        metadata = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        metadata = None
+    if not isinstance(metadata, dict):
+        raise FormatError("the user's metadata is not a JSON object")
+    return metadata
+
+
+def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> Contents:
     """The inverse of `pack`. What it returns is well typed, and still has to be validated."""
     unpacker = Unpacker(weights)
     values = [unpacker.value(value) for value in table.values]
@@ -84,11 +138,11 @@ def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> E
             raise FormatError(f"blob {position} is missing or is used twice")
         return unused.pop(position)
 
-    def unpack_step(step: schema.Step) -> Step | Control:
+    def unpack_step(step: schema.Step, symbols: tuple[Symbol, ...]) -> Step | Control:
         inputs, outputs = pick(values, step.inputs, "value"), pick(values, step.outputs, "value")
         control, delegate = step.control, step.delegate
         if control and not delegate:
-            bodies = tuple(map(unpack_block, control.bodies))
+            bodies = tuple(unpack_block(body, symbols) for body in control.bodies)
             return Control(control.kind, inputs, outputs, bodies, control.mapped, control.carried)
         if control or not delegate:
             raise FormatError("a step must be either a delegate or control flow")
@@ -107,20 +161,29 @@ def unpack(table: schema.Program, weights: Weights, blobs: Sequence[bytes]) -> E
             delegate.partition,
             compiled,
             None if delegate.masks is None else delegate.masks.positions,
+            symbols,
         )
 
-    def unpack_block(block: schema.Block) -> Block:
+    def unpack_block(block: schema.Block, symbols: tuple[Symbol, ...]) -> Block:
         inputs, outputs = pick(values, block.inputs, "value"), pick(values, block.outputs, "value")
-        return Block(inputs, outputs, tuple(map(unpack_step, block.steps)))
+        return Block(inputs, outputs, tuple(unpack_step(step, symbols) for step in block.steps))
 
-    initial = pick(values, [state.value for state in table.state], "value")
-    return Executable(
-        _unpack_signature(table.signature, unpacker),
-        unpack_block(table.main),
-        {state.name: value for state, value in zip(table.state, initial, strict=True)},
-        weights,
-        unpack_summary(table.summary),
-    )
+    def unpack_variant(variant: schema.Variant | schema.Program) -> Executable:
+        initial = pick(values, [state.value for state in variant.state], "value")
+        signature = _unpack_signature(variant.signature, unpacker)
+        method, sizes = variant.method or FORWARD, {s.name: s.size for s in variant.sizes}
+        return Executable(
+            signature,
+            unpack_block(variant.main, signature.symbols),
+            {state.name: value for state, value in zip(variant.state, initial, strict=True)},
+            weights,
+            unpack_summary(variant.summary).of_variant(method, sizes),
+            method,
+            sizes,
+        )
+
+    executables = [unpack_variant(table), *map(unpack_variant, table.variants)]
+    return Contents(executables, _metadata(table.metadata))
 
 
 def _pack_signature(signature: Signature) -> schema.Signature:
@@ -140,7 +203,10 @@ def _pack_signature(signature: Signature) -> schema.Signature:
         tuple(signature.mutated),
         tuple(
             schema.Symbol(
-                s.name, s.minimum, -1 if s.maximum is None else min(s.maximum, schema.LARGEST)
+                s.name,
+                s.minimum,
+                -1 if s.maximum is None else min(s.maximum, schema.LARGEST),
+                -1 if s.example is None else s.example,
             )
             for s in signature.symbols
         ),
@@ -178,7 +244,8 @@ def _unpack_signature(table: schema.Signature, unpacker: Unpacker) -> Signature:
         unpack_tree(table.results),
         table.mutated,
         tuple(
-            Symbol(s.name, s.minimum, None if s.maximum == -1 else s.maximum) for s in table.symbols
+            Symbol(s.name, s.minimum, *(None if n == -1 else n for n in (s.maximum, s.example)))
+            for s in table.symbols
         ),
         guards,
         tuple((integer.position, integer.symbol) for integer in table.integers),

@@ -78,6 +78,7 @@ class Symbol(NamedTuple):
     name: str
     minimum: int = 0
     maximum: int = -1
+    example: int = -1
 
 
 class Integer(NamedTuple):
@@ -204,6 +205,20 @@ class Summary(NamedTuple):
     quantization: QuantizationReport | None = None
 
 
+class FixedSize(NamedTuple):
+    name: str
+    size: int = 0
+
+
+class Variant(NamedTuple):
+    method: str
+    signature: Signature
+    main: Block
+    summary: Summary
+    state: tuple[State, ...] = ()
+    sizes: tuple[FixedSize, ...] = ()
+
+
 class Header(NamedTuple):
     """What `Program` starts with in every version of the format."""
 
@@ -219,3 +234,7 @@ class Program(NamedTuple):
     state: tuple[State, ...] = ()
     weights: tuple[Extent, ...] = ()
     blobs: tuple[Extent, ...] = ()
+    method: str = ""
+    sizes: tuple[FixedSize, ...] = ()
+    variants: tuple[Variant, ...] = ()
+    metadata: str = ""

@@ -8,10 +8,21 @@ from offramp._ir.executable import LAYOUT_KINDS, Block, Control, Executable, Ste
 from offramp._ir.values import SCALAR_DTYPES, Value
 
 
-def validate(executable: Executable) -> None:
+def validate(executables: Sequence[Executable]) -> None:
     """Raises `FormatError` unless the program is consistent. Plugins check their own payloads."""
-    _check_signature(executable)
-    _check_block(executable.main, len(executable.summary.partitions))
+    state: dict[str, Value] = {}
+    arguments: dict[str, int] = {}
+    for executable in executables:
+        _check_signature(executable)
+        _check_block(executable.main, len(executable.summary.partitions))
+        names = [*executable.method.split("."), *executable.sizes]
+        _require(all(name.isidentifier() for name in names), "a method or a size has no valid name")
+        count = len(executable.arguments)
+        _require(
+            arguments.setdefault(executable.method, count) == count, "variants differ in inputs"
+        )
+        for name, value in executable.state.items():
+            _require(_agree([state.setdefault(name, value)], [value]), "methods differ in state")
 
 
 def _require(condition: object, problem: str) -> None:

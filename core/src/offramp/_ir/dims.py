@@ -36,8 +36,8 @@ class Sym:
 
     It supports `+ - * // %`, and `==` tells whether two sizes are always equal. Ordering it, or
     using it as an int or a bool, refuses the node being visited. `evaluate` gives its value in one
-    call. It is hashable, and only Offramp makes one. Its symbols have the names that the export
-    gave them, such as "s21".
+    call. It is hashable, and only Offramp makes one. Its symbols have the names of the user's
+    `Dim`s, or else PyTorch's own, such as "s21".
     """
 
     _terms: tuple[tuple[Monomial, int], ...]
@@ -200,6 +200,18 @@ def substitute(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:
     if not isinstance(dim, Sym):
         return dim
     return sum(scale * math.prod(map(value_of, monomial)) for monomial, scale in dim._terms)
+
+
+def replace_symbols(dim: Dim, replacements: Mapping[str, Dim]) -> Dim:
+    """The size with some of its symbols replaced by other sizes."""
+
+    def value_of(atom: Atom) -> Dim:
+        if isinstance(atom, str):
+            return replacements[atom] if atom in replacements else symbol(atom)
+        return apply(atom[0], *(replace_symbols(operand, replacements) for operand in atom[1:]))
+
+    replaced: Dim = substitute(dim, value_of)
+    return replaced
 
 
 @overload

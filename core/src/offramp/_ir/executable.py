@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offramp._ir.dims import Dim, Sym
-from offramp._ir.summary import Summary
+from offramp._ir.summary import Summary, size_label
 from offramp._ir.values import Value
 from offramp._ir.weights import Weights
+
+FORWARD = "forward"
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,19 @@ class Tree:
 
 @dataclass(frozen=True)
 class Symbol:
-    """A dynamic size and its inclusive range. It is solved from the input shapes of each call."""
+    """A dynamic size of a method. It is solved from the input shapes of each call.
+
+    Attributes:
+        name: The name of the user's `Dim`, or else PyTorch's own, such as "s21".
+        minimum: The smallest size that a call may have.
+        maximum: The largest, or None if there is no limit.
+        example: Its size in the example inputs, or None if the file does not hold it.
+    """
 
     name: str
     minimum: int = 0
     maximum: int | None = None
+    example: int | None = None
 
 
 # From the weakest to the strictest.
@@ -125,6 +135,8 @@ class Step:
     # The positions of attention masks and masked scores in its inputs followed by its outputs.
     # Their very negative elements pass the range check. None means unknown: any value may be one.
     masks: tuple[int, ...] | None = None
+    # Those of the signature.
+    symbols: tuple[Symbol, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +185,10 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Executable:
-    """A lowered program: its signature, steps, initial state, weights and plan."""
+    """One variant of one method: its signature, steps, state, weights and plan.
+
+    A program is a list of these. They have one `weights`, and share state by name.
+    """
 
     signature: Signature
     main: Block
@@ -181,6 +196,13 @@ class Executable:
     state: Mapping[str, Value]
     weights: Weights
     summary: Summary
+    method: str = FORWARD
+    # The dynamic sizes that this variant has fixed.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def size_label(self) -> str:
+        return size_label(self.sizes)
 
     @property
     def arguments(self) -> tuple[Value, ...]:

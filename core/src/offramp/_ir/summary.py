@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Partition:
         nodes: In the order of execution.
         inputs: The tensors that it reads, weights apart.
         outputs: The tensors that it gives.
+        method: The method that it belongs to.
+        sizes: The dynamic sizes that its variant of the method has fixed, such as {"length": 32}.
         notes: Sentences about its compilation and accuracy.
     """
 
@@ -58,6 +61,8 @@ class Partition:
     inputs: tuple[Crossing, ...]
     outputs: tuple[Crossing, ...]
     notes: tuple[str, ...] = ()
+    method: str = "forward"
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,8 @@ class Refusal:
     |---|---|
     | no_visitor | the backend has no visitor for the op, or for one that it decomposes into |
     | unsupported | an argument, dtype, rank or size is outside the backend's limits |
-    | excluded | the user sent the node elsewhere |
+    | excluded | the user sent the node to PyTorch |
+    | placed | `place=` sent the node to a later backend |
     | data_dependent | a shape or a Python number is known only at run time |
     | not_worthwhile | the node is faster elsewhere |
     | ran_in_float | the backend runs this quantized node, but without an integer kernel |
@@ -132,3 +138,20 @@ class Summary:
     quantization: QuantizationReport | None = None
     # How the partitions nest, if there is control flow. It is derived from the blocks, not saved.
     flow: Body | None = field(default=None, repr=False, compare=False)
+
+    def of_variant(self, method: str, sizes: Mapping[str, int]) -> Summary:
+        """The summary with each partition marked as that variant's."""
+        if method == "forward" and not sizes:
+            return self
+        marked = (replace(part, method=method, sizes=dict(sizes)) for part in self.partitions)
+        return replace(self, partitions=tuple(marked))
+
+
+def size_label(sizes: Mapping[str, int]) -> str:
+    """Such as "batch=1, length=32"."""
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def variant_label(method: str, sizes: Mapping[str, int]) -> str:
+    """Such as "decode[length=32]"."""
+    return f"{method}[{size_label(sizes)}]" if sizes else method

@@ -45,6 +45,10 @@ class Weights:
         weights._known = {checksum: index for index, checksum in enumerate(checksums)}
         return weights
 
+    def _copy(self) -> Weights:
+        """A store with the same blocks under the same numbers, to which more can be added."""
+        return Weights._of(self._blocks, self._checksums)
+
     def _unchanged(self) -> AbstractContextManager[None]:
         """Read the blocks inside this. Raises `FormatError` if their file has been overwritten."""
         return self._file_guard() if self._file_guard else nullcontext()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from offramp._errors import Refused
 from offramp._ir.dims import Dim
+from offramp._ir.executable import Symbol
 from offramp._ir.graph import map_leaves
 from offramp._ir.subgraph import Op
 from offramp._ir.values import Array, Quantization, Value, permuted, reshaped, storage_dtype
@@ -24,11 +25,18 @@ class Builder:
         options: The backend's options.
         for_pte: Whether the operations will run in ExecuTorch's runtime, and not in the plugin's
             own adapter.
+        symbols: The range and example of each dynamic size, by name.
     """
 
     def __init__(
-        self, options: Any, origin: str, visit: Callable[[View], Sequence[Op]], for_pte: bool
+        self,
+        options: Any,
+        origin: str,
+        visit: Callable[[View], Sequence[Op]],
+        for_pte: bool,
+        symbols: Mapping[str, Symbol],
     ) -> None:
+        self.symbols = symbols
         self.options = options
         self.for_pte = for_pte
         self._origin = origin

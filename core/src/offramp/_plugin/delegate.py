@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from offramp._ir.executable import Compiled
+    from offramp._ir.executable import Compiled, Symbol
     from offramp._ir.subgraph import Subgraph
     from offramp._ir.values import Array, Value
     from offramp._ir.weights import Weights
@@ -21,9 +22,11 @@ class Serializer:
     Attributes:
         options: The backend's options.
         for_pte: Whether the payload is for ExecuTorch's runtime, through the plugin's `PteWriter`.
+        symbols: The range and example of each dynamic size, by name.
     """
 
     for_pte: bool = False
+    symbols: Mapping[str, Symbol] = MappingProxyType({})
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -49,6 +52,7 @@ class Delegate:
         inputs: The types of the arrays that a call gives, in order.
         outputs: The types of those that it must return.
         compiled: What `offramp_compile` made, if anything.
+        symbols: The range and example of each dynamic size, by name.
     """
 
     payload: bytes
@@ -58,6 +62,7 @@ class Delegate:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     compiled: Compiled | None = None
+    symbols: Mapping[str, Symbol] = field(default_factory=dict)
 
     def graph(self) -> Subgraph:
         """Decode a payload that the default serializer wrote. Raises `FormatError`.

@@ -105,12 +105,12 @@ class Plugin:
                 raise TypeError(f"availability must return an Availability, not {here!r}")
         return here
 
-    def serializer(self, options: Any, for_pte: bool) -> Serializer:
+    def serializer(self, options: Any, **attributes: Any) -> Serializer:
         with blame(self.package, "loading its serializer"):
             kind: type[Serializer] = self.hook.offramp_serializer() or Serializer
-            if for_pte:  # A class attribute, since a plugin's `__init__` takes only the options.
-                kind = type(kind.__name__, (kind,), {"for_pte": True})
-            return kind(options)
+            # They are class attributes, since a plugin's `__init__` takes only the options.
+            serializer: Serializer = type(kind.__name__, (kind,), attributes)(options)
+            return serializer
 
     def adapter(self) -> type[RuntimeAdapter]:
         with blame(self.package, "loading its runtime adapter"):

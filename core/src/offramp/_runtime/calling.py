@@ -110,7 +110,7 @@ class Convention:
     ) -> None:
         for position, target, new in zip(self._signature.mutated, targets, contents, strict=True):
             target[...] = new
-            if _is_tensor(leaves[position]):
+            if tensors.is_tensor(leaves[position]):
                 # Autograd must learn of the change, as it would from an in-place operator.
                 sys.modules["torch"].autograd.graph.increment_version(leaves[position])
 
@@ -130,7 +130,7 @@ class Convention:
     def _view(self, position: int, leaf: Any) -> Array:
         """The argument's elements, with its own strides and byte order."""
         value = self._inputs[position]
-        if _is_tensor(leaf):
+        if tensors.is_tensor(leaf):
             found = tensors.dtype_name(leaf.dtype)
             try:
                 array: Array = tensors.to_array(leaf)
@@ -152,13 +152,9 @@ class Convention:
         return array
 
 
-def _is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def _is_in_place(leaf: Any) -> bool:
     """Whether `leaf` converts to a NumPy view, and not to a copy."""
-    if _is_tensor(leaf):
+    if tensors.is_tensor(leaf):
         return leaf.is_cpu and not leaf.is_conj() and not leaf.is_neg()
     return isinstance(leaf, np.ndarray)
 

@@ -10,7 +10,8 @@ import weakref
 from typing import Any
 
 from offramp._errors import OfframpError
-from offramp._ir.executable import Executable, Step
+from offramp._ir.executable import Block, Step
+from offramp._ir.weights import Weights
 from offramp._plugin import discovery
 from offramp._plugin.delegate import RunSettings, RuntimeAdapter
 from offramp._runtime.blocks import Runner, runner_for
@@ -26,8 +27,8 @@ _forked_with_torch = False
 class Session:
     """Opens adapters when they are first needed. Hold `lock` to open and to run."""
 
-    def __init__(self, executable: Executable, threads: int | None, simulate: bool) -> None:
-        self._executable = executable
+    def __init__(self, weights: Weights, threads: int | None, simulate: bool) -> None:
+        self._weights = weights
         self._threads = threads
         self._simulate = simulate
         self._start()
@@ -35,24 +36,25 @@ class Session:
 
     def _start(self) -> None:
         self.lock = threading.RLock()
-        self.run: Runner | None = None
+        self.runners: dict[Block, Runner] = {}
         self._settings: dict[str, RunSettings] = {}
         self._adapters: dict[Step, RuntimeAdapter] = {}
 
-    def open(self) -> Runner:
-        """Load every partition, after checking that each backend can run here."""
-        for step in self._executable.main.partitions():
-            if step.backend not in self._settings:
-                self._settings[step.backend] = self._settings_for(step.backend)
-        self.run = runner_for(self._executable.main, self.open_step)
-        return self.run
+    def runner(self, main: Block) -> Runner:
+        """On first use this loads every partition, after checking that its backend can run here."""
+        if main not in self.runners:
+            for step in main.partitions():
+                if step.backend not in self._settings:
+                    self._settings[step.backend] = self._settings_for(step.backend)
+            self.runners[main] = runner_for(main, self.open_step)
+        return self.runners[main]
 
     def close(self) -> None:
         # At exit, a daemon thread may still be inside an engine.
         if not self.lock.acquire(blocking=False):
             return
         try:
-            self.run = None
+            self.runners.clear()
             while self._adapters:
                 step, adapter = self._adapters.popitem()
                 try:
@@ -83,7 +85,7 @@ class Session:
     def adapter(self, step: Step) -> RuntimeAdapter:
         if step not in self._adapters:
             settings = self._settings[step.backend]
-            self._adapters[step] = open_step(step, self._executable.weights, settings)
+            self._adapters[step] = open_step(step, self._weights, settings)
         return self._adapters[step]
 
 

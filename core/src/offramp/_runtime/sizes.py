@@ -16,6 +16,10 @@ from offramp._runtime.trees import input_name
 _Equation = tuple[int, int | None, Sym, int]
 
 
+class SizeError(InputError):
+    """The sizes of a call do not fit this variant. Another may take them."""
+
+
 def bind_sizes(
     signature: Signature, inputs: Sequence[Value], arrays: Sequence[Any]
 ) -> dict[str, int]:
@@ -38,27 +42,27 @@ def bind_sizes(
 
     for guard, reason in zip(signature.guards, signature.reasons, strict=False):
         if _evaluate(guard, sizes) == 0:
-            raise InputError(f"{because(guard)}, which this program cannot take: {reason}")
+            raise SizeError(f"{because(guard)}, which this program cannot take: {reason}")
     for symbol in signature.symbols:
         size = sizes.get(symbol.name, symbol.minimum)
         if size < symbol.minimum or (symbol.maximum is not None and size > symbol.maximum):
             source = sources.get(symbol.name)
             if source:
-                raise InputError(
+                raise SizeError(
                     f"{describe(source)}, outside the range that the model was exported for: "
                     f"{_range(source[2], symbol, sizes)}. Export it with a wider range"
                 )
     for equation in equations:
         _, _, dim, found = equation
         if not dims.symbols([dim]) <= sizes.keys():
-            raise InputError(f"{describe(equation)}, but it must be of the form {dim}")
+            raise SizeError(f"{describe(equation)}, but it must be of the form {dim}")
         if (wanted := _evaluate(dim, sizes)) != found:
-            raise InputError(
+            raise SizeError(
                 f"{describe(equation)}, but it must be {dim} = {wanted}, since {because(dim)}"
             )
     for guard in signature.guards:
         if not _evaluate(guard, sizes):
-            raise InputError(
+            raise SizeError(
                 f"the model was exported on the condition {guard}, which fails since "
                 f"{because(guard) or 'no input gives its sizes'}"
             )
@@ -76,7 +80,7 @@ def _equations(
         shape = getattr(array, "shape", ())
         pairs = list(zip(value.shape, shape, strict=False))
         if len(shape) != value.rank or any(a != b for a, b in pairs if not isinstance(a, Sym)):
-            raise InputError(
+            raise SizeError(
                 f"input {input_name(signature, position)} has shape {list(shape)}, but the model "
                 f"was exported for {list(value.shape)}. To vary a size, lower with dynamic_shapes"
             )

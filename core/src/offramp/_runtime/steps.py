@@ -74,6 +74,7 @@ def delegate_for(step: Step, weights: Weights) -> Delegate:
         inputs=step.inputs,
         outputs=step.outputs,
         compiled=step.compiled,
+        symbols={symbol.name: symbol for symbol in step.symbols},
     )
 
 

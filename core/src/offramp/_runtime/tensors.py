@@ -11,6 +11,10 @@ import numpy as np
 from offramp._ir.values import BIT_DTYPES, Array
 
 
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 

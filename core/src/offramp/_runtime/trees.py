@@ -23,8 +23,11 @@ def plain_arity(signature: Signature) -> int:
     return count if flat and arguments.keys == signature.positional[:count] else -1
 
 
-def input_name(signature: Signature, position: int) -> str:
-    """How the caller would write a flat input, such as `batch['pair'][0]`, quoted."""
+def leaf_names(tree: Tree, root: str = "") -> Iterator[str]:
+    """How the caller would write each leaf, such as `batch['pair'][0]`.
+
+    `root` names a result that is a single tensor or a plain sequence.
+    """
 
     def paths(tree: Tree, path: str) -> Iterator[str]:
         if tree.kind == "leaf":
@@ -32,7 +35,12 @@ def input_name(signature: Signature, position: int) -> str:
         for index, child in enumerate(tree.children):
             yield from paths(child, _path(tree, index, path))
 
-    return repr(next(itertools.islice(paths(signature.arguments, ""), position, None), "state"))
+    return paths(tree, "" if tree.keys else root)
+
+
+def input_name(signature: Signature, position: int) -> str:
+    """The name of a flat input, quoted."""
+    return repr(next(itertools.islice(leaf_names(signature.arguments), position, None), "state"))
 
 
 def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

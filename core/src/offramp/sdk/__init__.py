@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
     from offramp._ir.dims import Dim, Sym, broadcast_shapes, evaluate
     from offramp._ir.dtypes import FLOAT16_MAX
-    from offramp._ir.executable import Compiled
+    from offramp._ir.executable import Compiled, Symbol
     from offramp._ir.quantization import Quantization, pack_int4
     from offramp._ir.subgraph import Op, Subgraph
     from offramp._ir.values import Array, Value
@@ -53,6 +53,7 @@ __all__ = [
     "Serializer",
     "Subgraph",
     "Sym",
+    "Symbol",
     "Tensor",
     "Value",
     "Weights",
@@ -72,7 +73,7 @@ _MODULES = {
     "_errors": ("EngineError", "FormatError", "InputError", "OfframpError", "Refused"),
     "_ir.dims": ("Dim", "Sym", "broadcast_shapes", "evaluate"),
     "_ir.dtypes": ("FLOAT16_MAX",),
-    "_ir.executable": ("Compiled",),
+    "_ir.executable": ("Compiled", "Symbol"),
     "_ir.quantization": ("Quantization", "pack_int4"),
     "_ir.subgraph": ("Op", "Subgraph"),
     "_ir.values": ("Array", "Value"),

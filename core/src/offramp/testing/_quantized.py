@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from offramp._compiler.compare import QUANTIZED_TOLERANCE, relative_error
 from offramp._compiler.importer.entry import import_model
 from offramp._compiler.options import Options
-from offramp._compiler.pipeline import build_program, plan_model
+from offramp._compiler.pipeline import build_program, plan_program
 from offramp._compiler.quantize.quantizer import NothingToQuantize
 from offramp._compiler.reference import evaluate
 from offramp._compiler.targets import with_whole_graph
@@ -44,11 +44,13 @@ class QuantizedTrial(Trial):
         options = Options(
             vendors=with_whole_graph(backend), quantize=scheme, calibration=calibration
         )
-        plan = plan_model(import_model(self.exported), options)
+        plan = plan_program([import_model(self.exported)], options)
         expected = [results[0] for results in self.expected]
         if scheme:
-            expected = evaluate(plan.model.graph, [x for xs in self._inputs() for x in xs], {})
-        program = Program(build_program(plan, verify=False)[1], simulate=True, threads=1)
+            expected = evaluate(
+                plan.variants[0].model.graph, [x for xs in self._inputs() for x in xs], {}
+            )
+        program = Program(*build_program(plan, verify=False)[1], simulate=True, threads=1)
         actual = [results[0] for results in self._call(program)]
         in_float = {
             self._place(refusal.node.module)[0]: f"{refusal.node.op}: {refusal.reason}"

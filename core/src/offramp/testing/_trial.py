@@ -13,7 +13,7 @@ from torch import Tensor
 from offramp._compiler.importer.entry import import_model
 from offramp._compiler.importer.export import export
 from offramp._compiler.options import Options
-from offramp._compiler.pipeline import Partitioned, build_program, plan_model
+from offramp._compiler.pipeline import Partitioned, build_program, plan_program
 from offramp._compiler.targets import with_whole_graph
 from offramp._compiler.verify.verifier import Verifier, reference_values
 from offramp._errors import OfframpError
@@ -72,14 +72,15 @@ class Trial:
             return [self._unless_export_differs(finding, i) for i in range(len(self.samples))]
 
     def _run(self, backend: ConfiguredBackend) -> list[Finding]:
-        partitioned = plan_model(
-            import_model(self.exported), Options(vendors=with_whole_graph(backend))
+        planned = plan_program(
+            [import_model(self.exported)], Options(vendors=with_whole_graph(backend))
         )
+        (partitioned,) = planned.variants
         plan = Plan(partitioned.summary())
         used = any(partition.backend == backend.name for partition in plan.partitions)
         verdicts = None if used else self._without_vendor
         if verdicts is None:
-            program = Program(build_program(partitioned, verify=False)[1], simulate=True, threads=1)
+            program = Program(*build_program(planned, verify=False)[1], simulate=True, threads=1)
             verdicts = self._verdicts(self._call(program), program.plan, backend)
             if any(v.unstable for v in verdicts) and _is_right_in_parts(partitioned, backend):
                 excused = Verdict(leniency="rounded before a steep step")

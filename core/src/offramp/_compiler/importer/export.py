@@ -27,6 +27,11 @@ def export(
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
     _check_request(model, args, kwargs)
+    if isinstance(dynamic_shapes, bool | str):
+        raise OfframpError(
+            f"dynamic_shapes={dynamic_shapes!r} does not say which sizes vary. Give a dict of axes "
+            'for each input, as in dynamic_shapes=({0: torch.export.Dim("batch")},)'
+        )
     # `ExportedProgram.module()` gives a module that cannot be put in eval mode, and needs none.
     if not isinstance(model, torch.fx.GraphModule) and any(m.training for m in model.modules()):
         warn(

@@ -1,7 +1,7 @@
 """An exported program as a graph, with its calling convention and its state."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,6 @@ from offramp._compiler.importer.assumptions.ranges import (
     symbol_ranges,
 )
 from offramp._compiler.importer.assumptions.small_sizes import (
-    Corner,
     refuse_failing_sizes,
     with_guard,
 )
@@ -27,10 +26,10 @@ from offramp._compiler.importer.retrace import without_mutation
 from offramp._compiler.importer.symbols import dim_of
 from offramp._compiler.importer.translate.fx_graph import Importer
 from offramp._compiler.importer.trees import tree_of, varies
-from offramp._compiler.importer.weights import constants_of, require_separate
+from offramp._compiler.importer.weights import constants_of, require_separate, storage_key
 from offramp._errors import OfframpError
 from offramp._ir.dims import Sym, symbols
-from offramp._ir.executable import Signature, Tree
+from offramp._ir.executable import FORWARD, Signature, Tree
 from offramp._ir.graph import Graph
 from offramp._ir.values import Value
 from offramp._torch_internals import pytree
@@ -55,22 +54,36 @@ class Model:
     # The flat arguments and results of a call: values, sizes and literals.
     arguments: list[Any] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
-    # The sizes at which the module's Python code takes a branch with other results than the
-    # graph's, each with its error message. The signature refuses them.
-    branches: dict[Corner, str] = field(default_factory=dict)
+    # Sizes at which the module's Python code takes a branch with other results than the graph's.
+    # The signature refuses them.
+    branches: list[dict[str, int]] = field(default_factory=list)
+    method: str = FORWARD
+    # The dynamic sizes of the method that this variant of it has fixed.
+    fixed_sizes: dict[str, int] = field(default_factory=dict)
 
 
 class _Inputs:
     """The value, size or literal for each placeholder of an exported graph."""
 
-    def __init__(self, exported: ExportedProgram) -> None:
+    def __init__(
+        self,
+        exported: ExportedProgram,
+        known: dict[Hashable, Value],
+        shared_state: Container[Hashable],
+    ) -> None:
         specs = exported.graph_signature
         placeholders = exported.graph.find_nodes(op="placeholder")
         pairs = list(zip(placeholders, specs.input_specs, strict=True))
         stateful = [str(spec.target) for spec in specs.output_specs if spec.kind in _STATE_KINDS]
         used = [spec.target for node, spec in pairs if spec.target and node.users]
         self.tensors = {**exported.constants, **exported.state_dict}
-        constants = constants_of({name: self.tensors.get(name) for name in (*used, *stateful)})
+        constants = constants_of(
+            {name: self.tensors.get(name) for name in (*used, *stateful)}, known
+        )
+        # What another method writes is state here too, and passes through unchanged.
+        shared = (name for name in constants if storage_key(constants[name]) in shared_state)
+        self.only_read = [name for name in shared if name not in stateful]
+        stateful += self.only_read
 
         # The initial state, and the graph's inputs that hold it.
         self.initial = {name: constants[name] for name in stateful}
@@ -113,10 +126,18 @@ def _user_input(node: fx.Node, spec: InputSpec) -> Any:
     raise OfframpError(f"input {node.name!r} must be a tensor, a number, a string or None")
 
 
-def import_program(original: ExportedProgram, positional: tuple[str, ...] | None = None) -> Model:
-    """`positional` names the parameters that the module takes by position, where that is known."""
+def import_program(
+    original: ExportedProgram,
+    positional: tuple[str, ...] | None = None,
+    constants: dict[Hashable, Value] | None = None,
+    shared_state: Container[Hashable] = (),
+) -> Model:
+    """`positional` names the parameters that the module takes by position, where that is known.
+
+    `constants` and `shared_state` are those of the program's other methods, by `storage_key`.
+    """
     exported = without_mutation(original)
-    inputs = _Inputs(exported)
+    inputs = _Inputs(exported, {} if constants is None else constants, shared_state)
     importer = Importer([*inputs.values.values(), *inputs.state.values()])
     returned = importer.run(exported.graph_module, inputs.given)
     outputs = list(zip(exported.graph_signature.output_specs, returned, strict=True))
@@ -131,6 +152,7 @@ def import_program(original: ExportedProgram, positional: tuple[str, ...] | None
         if written.rank != value.rank or (not value.is_dynamic and written.shape != value.shape):
             raise OfframpError(f"the model reshapes its input {name!r} in place; reshape a view")
     new_state = [item for spec, item in outputs if spec.kind in _STATE_KINDS]
+    new_state += [inputs.state[name] for name in inputs.only_read]
     graph = importer.finish([*filter(varies, results), *mutated.values(), *new_state])
 
     call, user = original.module_call_graph[0].signature, list(inputs.user.values())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
@@ -14,6 +15,8 @@ from offramp._ir.dims import Dim, apply, symbol, symbols
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NO_NAMES: Mapping[Any, Dim] = {}
+# PyTorch's names for unbacked sizes, and ours for sizes that integer arithmetic cannot express.
+_DATA_DEPENDENT = re.compile(r"(z?uf?|zf|opaque)\d+")
 
 
 class NotInteger(Exception):
@@ -108,5 +111,11 @@ def dim_of(size: Any, names: Mapping[Any, Dim] = NO_NAMES) -> Dim:
 
 
 def depends_on_data(dims: Iterable[Dim]) -> bool:
-    """Whether the shapes of the inputs leave any of these open. PyTorch names theirs s0, s1..."""
-    return any(not name.startswith("s") for name in symbols(dims))
+    """Whether the shapes of the inputs leave any of these open."""
+    return any(map(_DATA_DEPENDENT.fullmatch, symbols(dims)))
+
+
+def is_usable_name(name: str) -> bool:
+    """Whether a symbol can have the name that the user gave its `Dim`."""
+    reserved = _DATA_DEPENDENT.fullmatch(name) or re.fullmatch(r"s\d+|max|min", name)
+    return name.isidentifier() and len(name) <= 32 and not reserved

@@ -37,16 +37,16 @@ def constant_of(tensor: Any, name: str = "a constant") -> Value:
         raise OfframpError(f"{name} of the model has no data that can be read: {error}") from error
 
 
-def constants_of(tensors: Mapping[str, Any]) -> dict[str, Value]:
-    """By name. Tied weights become one value."""
-    by_place: dict[Hashable, Value] = {}
-    constants = {}
-    for name, tensor in tensors.items():
-        value = constant_of(tensor, repr(name))
-        array = value.data
-        place = array.ctypes.data, value.dtype, array.shape, array.strides
-        constants[name] = by_place.setdefault(place, value)
-    return constants
+def storage_key(constant: Value) -> Hashable:
+    """Equal for two constants in the same memory."""
+    array = constant.data
+    return array.ctypes.data, constant.dtype, array.shape, array.strides
+
+
+def constants_of(tensors: Mapping[str, Any], known: dict[Hashable, Value]) -> dict[str, Value]:
+    """By name. Tied weights become one value, also with those that are `known` by their memory."""
+    values = {name: constant_of(tensor, repr(name)) for name, tensor in tensors.items()}
+    return {name: known.setdefault(storage_key(value), value) for name, value in values.items()}
 
 
 def require_separate(state: Mapping[str, Value], constants: Mapping[str, Value]) -> None:
@@ -63,13 +63,13 @@ def require_separate(state: Mapping[str, Value], constants: Mapping[str, Value])
 class WeightChecksums:
     """Notices a write to the model's weights, which a plan shares until it is lowered."""
 
-    def __init__(self, weights: Mapping[str, Value]) -> None:
-        self._weights = weights
-        self._checksums = {name: _checksum(value) for name, value in weights.items()}
+    def __init__(self, names: Mapping[Value, str]) -> None:
+        self._names = names
+        self._checksums = {value: _checksum(value) for value in names}
 
     def require_unchanged(self) -> None:
-        for name, value in self._weights.items():
-            if _checksum(value) != self._checksums[name]:
+        for value, name in self._names.items():
+            if _checksum(value) != self._checksums[value]:
                 raise OfframpError(
                     f"the model's weight {name!r} has changed since the plan was made. Call "
                     "offramp.partition again, or lower the plan before you change the model"

@@ -26,4 +26,6 @@ def assemble(
 
     state = {name: own(value) for name, value in model.state.items()}
     main = block_of(region, steps.__getitem__, own)
-    return Executable(model.signature, main, state, weights, summary)
+    return Executable(
+        model.signature, main, state, weights, summary, model.method, model.fixed_sizes
+    )

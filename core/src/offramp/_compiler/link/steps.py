@@ -31,9 +31,10 @@ def build_step(
     if states and target.is_host:
         graph = update_in_place(graph, states)
     with blame(plugin.package, "serializing a partition"):
-        payload = plugin.serializer(target.options, target.pte is not None).serialize(
-            graph, weights
+        serializer = plugin.serializer(
+            target.options, for_pte=target.pte is not None, symbols=target.symbols
         )
+        payload = serializer.serialize(graph, weights)
     if not isinstance(payload, bytes):
         raise PluginError(f"{plugin.package}: its serializer must return bytes")
     delegate = Delegate(
@@ -43,6 +44,7 @@ def build_step(
         options=target.options,
         inputs=graph.inputs,
         outputs=tuple(outputs),
+        symbols=target.symbols,
     )
     with blame(plugin.package, "compiling a partition"):
         compiled = plugin.hook.offramp_compile(delegate=delegate)
@@ -58,5 +60,6 @@ def build_step(
         partition=index,
         compiled=compiled if isinstance(compiled, Compiled) else None,
         masks=tuple(i for i, value in enumerate((*graph.inputs, *outputs)) if value in masks),
+        symbols=tuple(target.symbols.values()),
     )
     return step, [compiled] if isinstance(compiled, str) else []

@@ -37,6 +37,10 @@ def results_on_host(claim: Claim, on_host: Mapping[Value, bool]) -> dict[Value, 
     return {value: derived or is_discrete(value) for value in claim.results}
 
 
+def reads_only_masks(node: Node, on_host: Mapping[Value, bool]) -> bool:
+    return _all_masks(node.operands(), on_host)
+
+
 def prefers_host(node: Node, on_host: Mapping[Value, bool]) -> bool:
     """True of mask and index arithmetic, but not of a lookup in a float table."""
     if not _all_masks(node.operands(), on_host):

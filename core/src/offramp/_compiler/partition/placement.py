@@ -1,6 +1,7 @@
 """Chooses who runs each node: the first backend that has a candidate for it, or else PyTorch."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,10 +20,11 @@ from offramp._compiler.partition.masks import with_masks
 from offramp._compiler.partition.quantized_groups import QuantizedGroups, float_substitute
 from offramp._compiler.partition.shared_pieces import Decomposed
 from offramp._compiler.targets import HOST_TARGET, Target
-from offramp._errors import Refused
+from offramp._errors import OfframpError, Refused
 from offramp._ir.graph import Graph, Node
 from offramp._ir.liveness import live_steps
 from offramp._ir.values import SCALAR_DTYPES, Value
+from offramp._plugin.discovery import TORCH
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,13 @@ class _Placer:
         return Placement(claims, outputs, self._refusals, self._decomposed)
 
     def _place(self, node: Node, matches: Sequence[Match], is_quantized: bool) -> None:
-        for target in self._targets_for(node):
+        placed = self._options.placed_on(node)
+        for target in self._targets_for(node, placed):
             try:
                 candidate = self._candidate(node, matches, is_quantized, target)
             except Refused as refusal:
+                if placed and target.name == placed.name:
+                    raise _refused_placement(node, target, refusal) from None
                 # What `host` lacks is news only if there is no vendor's refusal to show.
                 if target is not HOST_TARGET or not self._options.vendors:
                     self._refusals.append(NodeRefusal(node, target.name, refusal))
@@ -96,12 +101,25 @@ class _Placer:
                 return self._state.accept(candidate)
         self._state.add(node, fallback_claim(node, node))
 
-    def _targets_for(self, node: Node) -> list[Target]:
+    def _targets_for(self, node: Node, placed: Target | None) -> list[Target]:
         """The backends to ask, in order."""
         vendors = self._options.vendors
         if node.bodies:
             return []
-        if obstacle := self._options.excluded(node) or _obstacle(node):
+        obstacle = self._options.excluded(node) or _obstacle(node)
+        if placed and not (obstacle and obstacle.kind == "excluded"):
+            if obstacle and placed.name != TORCH:
+                raise _refused_placement(node, placed, obstacle)
+            elsewhere = Refused(f"placed on {placed.name} by place=", kind="placed")
+            earlier = itertools.takewhile(lambda target: target.name != placed.name, vendors)
+            self._refusals += [NodeRefusal(node, target.name, elsewhere) for target in earlier]
+            if placed.name == TORCH:
+                return []
+            own = [target for target in vendors if target.name == placed.name] or [placed]
+            # Masks, indices and embedding lookups stay with `host`, as they would without `place`.
+            is_host_work = host_rules.reads_only_masks(node, self._state.on_host)
+            return [HOST_TARGET, *own] if is_host_work and not self._whole_graph else own
+        if obstacle:
             names = [target.name for target in vendors or [HOST_TARGET]]
             self._refusals += [NodeRefusal(node, name, obstacle) for name in names]
             return []
@@ -150,6 +168,14 @@ class _Placer:
             root = dataclasses.replace(node, absorbed=(*node.absorbed, *origins))
             self._norm_roots |= {step.outputs: root for step in (node, *norm.absorbed)}
         return candidate
+
+
+def _refused_placement(node: Node, target: Target, refusal: Refused) -> OfframpError:
+    where = ", ".join(filter(None, (node.origin.module, node.origin.source)))
+    return OfframpError(
+        f"place= sends {node.op} ({where}) to {target.name}, which refuses it: {refusal}. "
+        "Place a smaller module, or send this op to PyTorch with exclude_ops"
+    )
 
 
 def _obstacle(node: Node) -> Refused | None:

@@ -93,7 +93,13 @@ def _conv1d_as_conv2d(target: Target, view: layers.Conv, origin: str) -> Recordi
 
 def _builder(target: Target, origin: str) -> Builder:
     for_pte = target.pte is not None
-    return Builder(target.options, origin, lambda view: record(target, view, origin).ops, for_pte)
+    return Builder(
+        target.options,
+        origin,
+        lambda view: record(target, view, origin).ops,
+        for_pte,
+        target.symbols,
+    )
 
 
 def _record_channels_last(

@@ -87,7 +87,7 @@ def partition_graph(graph: Graph, options: Options, sizes: Mapping[str, int]) ->
     vendors = [target.name for target in options.vendors]
     groups = schedule(claims, vendors)
 
-    if idle := {claim for group in groups if _only_moves_data(group) for claim in group}:
+    if idle := {claim for group in groups if _only_moves_data(group, options) for claim in group}:
         reason = "its partition would only move data, which is not worth a call to the engine"
         refusal = Refused(reason, kind="not_worthwhile")
         refusals += dict.fromkeys(
@@ -111,10 +111,11 @@ def partition_graph(graph: Graph, options: Options, sizes: Mapping[str, int]) ->
     return Region(tuple(graph.inputs), outputs, parts, refusals, placement.decomposed)
 
 
-def _only_moves_data(claims: Sequence[Claim]) -> bool:
+def _only_moves_data(claims: Sequence[Claim], options: Options) -> bool:
     target = claims[0].target
     moves = (isinstance(c.view, _DATA_MOVEMENT) and not c.node.members for c in claims)
-    return target.is_vendor and not target.whole_graph and all(moves)
+    is_wanted = target.whole_graph or any(options.placed_on(claim.root) for claim in claims)
+    return target.is_vendor and all(moves) and not is_wanted
 
 
 def _off_the_engine(claim: Claim) -> Claim:

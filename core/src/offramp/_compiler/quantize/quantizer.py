@@ -143,12 +143,12 @@ class Quantizer:
         if self.budget is None or self.error is None:
             return True
         outputs = executable.main.outputs
-        session = Session(executable, torch.get_num_threads(), False)
+        session = Session(executable.weights, torch.get_num_threads(), False)
 
         def results(batch: Batch) -> list[Any]:
             # A cache is updated in place, and the batch holds the model's own.
             arrays = list(map(copy.copy, map(from_torch, executable.main.inputs, batch.inputs)))
-            run = session.run or session.open()
+            run = session.runner(executable.main)
             return list(map(to_torch, outputs, run(arrays, batch.sizes)))
 
         simulated = self.error

@@ -3,18 +3,17 @@
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from offramp._api import plan_for
-from offramp._compiler.exclusions import Exclusions
-from offramp._compiler.options import Options
+from offramp._compiler.request import Request, forward_example
 from offramp._compiler.targets import Backends, Target, vendor_targets
 from offramp._errors import OfframpError
+from offramp._example import Example
 from offramp._format.container import PathLike
 from offramp._format.kinds import PTE, check_output
 from offramp._plugin.discovery import blame
@@ -24,7 +23,7 @@ from offramp._torch_internals import pytree
 
 
 def to_pte(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -37,6 +36,12 @@ def to_pte(
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     max_error: float | None = None,
+    methods: Mapping[str, Example] | None = None,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    place: Mapping[Any, str] | None = None,
+    keep_float: Iterable[Any] | None = None,
+    metric: Callable[[Any], float] | None = None,
+    max_drop: float | None = None,
     verify: bool | None = None,
 ) -> Plan:
     """Write a `.pte` file that ExecuTorch's runtime loads, and return its plan.
@@ -59,16 +64,25 @@ def to_pte(
         raise OfframpError(f"path must be the name of the .pte file, not {path!r:.80}")
     check_output(path, PTE)
     _require_contiguous(_examples(model, args, kwargs))
-    options = Options(
-        vendors=_with_delegates(vendor_targets(backends), named=backends is not None),
-        excluded=Exclusions(exclude_ops, exclude_modules, model),
+    request = Request(
+        model=model,
+        forward=forward_example(args, kwargs, dynamic_shapes),
+        methods=methods,
+        backends=backends,
+        sizes=sizes,
+        exclude_ops=exclude_ops,
+        exclude_modules=exclude_modules,
+        place=place,
         fallback=fallback,
         quantize=quantize,
         calibration=calibration,
+        keep_float=keep_float,
         max_error=max_error,
+        metric=metric,
+        max_drop=max_drop,
     )
     with writing(path) as draft:
-        plan = plan_for(model, args, kwargs, dynamic_shapes, options)
+        plan, _ = request.plan(_with_delegates(vendor_targets(backends), backends is not None))
         from offramp._integrations.executorch.writing import write
 
         return Plan(write(plan, draft, verify))

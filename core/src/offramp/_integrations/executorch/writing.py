@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 
 from offramp._compiler.compare import QUANTIZED_TOLERANCE, relative_error
-from offramp._compiler.pipeline import Partitioned, build_program
+from offramp._compiler.pipeline import Partitioned, Planned, build_program
 from offramp._compiler.reference import evaluate
 from offramp._compiler.targets import TORCH_TARGET
 from offramp._errors import EngineError, OfframpError
@@ -38,8 +38,9 @@ _FAULT_FACTOR = 20
 _REASON_LENGTH = 400
 
 
-def write(plan: Partitioned, file: BinaryIO, verify: bool | None) -> Summary:
+def write(planned: Planned, file: BinaryIO, verify: bool | None) -> Summary:
     """Lower the plan into `file`, which has a name. The summary says what the trial found."""
+    plan = planned.variants[0]
     require_bounds(plan.model)
     if plan.model.signature.repeats:
         raise OfframpError(
@@ -47,7 +48,8 @@ def write(plan: Partitioned, file: BinaryIO, verify: bool | None) -> Summary:
             "of them; export it with distinct tensors"
         )
     require_short_loops(plan.region)
-    plan, executable = build_program(plan, verify)
+    planned, (executable,) = build_program(dataclasses.replace(planned, variants=[plan]), verify)
+    (plan,) = planned.variants
     summary, main = executable.summary, calls_of(plan, executable)
     del executable
     verdict = _Trial(plan, main, runs=verify is not False).write(file)

@@ -18,7 +18,7 @@ from offramp._compiler.importer.model import Model
 from offramp._compiler.options import Options
 from offramp._compiler.partition.claims import Claim
 from offramp._compiler.passes import run_passes
-from offramp._compiler.pipeline import build_program, partition_model
+from offramp._compiler.pipeline import Planned, build_program, partition_model
 from offramp._compiler.quantize.calibration import batch_of
 from offramp._compiler.quantize.replay import quantized_layers
 from offramp._compiler.reference import evaluate
@@ -47,7 +47,7 @@ _FLOAT32_NOISE = 1e-5
 
 def targets_of(program: Program) -> list[Target]:
     """The program's vendor backends with their options. Those that refused come first."""
-    steps = {step.backend: step for step in steps_in(program._executable.main)}
+    steps = {step.backend: step for step in steps_in(program._forward._executable.main)}
     names = dict.fromkeys([*(refusal.backend for refusal in program.plan.refusals), *steps])
     plugins = [
         discovery.plugin(name) for name in names if name in steps and name not in (HOST, TORCH)
@@ -64,8 +64,8 @@ def _imported(
     if isinstance(model, ExportedProgram):
         return import_model(model)
     shapes: Any = ShapesCollection()
-    leaves = program._convention.leaves(*call)
-    for leaf, value in zip(leaves, program._executable.main.inputs, strict=False):
+    leaves = program._forward._dispatcher.general.convention.leaves(*call)
+    for leaf, value in zip(leaves, program._forward._executable.main.inputs, strict=False):
         if value.is_dynamic:
             shapes[leaf] = {
                 i: Dim.AUTO for i, dim in enumerate(value.shape) if isinstance(dim, Sym)
@@ -149,7 +149,10 @@ class Diagnosis:
         """Whether a changed model or the export explains at least half of the error."""
         share = max(actual.error_against(expected, self._l2) / 2, _FLOAT32_NOISE)
         # Weights cannot be compared: what is folded depends on the state and the example sizes.
-        replica = Program(build_program(self._plan, verify=False)[1], simulate=True)
+        replica = Program(
+            *build_program(Planned([self._plan], self._plan.options), verify=False)[1],
+            simulate=True,
+        )
         if program_outcome(replica, self._call).error_against(actual, self._l2) >= share:
             detail = "this model, lowered now, gives other results than the program; lower it again"
             return {"cause": "another model", "detail": detail}

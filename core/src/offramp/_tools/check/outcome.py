@@ -14,7 +14,7 @@ from offramp._compiler.importer.export import own_tensor
 from offramp._compiler.quantize.error import relative_l2
 from offramp._errors import OfframpError
 from offramp._program import Program
-from offramp._runtime.tensors import to_array, to_tensor
+from offramp._runtime.tensors import to_tensor
 from offramp._torch_internals import pytree
 from offramp._torch_internals.tools import attribute_tables
 
@@ -59,8 +59,8 @@ def _leaf_error(got: Any, wanted: Any, l2: bool) -> float:
 
 
 def state_of(program: Program) -> State:
-    pairs = zip(program._executable.state.items(), program._state, strict=True)
-    return {name: to_tensor(array, value.dtype) for (name, value), array in pairs}
+    initial = program._instance.initial
+    return {name: to_tensor(x, initial[name].dtype) for name, x in program.get_state().items()}
 
 
 def tensors_named(module: torch.nn.Module, names: Collection[str]) -> State:
@@ -77,10 +77,10 @@ def tensors_named(module: torch.nn.Module, names: Collection[str]) -> State:
 def program_outcome(program: Program, call: Arguments, start: State | None = None) -> Outcome:
     """`start` replaces the program's own state, wherever it has a tensor of the same type."""
     replica = copy.copy(program)
-    for position, (name, own) in enumerate(state_of(program).items()):
+    for name, own in state_of(program).items():
         given = (start or {}).get(name, own)
         if (given.shape, given.dtype) == (own.shape, own.dtype):
-            replica._state[position] = to_array(given).copy()
+            replica.set_state({name: given})
     return Outcome(*_called(replica, call), state_of(replica))
 
 

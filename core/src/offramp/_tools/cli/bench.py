@@ -73,7 +73,10 @@ def bench(
         start = time.perf_counter()
         program = load(file, threads=threads, simulate=simulate)
         loading = time.perf_counter() - start
-        signature, takes = program._executable.signature, inputs_of(program._executable)
+        signature, takes = (
+            program._forward._executable.signature,
+            inputs_of(program._forward._executable),
+        )
         leaves = gather(sources, takes) if sources else made_up_inputs(signature, takes)
 
         def arguments() -> Any:

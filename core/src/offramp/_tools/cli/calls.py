@@ -31,9 +31,9 @@ def call_of(
         return args, kwargs
     leaves = (
         own_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf.item()
-        for leaf in gather(sources, inputs_of(program._executable))
+        for leaf in gather(sources, inputs_of(program._forward._executable))
     )
-    flat = list(names.flat(program._executable.signature.arguments, leaves))
+    flat = list(names.flat(program._forward._executable.signature.arguments, leaves))
     if len(flat) != exported.call_spec.in_spec.num_leaves:
         raise OfframpError("the program takes other inputs than the model; lower the model again")
     args, kwargs = pytree.tree_unflatten(flat, exported.call_spec.in_spec)

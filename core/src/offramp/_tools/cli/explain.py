@@ -60,7 +60,7 @@ def explain(
             plan = offramp.partition(exported, **settings)
     else:
         # Unlike `load`, this needs none of the program's plugins.
-        plan = offramp.Plan(container.read(file, check_weights=False).summary)
+        plan = offramp.Plan._of_executables(container.read(file, check_weights=False).executables)
         if compare or options.any_given(settings):
             raise offramp.OfframpError(
                 f"{file} is lowered already; to try other backends or options, explain its .pt2"

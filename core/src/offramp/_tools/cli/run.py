@@ -56,8 +56,8 @@ def run(
     with working(f"Running {file}"):
         import_modules(modules)
         program = load(file, threads=threads, simulate=simulate)
-        signature, main = program._executable.signature, program._executable.main
-        takes = inputs_of(program._executable)
+        signature, main = program._forward._executable.signature, program._forward._executable.main
+        takes = inputs_of(program._forward._executable)
         # The block's outputs after the results are mutated inputs and state.
         gives = dict(zip(names.leaf_names(signature.results, "output"), main.outputs, strict=False))
         if output:

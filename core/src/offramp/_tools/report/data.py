@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from offramp._errors import OfframpError
@@ -58,4 +59,6 @@ def plan_data(summary: Summary) -> dict[str, Any]:
 def _plain(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
         return {name: _plain(field) for name, field in vars(item).items() if name[0] != "_"}
+    if isinstance(item, Mapping):
+        return dict(item)
     return [_plain(entry) for entry in item] if isinstance(item, tuple) else item

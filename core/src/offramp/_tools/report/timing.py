@@ -59,7 +59,7 @@ def profile_call(
 
     # The first call is a warm-up. Partitions are timed apart from operators, since an engine
     # that times its operators runs slower.
-    call(session.run or session.open())
+    call(session.runner(executable.main))
     run = runner_for(executable.main, timed)
     (start, seconds), spans = _median(lambda: call(run), spans)
     run = runner_for(executable.main, with_op_times)

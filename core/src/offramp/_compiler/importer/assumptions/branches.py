@@ -36,15 +36,20 @@ def refuse_other_branches(
     if not observed.decisions and not observed.layout_read:
         return
     comparison = Comparison(module, exported, model)
-    problems = dict(_branches(comparison, observed))
-    model.branches = {corner: problem for corner, problem in problems.items() if problem}
+    outcomes = list(_branches(comparison, observed))
+    problems = {corner: problem for corner, _, problem in outcomes}
+    model.branches = [
+        sizes for _, sizes, problem in outcomes if problem and 0 not in sizes.values()
+    ]
     model.signature = refusing(model.signature, problems)
     if observed.layout_read:
         model.signature = _refuse_layouts(comparison, observed.layout_read)
 
 
-def _branches(comparison: Comparison, observed: Observed) -> Iterator[tuple[Corner, str | None]]:
-    """Each corner that the signature admits, with its error message or None."""
+def _branches(
+    comparison: Comparison, observed: Observed
+) -> Iterator[tuple[Corner, dict[str, int], str | None]]:
+    """Each corner that the signature admits, with its sizes and its error message or None."""
     model = comparison.model
     traced = {key: d.outcome(model.sizes) for key, d in observed.decisions.items()}
     decisions = {key: observed.decisions[key] for key in traced if traced[key] is not None}
@@ -55,10 +60,11 @@ def _branches(comparison: Comparison, observed: Observed) -> Iterator[tuple[Corn
             continue
         flipped = next((d for key, d in decisions.items() if d.outcome(sizes) != traced[key]), None)
         if flipped is None or comparison.agree_around(sizes, symbols(size for size, _ in corner)):
-            yield corner, None
+            yield corner, sizes, None
         else:
             yield (
                 corner,
+                sizes,
                 f"the model's Python code ({flipped.place}) takes another branch at this size "
                 "than export traced. Lower the model separately for this size, or use torch.cond",
             )

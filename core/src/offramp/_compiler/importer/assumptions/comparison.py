@@ -19,6 +19,7 @@ from offramp._compiler.importer.assumptions.small_sizes import (
 )
 from offramp._compiler.importer.model import Model, flat_examples
 from offramp._compiler.importer.state.snapshot import Slot, Snapshot
+from offramp._compiler.importer.substitute import resized
 from offramp._compiler.importer.trees import reveal_enums, varies
 from offramp._errors import OfframpError
 from offramp._ir.dims import Sym, evaluate
@@ -183,9 +184,8 @@ def _input(
     shape = evaluate(item.shape, sizes)
     x = example.detach()
     if scale is None or not x.numel():
-        for axis, size in enumerate(shape):
-            x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
-    elif _is_real(x):
+        return resized(x, shape)
+    if _is_real(x):
         x = torch.randn(shape, generator=generator) * scale
     else:
         # Indices stay within the example's range, and a mask of ones gets zeros.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from offramp._compiler.importer.symbols import depends_on_data
+from offramp._compiler.importer.symbols import depends_on_data, is_usable_name
 from offramp._ir.dims import Dim, Sym, apply
 from offramp._ir.executable import Symbol
 from offramp._ir.graph import Graph, leaves
@@ -30,15 +30,20 @@ def example_sizes(exported: ExportedProgram, bound: frozenset[str]) -> dict[str,
     return sizes
 
 
-def _named_by_user(exported: ExportedProgram) -> set[str]:
-    """The symbols of named `Dim`s. A program that was loaded from a file has forgotten them."""
-    return {
-        symbol.name
-        for size in symbolic_sizes(exported)
-        for symbol in size.expr.free_symbols
-        for source in size.shape_env.var_to_sources.get(symbol, ())
-        if source.name in size.shape_env.source_name_to_debug_name
-    }
+def _dim_names(exported: ExportedProgram) -> Iterator[tuple[Any, str]]:
+    """Each size that the user gave a named `Dim`, with that name. A saved export has lost them."""
+    for size in symbolic_sizes(exported):
+        names = size.shape_env.source_name_to_debug_name
+        for symbol in size.expr.free_symbols:
+            for source in size.shape_env.var_to_sources.get(symbol, ()):
+                if source.name in names:
+                    yield symbol, names[source.name]
+
+
+def user_names(exported: ExportedProgram) -> dict[str, str]:
+    """The user's name for each of PyTorch's symbols that has one."""
+    by_name = {name: symbol.name for symbol, name in _dim_names(exported) if is_usable_name(name)}
+    return {symbol: name for name, symbol in reversed(by_name.items())}
 
 
 def symbol_ranges(exported: ExportedProgram, bound: frozenset[str]) -> tuple[Symbol, ...]:
@@ -47,7 +52,8 @@ def symbol_ranges(exported: ExportedProgram, bound: frozenset[str]) -> tuple[Sym
     Those two sizes are allowed unless the user ruled them out.
     """
     ranges = {str(name): limits for name, limits in exported.range_constraints.items()}
-    named = _named_by_user(exported)
+    named = {symbol.name for symbol, _ in _dim_names(exported)}
+    examples = example_sizes(exported, bound)
     found = []
     for name in sorted(bound):
         minimum, maximum = 0, None
@@ -55,7 +61,7 @@ def symbol_ranges(exported: ExportedProgram, bound: frozenset[str]) -> tuple[Sym
             lower, upper = int(max(ranges[name].lower, 0)), ranges[name].upper
             minimum = 0 if lower == 2 and name not in named else lower
             maximum = int(upper) if upper < _UNBOUNDED else None
-        found.append(Symbol(name, minimum, maximum))
+        found.append(Symbol(name, minimum, maximum, examples[name]))
     return tuple(found)
 
 
