@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -62,7 +62,7 @@ class Node:
 
     def values(self) -> Iterator[Value]:
         """Every tensor operand, constants and repeats included."""
-        return values_in(tuple(self.args.values()))
+        return values_in(self.args.values())
 
     def operands(self) -> list[Value]:
         """The distinct operands that are computed at run time."""
@@ -176,8 +176,15 @@ def leaves(argument: Any) -> Iterator[Any]:
         yield argument
 
 
-def values_in(argument: Any) -> Iterator[Value]:
-    return (leaf for leaf in leaves(argument) if isinstance(leaf, Value))
+def values_in(arguments: Iterable[Any]) -> Iterator[Value]:
+    """The values among some arguments. Every pass calls this, so it avoids generators."""
+    found: list[Value] = []
+    for item in arguments:
+        if isinstance(item, Value):
+            found.append(item)
+        elif isinstance(item, tuple):
+            found += values_in(item)
+    return iter(found)
 
 
 def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
