@@ -16,6 +16,7 @@ from offramp._errors import OfframpError
 from offramp._example import Example
 from offramp._format.container import PathLike
 from offramp._format.kinds import PTE, check_output
+from offramp._integrations.executorch.methods import constant_methods
 from offramp._plugin.discovery import blame
 from offramp._program import Plan
 from offramp._tools.report.files import writing
@@ -43,6 +44,7 @@ def to_pte(
     metric: Callable[[Any], float] | None = None,
     max_drop: float | None = None,
     verify: bool | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Write a `.pte` file that ExecuTorch's runtime loads, and return its plan.
 
@@ -50,10 +52,15 @@ def to_pte(
     kernels. The other arguments are `partition`'s. The example inputs must be contiguous, as
     the file's inputs must.
 
+    Each method becomes one of ExecuTorch's, and they share weights and state. A variant with fixed
+    sizes is a method of its own, such as "forward_length_32".
+
     Args:
         path: The file to write. It appears only once it is complete and has passed its trial.
             Another format's suffix is an error, and so is replacing another kind of file.
         verify: As for `Plan.lower`. If False, the trial loads the file but does not run it.
+        metadata: Numbers, bools, strings and lists of numbers, by name. Each becomes a constant
+            method, such as the `get_max_seq_len` that ExecuTorch's LLM runner reads.
     """
     if importlib.util.find_spec("executorch") is None:
         raise OfframpError(
@@ -63,7 +70,12 @@ def to_pte(
     if not isinstance(path, str | os.PathLike):
         raise OfframpError(f"path must be the name of the .pte file, not {path!r:.80}")
     check_output(path, PTE)
+    constants = constant_methods(metadata)
     _require_contiguous(_examples(model, args, kwargs))
+    for group in model, methods:
+        for name, item in group.items() if isinstance(group, Mapping) else ():
+            given = _examples(item, getattr(item, "args", None), getattr(item, "kwargs", None))
+            _require_contiguous({f"{place} of {name!r}": x for place, x in given.items()})
     request = Request(
         model=model,
         forward=forward_example(args, kwargs, dynamic_shapes),
@@ -85,7 +97,7 @@ def to_pte(
         plan, _ = request.plan(_with_delegates(vendor_targets(backends), backends is not None))
         from offramp._integrations.executorch.writing import write
 
-        return Plan(write(plan, draft, verify))
+        return write(plan, draft, verify, constants)
 
 
 def _with_delegates(targets: Sequence[Target], named: bool) -> list[Target]:

@@ -2,12 +2,14 @@
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
 from offramp._backends.torch.interpreter import materialize
@@ -25,6 +27,9 @@ from offramp._runtime.tensors import to_tensor
 
 _STATE = "offramp_state"
 _CHECKED = f"{_STATE}_checked"
+# State that several methods use. Loading a method would write an initial value over what the others
+# have stored, so the file has none: the runtime's zeroed memory stands for "not written yet".
+_SHARED = "offramp_shared"
 
 
 def with_literals(tree: Tree, items: Sequence[Any]) -> list[Any]:
@@ -47,10 +52,18 @@ class _Scope(NamedTuple):
 class _Program(torch.nn.Module):
     """The calls as a module to export. Unless `whole`, it returns the body's raw outputs.
 
+    `buffers` names the buffer for each piece of state, alike in all methods.
     Without `device_delegates`, delegates that cannot run on this machine return zeros.
     """
 
-    def __init__(self, model: Model, main: Body, whole: bool, device_delegates: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        main: Body,
+        buffers: Mapping[str, str],
+        whole: bool,
+        device_delegates: bool,
+    ) -> None:
         super().__init__()
         self.main, self.signature, self.whole = main, model.signature, whole
         calls = list(main.walk())
@@ -64,9 +77,12 @@ class _Program(torch.nn.Module):
         self.constants = {v: f"constant{i}" for i, v in enumerate(self._constants_in(main))}
         for value, name in self.constants.items():
             self.register_buffer(name, _tensor(value))
-        self.state = [f"{_STATE}{i}" for i in range(len(model.state))]
+        self.state = [buffers[name] for name in model.state]
         for name, value in zip(self.state, model.state.values(), strict=True):
             self.register_buffer(name, _tensor(value).clone())
+            if name.startswith(_SHARED) and value.data.tobytes().strip(b"\0"):
+                self.register_buffer(f"{name}_initial", _tensor(value))
+                self.register_buffer(f"{name}_written", torch.zeros((), dtype=torch.bool))
         self.check = SizeCheck(model.signature, main.inputs) if whole else None
         if self.check:
             # Writing the check's result to state keeps it from being dropped as dead code.
@@ -89,8 +105,9 @@ class _Program(torch.nn.Module):
         shapes.relate(self.main.inputs, inputs, sizes)
         if self.check:
             getattr(self, _CHECKED).copy_(self.check.trace(inputs, sizes))
+        current = [self._read_state(name) for name in self.state]
         constants = {value: getattr(self, name) for value, name in self.constants.items()}
-        outputs = self._run(self.main, [*inputs, *state], _Scope(constants, sizes))
+        outputs = self._run(self.main, [*inputs, *current], _Scope(constants, sizes))
         if not self.whole:
             return tuple(outputs)
         written = [*(inputs[position] for position in self.signature.mutated), *state]
@@ -98,6 +115,14 @@ class _Program(torch.nn.Module):
         for tensor, new in zip(written, outputs[count:], strict=True):
             tensor.copy_(new)
         return tuple(with_literals(self.signature.results, outputs))
+
+    def _read_state(self, name: str) -> Any:
+        state, written = getattr(self, name), getattr(self, f"{name}_written", None)
+        if written is None:
+            return state
+        current = torch.where(written, state, getattr(self, f"{name}_initial"))
+        written.copy_(torch.ones_like(written))
+        return current
 
     def _run(self, body: Body, inputs: Sequence[Any], scope: _Scope) -> list[Any]:
         known = {**scope.constants, **dict(zip(body.inputs, inputs, strict=True))}
@@ -166,13 +191,47 @@ class _Program(torch.nn.Module):
 
 
 def serialize(
-    model: Model, main: Body, file: BinaryIO, *, whole: bool = True, device_delegates: bool = True
-) -> list[str]:
-    """Write the `.pte`, and list the kernels that it names.
+    methods: Mapping[str, tuple[Model, Body]],
+    constants: Mapping[str, Any],
+    file: BinaryIO,
+    *,
+    whole: bool = True,
+    device_delegates: bool = True,
+) -> dict[str, list[str]]:
+    """Write the `.pte`, and list the kernels that each method names.
 
     This raises whatever ExecuTorch does for a call that it cannot express.
     """
-    values = main.inputs[: len(main.inputs) - len(model.state)]
+    users = Counter(name for model, _ in methods.values() for name in model.state)
+    buffers = {n: f"{_SHARED if users[n] > 1 else _STATE}{i}" for i, n in enumerate(users)}
+    with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+        # Neither is the user's to act on, and the second comes even for initialized state.
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+        warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
+        exported = {
+            name: _export(model, _Program(model, main, buffers, whole, device_delegates).eval())
+            for name, (model, main) in methods.items()
+        }
+        # The trial run checks that each call has a kernel.
+        edge = to_edge(
+            exported,
+            constant_methods=dict(constants) or None,
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+        shares_state = any(count > 1 for count in users.values())
+        config = ExecutorchBackendConfig(
+            passes=[InitializedMutableBufferPass([_STATE])],
+            memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=shares_state),
+        )
+        written = edge.to_executorch(config)
+        written.write_to_file(file)
+    file.flush()
+    plans = written.executorch_program.execution_plan
+    return {p.name: [f"{op.name}.{op.overload}".rstrip(".") for op in p.operators] for p in plans}
+
+
+def _export(model: Model, program: _Program) -> torch.export.ExportedProgram:
+    values = program.main.inputs[: len(program.main.inputs) - len(model.state)]
     examples = [
         torch.empty([evaluate(dim, model.sizes) for dim in v.shape], dtype=getattr(torch, v.dtype))
         for v in values
@@ -181,17 +240,4 @@ def serialize(
     for value, example in zip(values, examples, strict=True):
         ranges[example] = shapes.ranges_of(value, model.signature.symbols)
     flat = tuple(with_literals(model.signature.arguments, examples))
-    program = _Program(model, main, whole, device_delegates).eval()
-    with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
-        # Neither is the user's to act on, and the second comes even for initialized state.
-        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
-        warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
-        exported = torch.export.export(program, flat, dynamic_shapes=ranges if values else None)
-        # The trial run checks that each call has a kernel.
-        edge = to_edge(exported, compile_config=EdgeCompileConfig(_check_ir_validity=False))
-        config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([_STATE])])
-        written = edge.to_executorch(config)
-        written.write_to_file(file)
-    file.flush()
-    plans = written.executorch_program.execution_plan
-    return [f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators]
+    return torch.export.export(program, flat, dynamic_shapes=ranges if values else None)

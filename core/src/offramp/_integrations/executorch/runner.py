@@ -27,8 +27,8 @@ def require_kernels(names: Sequence[str]) -> None:
         raise EngineError(f"its runtime has no kernel for {', '.join(missing)}")
 
 
-def run(path: str, inputs: Sequence[Any] | None) -> list[Any]:
-    """The outputs of one call. With no inputs the file is only loaded."""
+def run(path: str, name: str, inputs: Sequence[Any] | None) -> list[Any]:
+    """The outputs of one call from the initial state. With no inputs the method is only loaded."""
     runtime = _runtime()
     # Its exceptions hold only a number. The reason is in its log.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -36,7 +36,7 @@ def run(path: str, inputs: Sequence[Any] | None) -> list[Any]:
         os.dup2(log.fileno(), 2)
         try:
             program = runtime._load_program(path)
-            method = program.load_method("forward")
+            method = program.load_method(name)
             outputs = [] if inputs is None else method(inputs)
             return [item.clone() if isinstance(item, torch.Tensor) else item for item in outputs]
         except RuntimeError as error:

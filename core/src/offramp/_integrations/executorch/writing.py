@@ -5,7 +5,8 @@ import dataclasses
 import itertools
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import torch
@@ -23,6 +24,7 @@ from offramp._integrations.executorch.calls import (
     describe,
     require_short_loops,
 )
+from offramp._integrations.executorch.methods import method_names
 from offramp._integrations.executorch.module import serialize, with_literals
 from offramp._integrations.executorch.shapes import leaves_of, require_bounds
 from offramp._ir.executable import Tree
@@ -30,6 +32,7 @@ from offramp._ir.graph import Graph
 from offramp._ir.summary import Summary
 from offramp._ir.values import Value
 from offramp._plugin.child import ChildProcess
+from offramp._program import Plan
 
 _RUNTIME = ChildProcess("ExecuTorch's runtime")
 _TRIAL_SECONDS = 1800
@@ -38,9 +41,52 @@ _FAULT_FACTOR = 20
 _REASON_LENGTH = 400
 
 
-def write(planned: Planned, file: BinaryIO, verify: bool | None) -> Summary:
-    """Lower the plan into `file`, which has a name. The summary says what the trial found."""
-    plan = planned.variants[0]
+def write(
+    planned: Planned, file: BinaryIO, verify: bool | None, constants: Mapping[str, Any]
+) -> Plan:
+    """Lower the plan into `file`, which has a name. The plan's notes say what the trial found."""
+    names = method_names([plan.model for plan in planned.variants], constants)
+    for name, plan in zip(names, planned.variants, strict=True):
+        with _in_method(name, names):
+            _require_writable(plan)
+    planned, executables = build_program(planned, verify)
+    summaries = [each.summary for each in executables]
+    trials = [
+        _Trial(name, plan, calls_of(plan, each), runs=verify is not False)
+        for name, plan, each in zip(names, planned.variants, executables, strict=True)
+    ]
+    del executables
+    try:
+        kernels = _serialize({t.name: (t.model, t.main) for t in trials}, constants, file)
+    except EngineError as failure:
+        for trial in trials:
+            with _in_method(trial.name, names):
+                if len(trials) == 1 or not trial.serializes_alone():
+                    raise trial.error_at_first_failure(failure) from failure
+        reason = str(failure)[:_REASON_LENGTH]
+        raise OfframpError(
+            f"ExecuTorch cannot put these methods in one file: {reason}"
+        ) from failure
+    variants = []
+    for trial, summary in zip(trials, summaries, strict=True):
+        with _in_method(trial.name, names):
+            verdict = trial.run(file, kernels[trial.name])
+        model = trial.model
+        variants.append((model.method, model.fixed_sizes, _with_notes(summary, trial, verdict)))
+    return Plan._of_variants(variants)
+
+
+@contextmanager
+def _in_method(name: str, names: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except OfframpError as error:
+        if len(names) == 1:
+            raise
+        raise OfframpError(f"method {name!r}: {error}") from error
+
+
+def _require_writable(plan: Partitioned) -> None:
     require_bounds(plan.model)
     if plan.model.signature.repeats:
         raise OfframpError(
@@ -48,16 +94,15 @@ def write(planned: Planned, file: BinaryIO, verify: bool | None) -> Summary:
             "of them; export it with distinct tensors"
         )
     require_short_loops(plan.region)
-    planned, (executable,) = build_program(dataclasses.replace(planned, variants=[plan]), verify)
-    (plan,) = planned.variants
-    summary, main = executable.summary, calls_of(plan, executable)
-    del executable
-    verdict = _Trial(plan, main, runs=verify is not False).write(file)
 
-    delegated = {target.name for target in plan.options.vendors}
+
+def _with_notes(summary: Summary, trial: "_Trial", verdict: str) -> Summary:
+    delegated = {target.name for target in trial.plan.options.vendors}
+    renamed = trial.name != trial.model.method
+    named = (f"in the .pte's method {trial.name}",) if renamed else ()
 
     def notes(backend: str) -> tuple[str, ...]:
-        return (verdict,) if backend in delegated else ("runs on ExecuTorch's own kernels",)
+        return *named, verdict if backend in delegated else "runs on ExecuTorch's own kernels"
 
     partitions = (
         dataclasses.replace(part, notes=part.notes + notes(part.backend))
@@ -66,54 +111,65 @@ def write(planned: Planned, file: BinaryIO, verify: bool | None) -> Summary:
     return dataclasses.replace(summary, partitions=tuple(partitions))
 
 
-class _Trial:
-    """Serializes the program, runs it in a child process and compares it with PyTorch."""
+def _serialize(
+    methods: Mapping[str, Any], constants: Mapping[str, Any], file: Any, **options: bool
+) -> dict[str, list[str]]:
+    try:
+        return serialize(methods, constants, file, **options)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise EngineError(f"{type(error).__name__}: {cause}") from error
 
-    def __init__(self, plan: Partitioned, main: Body, runs: bool) -> None:
-        self.plan, self.model, self.main = plan, plan.model, main
+
+class _Trial:
+    """Runs one method of the file in a child process, and compares it with PyTorch."""
+
+    def __init__(self, name: str, plan: Partitioned, main: Body, runs: bool) -> None:
+        self.name, self.plan, self.model, self.main = name, plan, plan.model, main
         self.inputs: list[Any] | None = None
         if runs and self.model.examples is not None:
             examples = [x.detach().clone() for x in self.model.examples]
             self.inputs = with_literals(self.model.signature.arguments, examples)
 
-    def write(self, file: BinaryIO) -> str:
-        """Write the file, and return a sentence for the plan."""
+    def run(self, file: BinaryIO, kernels: Sequence[str]) -> str:
+        """Return a sentence for the plan. `kernels` are those that the method names."""
         delegates = [call for call in self.main.walk() if isinstance(call, Delegated)]
         try:
-            kernels = self._serialize(self.main, file)
             if not all(call.runs_on_host for call in delegates):
                 if kernels:
                     _RUNTIME.call(runner.require_kernels, kernels, timeout=_TRIAL_SECONDS)
                 if len(delegates) < len(list(self.main.walk())):
                     self._try_first(len(self.main.calls))
                 return "the .pte has a delegate that runs only on its device, and was not run whole"
-            outputs = self._run(file)
+            outputs = self._call(file.name)
         except EngineError as failure:
-            raise self._error_at_first_failure(failure) from failure
+            raise self.error_at_first_failure(failure) from failure
         if self.inputs is None:
             return "the .pte loads in ExecuTorch's runtime, and was not run"
         if any(claim.node.ordered for p in self.plan.region.partitions() for claim in p.claims):
             return "the .pte ran in ExecuTorch's runtime; it is random, so nothing was compared"
         return f"the .pte ran in ExecuTorch's runtime: {self._compare(outputs)}"
 
-    def _serialize(self, body: Body, file: BinaryIO, **options: bool) -> list[str]:
+    def serializes_alone(self) -> bool:
         try:
-            return serialize(self.model, body, file, **options)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            cause = " ".join(str(error.__cause__ or error).split())
-            raise EngineError(f"{type(error).__name__}: {cause}") from error
+            with tempfile.TemporaryFile() as file:
+                _serialize({self.name: (self.model, self.main)}, {}, file)
+        except EngineError:
+            return False
+        return True
 
-    def _run(self, file: BinaryIO) -> list[Any]:
-        return _RUNTIME.call(runner.run, file.name, self.inputs, timeout=_TRIAL_SECONDS)
+    def _call(self, path: str) -> list[Any]:
+        return _RUNTIME.call(runner.run, path, self.name, self.inputs, timeout=_TRIAL_SECONDS)
 
     def _try_first(self, count: int) -> None:
         with tempfile.NamedTemporaryFile(suffix=".pte") as file:
-            self._serialize(self.main.until(count), file.file, whole=False, device_delegates=False)  # type: ignore[arg-type]
-            self._run(file)  # type: ignore[arg-type]
+            method = {self.name: (self.model, self.main.until(count))}
+            _serialize(method, {}, file.file, whole=False, device_delegates=False)
+            self._call(file.name)
 
-    def _error_at_first_failure(self, failure: EngineError) -> OfframpError:
+    def error_at_first_failure(self, failure: EngineError) -> OfframpError:
         """The error for the first call with which the program fails."""
         failures: dict[int, EngineError] = {}
 
