@@ -104,6 +104,8 @@ def test_lower_then_run_then_explain(expected):
     assert_holds("y.npy", expected)
     plan = cli("explain", "model.offramp").stdout
     assert "xnnpack" in plan
+    signature, plan = plan.split("\n\n", 1)
+    assert "inputs    x: float32[3, 4]\n  outputs   output: float32[3, 2]" in signature
     assert plan in printed
 
 
@@ -111,7 +113,7 @@ def test_json_results():
     lowered = json.loads(cli("lower", "model.pt2", "-o", "m", "--verify", "--json").stdout)
     assert lowered["bytes"] == Path("m").stat().st_size
     assert owners(lowered["plan"]) == ["xnnpack"]
-    assert json.loads(cli("explain", "m", "--json").stdout) == lowered["plan"]
+    assert json.loads(cli("explain", "m", "--json").stdout).items() >= lowered["plan"].items()
     ran = json.loads(cli("run", "m", "input.npy", "--threads", 2, "--json").stdout)
     results = {"output": {"dtype": "float32", "shape": [3, 2]}}
     assert ran == {"output": None, "results": results, "engines": {"xnnpack": "native"}}

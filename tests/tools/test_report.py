@@ -230,7 +230,21 @@ def lowered():
 
 
 @pytest.fixture(scope="module")
-def seen(lowered, branching, masked, tmp_path_factory):
+def methods():
+    layers = {"encode": nn.Linear(8, 8), "decode": nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))}
+    x, rows = (torch.rand(3, 8),), ({0: torch.export.Dim("rows")},)
+    program = offramp.lower(
+        nn.ModuleDict(layers).eval(),
+        methods={"encode": offramp.Example(x, dynamic_shapes=rows), "decode": offramp.Example(x)},
+        backends=["xnnpack"],
+        sizes={"rows": [4]},
+        place={"decode.1": "torch"},
+    )
+    return program.plan.to_html(profile=program.methods["decode"].profile(*x))
+
+
+@pytest.fixture(scope="module")
+def seen(lowered, branching, masked, methods, tmp_path_factory):
     """What a script finds in each page. They share one browser, as plans share a notebook."""
     if BROWSER is None:
         pytest.skip("needs Chromium on PATH")
@@ -257,6 +271,14 @@ def seen(lowered, branching, masked, tmp_path_factory):
             const ranked = listed();
             click("#measures button", "nodes");
             return { before, ranked, after: texts("#legend b") };""",
+        ),
+        "methods": (
+            methods,
+            """const found = { timed: texts("#variants small"), idle: texts(".block.idle b") };
+            click("#measures button", "nodes");
+            click("#variants button", "decode");
+            return { ...found, rows: texts("#variants > *"), headings: texts("#flow h3"),
+            blocks: texts(".block b"), detail: texts("#detail p")[0], why: texts("td.why") };""",
         ),
         "large": (
             offramp.Plan(chain(600)).to_html(),
@@ -337,6 +359,7 @@ def seen(lowered, branching, masked, tmp_path_factory):
         "repeated": offramp.Plan(repeated(60)).to_html(),
         "flow": flow,
         "long": offramp.Plan(long_names()).to_html(),
+        "methods": methods,
     }
     for width in WIDTHS:
         pages |= {f"{name} {width}": (page, OVERFLOW) for name, page in samples.items()}
@@ -394,6 +417,19 @@ def test_a_refusal_has_its_reason_file_and_line(seen):
     assert "xnnpack refused: excluded by exclude_ops" in row
     assert re.search(r"test_report\.py:\d+$", row)
     assert "24 kB" in row
+
+
+def test_each_variant_has_its_shares_its_diagram_and_its_own_times(seen):
+    page = seen["methods"]
+    assert page["headings"] == ["encode[rows=4]", "encode", "decode"]
+    assert page["rows"][2] == "decodexnnpack 50.0% · torch 50.0% · 2 nodes"
+    assert page["blocks"] == ["100.0%", "100.0%", "50.0%", "50.0%"]
+    assert "partition 2 of decode" in page["detail"]
+    assert page["why"] == ["xnnpack was not asked: placed on torch by place="]
+    assert page["timed"][:2] == ["not in this profile"] * 2
+    assert "torch" in page["timed"][2]
+    assert len(page["idle"]) == 2
+    assert [seen[f"methods {width}"]["outside"] for width in WIDTHS] == [0] * len(WIDTHS)
 
 
 def test_a_profile_sizes_by_time(seen):

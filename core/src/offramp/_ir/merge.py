@@ -24,6 +24,7 @@ def merged(summaries: Mapping[str, Summary]) -> Summary:
         sum((part.refusals for part in parts), ()),
         max(reports, key=lambda report: (report.error or 0, report.layers), default=None),
         flow,
+        parts=tuple(parts),
     )
 
 
@@ -62,4 +63,6 @@ def _relabelled(summary: Summary, label: str, start: int, index: int, count: int
         tuple(dataclasses.replace(r, node=node(r.node)) for r in summary.refusals),
         report,
         body(summary.flow or Body(tuple(range(len(summary.partitions))), ())),
+        summary.method,
+        summary.sizes,
     )

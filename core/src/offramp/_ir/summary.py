@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 
@@ -97,9 +97,13 @@ class QuantizationReport:
     Attributes:
         scheme: The value of `quantize=`.
         layers: How many layers are quantized.
-        float_layers: The nodes that `max_error` kept in float, the most sensitive first.
+        float_layers: The nodes left in float: by a budget, the most sensitive first, and then
+            by `keep_float` or `place`.
         error: The relative L2 error on the calibration data, if there was any.
         max_error: The budget, if there was one.
+        score: What `metric` gave for the quantized model, if there was one.
+        float_score: What `metric` gave for the float model.
+        max_drop: How far `score` may be below `float_score`.
     """
 
     scheme: str
@@ -109,6 +113,11 @@ class QuantizationReport:
     max_error: float | None
     # Each calibrated activation's node, scale and zero point, so that `check` can redo the work.
     _ranges: tuple[tuple[str, float, int], ...] = field(default=(), repr=False)
+    score: float | None = None
+    float_score: float | None = None
+    max_drop: float | None = None
+    # What else `check` needs to redo the work: named arrays in NumPy's .npz format, as base85.
+    _adjustments: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
@@ -138,13 +147,29 @@ class Summary:
     quantization: QuantizationReport | None = None
     # How the partitions nest, if there is control flow. It is derived from the blocks, not saved.
     flow: Body | None = field(default=None, repr=False, compare=False)
+    # The variant that it is the plan of. The executable saves these.
+    method: str = "forward"
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)
+    # The summaries that this one joins, if it is of several variants. Their partitions are this
+    # one's in order, and their flow has this one's numbers.
+    parts: tuple[Summary, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def label(self) -> str:
+        return variant_label(self.method, self.sizes)
+
+    def variants(self) -> Iterator[tuple[range, Summary]]:
+        """Each variant's summary, with the positions of its partitions."""
+        start = 0
+        for part in self.parts or (self,):
+            yield range(start, start := start + len(part.partitions)), part
 
     def of_variant(self, method: str, sizes: Mapping[str, int]) -> Summary:
         """The summary with each partition marked as that variant's."""
         if method == "forward" and not sizes:
             return self
         marked = (replace(part, method=method, sizes=dict(sizes)) for part in self.partitions)
-        return replace(self, partitions=tuple(marked))
+        return replace(self, partitions=tuple(marked), method=method, sizes=dict(sizes))
 
 
 def size_label(sizes: Mapping[str, int]) -> str:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from offramp._compiler.compare import QUANTIZED_TOLERANCE
 from offramp._errors import OfframpError
 from offramp._format.kinds import REPRODUCER, check_output
+from offramp._ir.executable import FORWARD, Executable
 from offramp._ir.sources import without_folders
 from offramp._program import Program
 from offramp._tools.check.diagnosis import Diagnosis, Finding, targets_of
@@ -24,6 +25,7 @@ from offramp._tools.check.outcome import (
     tensors_named,
 )
 from offramp._tools.check.report import CheckReport
+from offramp._tools.methods import method_name, variant_for
 from offramp._tools.report.data import engines_here
 
 _MIN_TOLERANCE = 1e-4
@@ -34,11 +36,12 @@ _MAX_NAMES = 3
 
 
 def check(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     program: Program,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     *,
+    method: str | None = None,
     tolerance: float | None = None,
     reproducer: str | os.PathLike[str] | None = None,
 ) -> CheckReport:
@@ -47,15 +50,21 @@ def check(
     Results, mutated inputs and the new state all count.
 
     Args:
-        model: What the program was lowered from.
+        model: What the program was lowered from. For a dict of exports, the method's own will do.
         program: From `lower` or `load`. The call starts from its current state, which is kept.
         args: Positional inputs.
         kwargs: Keyword inputs.
+        method: By default "forward", or the only one. The call takes its variant as any call does.
         tolerance: By default, the largest that the program's backends declare. With `quantize=`,
             1.5 times `max_error` or the calibration error, and at least 0.05 without a budget.
         reproducer: The `.pt2` file for a wrong node. By default it goes in a temporary folder.
             It may replace an earlier reproducer, but no other file.
     """
+    name = method_name(method, program.methods) if isinstance(program, Program) else FORWARD
+    if isinstance(model, Mapping):
+        if name not in model:
+            raise OfframpError(f"the dict of exported programs has no method {name!r}")
+        model = model[name]
     if not isinstance(program, Program) or not isinstance(model, torch.nn.Module | ExportedProgram):
         raise OfframpError("check takes the model, then its Program: check(model, program, (x,))")
     if not isinstance(args, tuple | list):
@@ -69,9 +78,10 @@ def check(
     if reproducer is not None:
         check_output(reproducer, REPRODUCER)
     call = tuple(args), dict(kwargs or {})
-    allowed = _tolerance(program) if tolerance is None else float(tolerance)
-    engines = set(engines_here(program.plan._summary).values()) - {"native"}
-    finding = _compare(model, program, call, allowed, reproducer)
+    variant = variant_for(program.methods[name], *call)
+    allowed = _tolerance(variant) if tolerance is None else float(tolerance)
+    engines = set(engines_here(variant.summary).values()) - {"native"}
+    finding = _compare(model, program, variant, call, allowed, reproducer)
     finding["detail"] = without_folders(finding.get("detail", ""))
     return CheckReport(tolerance=allowed, engine=min(engines, default="native"), **finding)
 
@@ -79,18 +89,19 @@ def check(
 def _compare(
     model: torch.nn.Module | ExportedProgram,
     program: Program,
+    variant: Executable,
     call: Arguments,
     tolerance: float,
     reproducer: str | os.PathLike[str] | None,
 ) -> Finding:
-    quantized = program.plan.quantization is not None
+    quantized = variant.summary.quantization is not None
     module, own = _module_of(model), state_of(program)
     start = tensors_named(module, own)
     diverged = [
         name for name in start if error_of([own[name]], [start[name]], quantized) > tolerance
     ]
-    actual = program_outcome(program, call)
-    expected = eager_outcome(module, call, own)
+    actual = program_outcome(program, variant.method, call)
+    expected = eager_outcome(module, variant.method if module is model else FORWARD, call, own)
     # State that had diverged before the call is not compared.
     kept = {name: tensor for name, tensor in actual.state.items() if name not in diverged}
     error = dataclasses.replace(actual, state=kept).error_against(expected, quantized)
@@ -98,7 +109,7 @@ def _compare(
     if error <= tolerance and not quantized:
         return finding
     if error > tolerance and start:
-        actual = program_outcome(program, call, start)
+        actual = program_outcome(program, variant.method, call, start)
         if actual.error_against(expected, quantized) <= tolerance:
             named = ", ".join((diverged or list(start))[:_MAX_NAMES])
             detail = (
@@ -107,7 +118,7 @@ def _compare(
             )
             return finding | {"cause": "state", "detail": detail}
     try:
-        diagnosis = Diagnosis(model, program, call)
+        diagnosis = Diagnosis(model, program.methods[variant.method], variant, call)
     except OfframpError as failure:
         detail = f"it cannot be lowered again to look inside: {failure}"
         return finding | {"cause": "unknown" if error > tolerance else None, "detail": detail}
@@ -124,15 +135,15 @@ def _module_of(model: torch.nn.Module | ExportedProgram) -> torch.nn.Module:
         ) from error
 
 
-def _tolerance(program: Program) -> float:
-    report = program.plan.quantization
+def _tolerance(variant: Executable) -> float:
+    report = variant.summary.quantization
     if report is not None:
         return (
             _UNSEEN_DATA_MARGIN * report.max_error
             if report.max_error
             else max(_UNSEEN_DATA_MARGIN * (report.error or 0), _MIN_QUANTIZED_TOLERANCE)
         )
-    declared = [target.tolerance for target in targets_of(program)]
-    nodes = (node for partition in program.plan.partitions for node in partition.nodes)
+    declared = [target.tolerance for target in targets_of(variant)]
+    nodes = (node for partition in variant.summary.partitions for node in partition.nodes)
     rounds = any(node.op.startswith("quant.") for node in nodes)
     return max(QUANTIZED_TOLERANCE if rounds else _MIN_TOLERANCE, *declared, 0)

@@ -14,7 +14,9 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from offramp._compiler.importer.entry import import_model
 from offramp._compiler.importer.export import own_tensor
+from offramp._compiler.importer.methods import import_methods
 from offramp._compiler.importer.model import Model
+from offramp._compiler.importer.substitute import with_fixed_sizes
 from offramp._compiler.options import Options
 from offramp._compiler.partition.claims import Claim
 from offramp._compiler.passes import run_passes
@@ -22,19 +24,22 @@ from offramp._compiler.pipeline import Planned, build_program, partition_model
 from offramp._compiler.quantize.calibration import batch_of
 from offramp._compiler.quantize.replay import quantized_layers
 from offramp._compiler.reference import evaluate
-from offramp._compiler.targets import Target
+from offramp._compiler.targets import HOST_TARGET, TORCH_TARGET, Target
 from offramp._compiler.verify.verifier import Fault, Verifier, reference_values
 from offramp._errors import Refused
-from offramp._ir.dims import Sym
+from offramp._example import Example
+from offramp._ir.dims import Sym, symbols
+from offramp._ir.executable import FORWARD, Executable
 from offramp._ir.graph import Node
-from offramp._ir.summary import PlanNode
+from offramp._ir.summary import PlanNode, Summary
 from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST, TORCH
-from offramp._program import Program
+from offramp._program import Method, Program
 from offramp._runtime.blocks import steps_in
 from offramp._tools.check.outcome import Arguments, Outcome, error_of, program_outcome
 from offramp._tools.check.report import LayerDeviation
 from offramp._tools.check.reproducer import save_reproducer
+from offramp._tools.methods import variants_of
 from offramp._torch_internals import pytree
 
 # Some fields of a `CheckReport`.
@@ -45,10 +50,10 @@ _MAX_MODULES = 3
 _FLOAT32_NOISE = 1e-5
 
 
-def targets_of(program: Program) -> list[Target]:
-    """The program's vendor backends with their options. Those that refused come first."""
-    steps = {step.backend: step for step in steps_in(program._forward._executable.main)}
-    names = dict.fromkeys([*(refusal.backend for refusal in program.plan.refusals), *steps])
+def targets_of(variant: Executable) -> list[Target]:
+    """The variant's vendor backends with their options. Those that refused come first."""
+    steps = {step.backend: step for step in steps_in(variant.main)}
+    names = dict.fromkeys([*(refusal.backend for refusal in variant.summary.refusals), *steps])
     plugins = [
         discovery.plugin(name) for name in names if name in steps and name not in (HOST, TORCH)
     ]
@@ -56,49 +61,82 @@ def targets_of(program: Program) -> list[Target]:
 
 
 def _imported(
-    model: torch.nn.Module | ExportedProgram,
-    program: Program,
-    call: Arguments,
+    model: torch.nn.Module | ExportedProgram, method: Method, variant: Executable, call: Arguments
 ) -> Model:
-    """Import the model with the program's dynamic axes, so that it has the same nodes."""
+    """Import the model with the method's dynamic axes, so that it has the same nodes."""
     if isinstance(model, ExportedProgram):
         return import_model(model)
     shapes: Any = ShapesCollection()
-    leaves = program._forward._dispatcher.general.convention.leaves(*call)
-    for leaf, value in zip(leaves, program._forward._executable.main.inputs, strict=False):
-        if value.is_dynamic:
-            shapes[leaf] = {
-                i: Dim.AUTO for i, dim in enumerate(value.shape) if isinstance(dim, Sym)
-            }
-    return import_model(model, *call, shapes if len(shapes) else None)
+    variants = variants_of(method)
+    for position, leaf in enumerate(method._dispatcher.general.convention.leaves(*call)):
+        sizes = zip(*(each.arguments[position].shape for each in variants), strict=True)
+        dynamic = {
+            axis: Dim.AUTO
+            for axis, seen in enumerate(sizes)
+            if isinstance(seen[0], Sym)
+            or len(set(seen)) > 1
+            or all(size in each.sizes.values() for size, each in zip(seen, variants, strict=True))
+        }
+        if dynamic:
+            shapes[leaf] = dynamic
+    shapes = shapes if len(shapes) else None
+    if variant.method == FORWARD:
+        return import_model(model, *call, shapes)
+    return import_methods(model, None, {variant.method: Example(*call, dynamic_shapes=shapes)})[0]
+
+
+def _fixed_symbols(model: Model, variant: Executable) -> set[str]:
+    """The model's dynamic sizes that are static in the variant."""
+    pairs = zip(model.graph.inputs, variant.arguments, strict=False)
+    axes = (axis for ours, its in pairs for axis in zip(ours.shape, its.shape, strict=False))
+    return set(symbols(ours for ours, its in axes if variant.sizes and isinstance(its, int)))
+
+
+def _placements(summary: Summary, targets: Sequence[Target]) -> list[tuple[Any, Target]]:
+    """`Options.place` for the nodes that `place=` moved. A piece on `host` counts last."""
+    placed = {refusal.node.name for refusal in summary.refusals if refusal.kind == "placed"}
+    placements = []
+    for target in HOST_TARGET, TORCH_TARGET, *targets:
+        parts = (part for part in summary.partitions if part.backend == target.name)
+        if names := placed & {node.name for part in parts for node in part.nodes}:
+            placements.append((lambda node, names=names: node.origin.name in names, target))
+    return placements
 
 
 class Diagnosis:
-    """The model, lowered again for one call with the program's backends, refusals and ranges."""
+    """The model, lowered again for one call with the variant's backends, refusals and ranges."""
 
     def __init__(
-        self, model: torch.nn.Module | ExportedProgram, program: Program, call: Arguments
+        self,
+        model: torch.nn.Module | ExportedProgram,
+        method: Method,
+        variant: Executable,
+        call: Arguments,
     ) -> None:
+        summary = variant.summary
         vetoes = {
             (refusal.node.name, refusal.backend): Refused(refusal.reason)
-            for refusal in program.plan.refusals
-            if refusal.kind != "ran_in_float"
+            for refusal in summary.refusals
+            if refusal.kind not in ("ran_in_float", "placed")
         }
-        pinned = {r.node.name for r in program.plan.refusals if r.kind == "excluded"}
+        pinned = {r.node.name for r in summary.refusals if r.kind == "excluded"}
 
         def excluded(node: Node) -> Refused | None:
             return Refused("excluded", kind="excluded") if node.origin.name in pinned else None
 
-        self._call, self._targets = pytree.tree_map(own_tensor, call), targets_of(program)
-        imported = _imported(model, program, self._call)
+        self._call, self._targets = pytree.tree_map(own_tensor, call), targets_of(variant)
+        imported = _imported(model, method, variant, self._call)
         run_passes(imported.graph, excluded)
         self._float, self._batch = imported.graph, batch_of(imported, *self._call)
-        report = program.plan.quantization
+        report = summary.quantization
         self._l2 = report is not None
         quantized = report and quantized_layers(self._float, report, self._targets, excluded)
         if quantized:
             imported = dataclasses.replace(imported, graph=quantized.graph())
-        options = Options(vendors=self._targets, excluded=excluded, vetoes=vetoes)
+        if fixed := _fixed_symbols(imported, variant):
+            imported = with_fixed_sizes(imported, {n: self._batch.sizes[n] for n in fixed})
+        place = _placements(summary, self._targets)
+        options = Options(vendors=self._targets, excluded=excluded, place=place, vetoes=vetoes)
         self._plan = partition_model(imported, options)
         self._nodes = {n.name: n for part in self._plan.summary().partitions for n in part.nodes}
         self.layers = tuple(
@@ -153,7 +191,8 @@ class Diagnosis:
             *build_program(Planned([self._plan], self._plan.options), verify=False)[1],
             simulate=True,
         )
-        if program_outcome(replica, self._call).error_against(actual, self._l2) >= share:
+        outcome = program_outcome(replica, self._plan.model.method, self._call)
+        if outcome.error_against(actual, self._l2) >= share:
             detail = "this model, lowered now, gives other results than the program; lower it again"
             return {"cause": "another model", "detail": detail}
         outputs = evaluate(self._float, self._batch.inputs, self._batch.sizes)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from offramp._compiler.compare import relative_error
 from offramp._compiler.importer.export import own_tensor
 from offramp._compiler.quantize.error import relative_l2
 from offramp._errors import OfframpError
+from offramp._ir.executable import FORWARD
 from offramp._program import Program
 from offramp._runtime.tensors import to_tensor
 from offramp._torch_internals import pytree
@@ -74,21 +76,32 @@ def tensors_named(module: torch.nn.Module, names: Collection[str]) -> State:
     }
 
 
-def program_outcome(program: Program, call: Arguments, start: State | None = None) -> Outcome:
+def program_outcome(
+    program: Program, method: str, call: Arguments, start: State | None = None
+) -> Outcome:
     """`start` replaces the program's own state, wherever it has a tensor of the same type."""
     replica = copy.copy(program)
     for name, own in state_of(program).items():
         given = (start or {}).get(name, own)
         if (given.shape, given.dtype) == (own.shape, own.dtype):
             replica.set_state({name: given})
-    return Outcome(*_called(replica, call), state_of(replica))
+    return Outcome(*_called(replica.methods[method], call), state_of(replica))
 
 
-def eager_outcome(module: torch.nn.Module, call: Arguments, state: Collection[str]) -> Outcome:
+def eager_outcome(
+    module: torch.nn.Module, method: str, call: Arguments, state: Collection[str]
+) -> Outcome:
     """Run the model in eager mode. `state` names the tensors to capture after the call."""
+    try:
+        function = module if method == FORWARD else operator.attrgetter(method)(module)
+    except AttributeError:
+        raise OfframpError(
+            f"{type(module).__name__} has no method or submodule {method!r}; pass what the "
+            "program was lowered from"
+        ) from None
     with _restored(module, tensors_named(module, state).values()):
         try:
-            leaves = _called(module, call)
+            leaves = _called(function, call)
         except Exception as error:
             raise OfframpError(
                 f"the model itself fails on these inputs: {type(error).__name__}: {error}"

@@ -17,6 +17,8 @@ _FLAGS = {
     "simulate=True": "--simulate",
     "fallback=False": "--no-fallback",
     'quantize="int8"': "--quantize int8",
+    "with method=": "with --method",
+    "List it in backends= too": "List it with --backend too",
     "max_error ": "--max-error ",
     "verify=False": "--no-verify",
     "exclude_ops or exclude_modules": "--exclude-op or --exclude-module",

@@ -12,14 +12,17 @@ import click
 
 from offramp._errors import InputError
 from offramp._format import kinds
+from offramp._ir.executable import FORWARD
+from offramp._ir.summary import variant_label
 from offramp._ir.values import SCALAR_DTYPES
-from offramp._program import Program, load
+from offramp._program import Method, Program, load
 from offramp._runtime.steps import default_threads
 from offramp._tools.cli import names, options
 from offramp._tools.cli.imports import import_modules
 from offramp._tools.cli.inputs import gather, inputs_of, source_of
 from offramp._tools.cli.made_up import made_up_inputs
 from offramp._tools.cli.progress import working
+from offramp._tools.methods import method_name, variant_for, variants_of
 from offramp._tools.report.data import engines_here
 from offramp._tools.report.profile import duration
 from offramp._tools.report.text import counted, one_line, stand_ins
@@ -40,6 +43,7 @@ _MIN_CALLS = 3
 @click.option("--profile", is_flag=True, help="Show the time by partition, module and operator.")
 @click.option("--trace", type=options.NEW_FILE, help="Write the profile as a trace for Perfetto.")
 @click.option("--html", type=options.NEW_FILE, help="Write the report, with the profile's times.")
+@options.method_option
 @options.threads_option
 @options.simulate_option
 @options.import_option
@@ -51,6 +55,7 @@ def bench(
     profile: bool,
     trace: Path | None,
     html: Path | None,
+    method: str | None,
     threads: int | None,
     simulate: bool,
     modules: tuple[str, ...],
@@ -59,7 +64,8 @@ def bench(
     """Time an .offramp file, and show where the time goes.
 
     INPUTS are as for `run`. Without any, they are made up: floats from 0 to 1, integers that are
-    1, and dynamic sizes near 16. Every call starts from the initial state.
+    1, and dynamic sizes near 16, or those of the first static variant. Every call starts from the
+    initial state.
 
     \b
       offramp bench model.offramp --threads 1
@@ -73,10 +79,9 @@ def bench(
         start = time.perf_counter()
         program = load(file, threads=threads, simulate=simulate)
         loading = time.perf_counter() - start
-        signature, takes = (
-            program._forward._executable.signature,
-            inputs_of(program._forward._executable),
-        )
+        call = program.methods[method_name(method, program.methods)]
+        executable = call._executable if sources else variants_of(call)[0]
+        signature, takes = executable.signature, inputs_of(executable)
         leaves = gather(sources, takes) if sources else made_up_inputs(signature, takes)
 
         def arguments() -> Any:
@@ -84,19 +89,22 @@ def bench(
             return names.nest(signature.arguments, own)
 
         try:
-            first = _time(program, arguments())
+            first = _time(program, call, arguments())
         except InputError as error:
             if sources:
                 raise
             raise InputError(f"{error}\nThe inputs were made up; give real ones.") from error
-        times = sorted(_repeat(lambda: _time(program, arguments()), calls))
-        detail = program.profile(**arguments()) if profile or trace or html else None
+        times = sorted(_repeat(lambda: _time(program, call, arguments()), calls))
+        variant = variant_for(call, (), arguments())
+        detail = call.profile(**arguments()) if profile or trace or html else None
         if detail and trace:
             detail.to_trace(trace)
         if html:
             program.plan.to_html(html, profile=detail)
 
     result = {
+        "method": variant.method,
+        "sizes": dict(variant.sizes),
         "inputs": {
             name: {
                 "dtype": value.dtype,
@@ -106,7 +114,7 @@ def bench(
         },
         "made_up": bool(takes) and not sources,
         "threads": threads or default_threads(),
-        "engines": engines_here(program.plan._summary),
+        "engines": engines_here(variant.summary),
         "calls": len(times),
         "seconds": {
             "load": loading,
@@ -124,10 +132,10 @@ def bench(
         click.echo(f"Wrote {click.format_filename(output)}")
 
 
-def _time(program: Program, arguments: dict[str, Any]) -> float:
+def _time(program: Program, method: Method, arguments: dict[str, Any]) -> float:
     program.reset()
     start = time.perf_counter()
-    program(**arguments)
+    method(**arguments)
     return time.perf_counter() - start
 
 
@@ -143,8 +151,10 @@ def _text(result: dict[str, Any]) -> str:
     took = {name: duration(seconds) for name, seconds in result["seconds"].items()}
     inputs = [f"{name}: {x['dtype']}{x['shape']}" for name, x in result["inputs"].items()]
     threads = counted(result["threads"], "thread")
+    label = variant_label(result["method"], result["sizes"])
+    of = "" if label == FORWARD else f" of {label}"
     lines = [
-        f"{took['median']} a call: the median of {result['calls']:,} on {threads}",
+        f"{took['median']} a call{of}: the median of {result['calls']:,} on {threads}",
         f"  fastest {took['fastest']}, 90th percentile {took['p90']}",
         f"  loading {took['load']}, first call {took['first']}",
         f"  {'made-up ' * result['made_up']}inputs: {', '.join(inputs) or 'none'}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +13,17 @@ from offramp._errors import InputError, OfframpError
 from offramp._ir.values import SCALAR_DTYPES, Value
 from offramp._tools.cli import names
 from offramp._tools.cli.inputs import Source, gather, inputs_of
+from offramp._tools.cli.sizes import symbol_sizes
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from offramp._program import Program
+    from offramp._compiler.importer.model import Model
+    from offramp._program import Method
 
 
 def call_of(
-    exported: ExportedProgram, program: Program, sources: Sequence[Source]
+    exported: ExportedProgram, method: Method, sources: Sequence[Source]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments in the model's own classes. With no files, they are the export's examples."""
     from offramp._compiler.importer.export import own_tensor
@@ -31,28 +34,44 @@ def call_of(
         return args, kwargs
     leaves = (
         own_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf.item()
-        for leaf in gather(sources, inputs_of(program._forward._executable))
+        for leaf in gather(sources, inputs_of(method._executable))
     )
-    flat = list(names.flat(program._forward._executable.signature.arguments, leaves))
+    flat = list(names.flat(method._executable.signature.arguments, leaves))
     if len(flat) != exported.call_spec.in_spec.num_leaves:
         raise OfframpError("the program takes other inputs than the model; lower the model again")
     args, kwargs = pytree.tree_unflatten(flat, exported.call_spec.in_spec)
     return args, kwargs
 
 
-def with_calibration(settings: Mapping[str, Any], exported: ExportedProgram) -> dict[str, Any]:
-    """The settings, with the calls that the calibration files hold in place of their paths."""
-    paths = settings["calibration"]
-    return {**settings, "calibration": _calls(paths, exported) if paths else None}
-
-
-def _calls(paths: Sequence[Path], exported: ExportedProgram) -> list[dict[str, Any]]:
+def resolved(settings: Mapping[str, Any], exports: Mapping[str, ExportedProgram]) -> dict[str, Any]:
+    """The settings as `partition` takes them: calibration files read, and axes as symbols."""
     from offramp._compiler.importer.model import import_program
+
+    imported = functools.cache(lambda name: import_program(exports[name]))
+    paths: dict[str, list[Path]] = {}
+    for name, path in settings["calibration"]:
+        if name not in exports and (name is not None or len(exports) > 1):
+            raise OfframpError(
+                f"say which method {path} is for, as in --calibration METHOD={path}; the methods "
+                f"are {', '.join(exports)}"
+            )
+        paths.setdefault(name or next(iter(exports)), []).append(path)
+    calls = {name: _calls(own, imported(name)) for name, own in paths.items()}
+    calibration = calls if len(exports) > 1 else next(iter(calls.values()), None)
+    sizes = settings["sizes"]
+    if sizes:
+        sizes = symbol_sizes(sizes, [_inputs(imported(name)) for name in exports])
+    return {**settings, "calibration": calibration if calls else None, "sizes": sizes}
+
+
+def _inputs(model: Model) -> dict[str, Value]:
+    return dict(zip(names.leaf_names(model.signature.arguments), model.graph.inputs, strict=False))
+
+
+def _calls(paths: Sequence[Path], model: Model) -> list[dict[str, Any]]:
     from offramp._compiler.quantize.calibration import batch_of
 
-    model = import_program(exported)
-    arguments = model.signature.arguments
-    takes = dict(zip(names.leaf_names(arguments), model.graph.inputs, strict=False))
+    arguments, takes = model.signature.arguments, _inputs(model)
     calls = []
     for file in (file for path in paths for file in _files(path)):
         try:

@@ -10,11 +10,13 @@ import click
 import offramp
 from offramp._extras import require_torch
 from offramp._format import kinds
+from offramp._ir.executable import FORWARD
 from offramp._tools.cli import options
-from offramp._tools.cli.calls import call_of, with_calibration
+from offramp._tools.cli.calls import call_of, resolved
 from offramp._tools.cli.exported import read_exported
 from offramp._tools.cli.inputs import source_of
 from offramp._tools.cli.progress import working
+from offramp._tools.methods import method_name
 
 _FLAGS = {"exclude_ops": "--exclude-op", "exclude_modules": "--exclude-module"}
 
@@ -33,6 +35,7 @@ _FLAGS = {"exclude_ops": "--exclude-op", "exclude_modules": "--exclude-module"}
     type=options.NEW_FILE,
     help="Where to save a wrong node alone, as a .pt2. The default is in a temporary folder.",
 )
+@options.method_option
 @options.partitioning
 @options.quantizing
 @options.threads_option
@@ -45,6 +48,7 @@ def check(
     files: tuple[str, ...],
     tolerance: float | None,
     reproducer: Path | None,
+    method: str | None,
     threads: int | None,
     simulate: bool,
     modules: tuple[str, ...],
@@ -56,7 +60,8 @@ def check(
 
     MODEL is a .pt2. PROGRAM is the .offramp file made from it; without one, MODEL is lowered as
     the options say, with no verification. INPUTS are as for `run`; without any, the export's
-    examples are used. Exits with status 1 on a mismatch.
+    examples are used. With --method, MODEL is that method's export. Exits with status 1 on a
+    mismatch.
 
     \b
       offramp check model.pt2 model.offramp image.npy
@@ -64,7 +69,7 @@ def check(
     """
     require_torch("offramp check")
     sources = [source_of(text) for text in files]
-    given = [model, *settings["calibration"], *(path for _, path in sources)]
+    given = [model, *options.calibration_paths(settings), *(path for _, path in sources)]
     options.check_outputs([(reproducer, kinds.REPRODUCER)], given)
     program = None
     if sources and not sources[0][0] and sources[0][1].suffix.lower() not in (".npy", ".npz"):
@@ -75,12 +80,14 @@ def check(
     exported = read_exported(model, modules, allow_pickle)
     if program is None:
         with working(f"Lowering {model}"):
-            plan = offramp.partition(exported, **with_calibration(settings, exported))
+            exports = {method or FORWARD: exported}
+            plan = offramp.partition(exports, **resolved(settings, exports))
             program = plan.lower(threads=threads, simulate=simulate, verify=False)
     with working("Comparing"):
-        args, kwargs = call_of(exported, program, sources)
+        name = method_name(method, program.methods)
+        args, kwargs = call_of(exported, program.methods[name], sources)
         report = offramp.check(
-            exported, program, args, kwargs, tolerance=tolerance, reproducer=reproducer
+            exported, program, args, kwargs, method=name, tolerance=tolerance, reproducer=reproducer
         )
     if as_json:
         options.echo_json(report.to_dict())

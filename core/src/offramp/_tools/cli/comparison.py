@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import offramp
@@ -23,7 +23,9 @@ _FIGURES = "{share:7.1%}  {partitions:10,}  {nodes:6,}  {torch_nodes:13,}  {engi
 
 
 def compare_backends(
-    exported: ExportedProgram, backends: Sequence[ConfiguredBackend] | None, **settings: Any
+    exported: Mapping[str, ExportedProgram],
+    backends: Sequence[ConfiguredBackend] | None,
+    **settings: Any,
 ) -> list[dict[str, Any]]:
     """A row for each backend, the best first. One that fails gets a row with an `error`."""
     installed = [name for name in discovery.names() if name not in (HOST, TORCH)]

@@ -7,11 +7,14 @@ import click
 
 import offramp
 from offramp._format import container, kinds
+from offramp._ir.executable import FORWARD
 from offramp._tools.cli import options
-from offramp._tools.cli.calls import with_calibration
+from offramp._tools.cli.calls import resolved
 from offramp._tools.cli.comparison import compare_backends, comparison_text
 from offramp._tools.cli.exported import is_exported, read_exported
 from offramp._tools.cli.progress import working
+from offramp._tools.cli.signatures import signatures, signatures_text
+from offramp._tools.methods import method_name
 
 
 @click.command()
@@ -22,6 +25,7 @@ from offramp._tools.cli.progress import working
     is_flag=True,
     help="Show how much of a .pt2 each backend would take alone: those named, or all installed.",
 )
+@options.method_option
 @options.partitioning
 @options.quantizing
 @options.import_option
@@ -31,6 +35,7 @@ def explain(
     file: Path,
     html: Path | None,
     compare: bool,
+    method: str | None,
     modules: tuple[str, ...],
     allow_pickle: bool,
     as_json: bool,
@@ -38,8 +43,9 @@ def explain(
 ) -> None:
     """Show what runs where, and why.
 
-    For an .offramp FILE, this is the plan that was saved with it. For a .pt2, it is the plan that
-    the options give; nothing is compiled, so no vendor's SDK is needed.
+    For an .offramp FILE, this is the plan that was saved with it, after its methods' inputs and
+    outputs and its metadata. For a .pt2, it is the plan that the options give;
+    nothing is compiled, so no vendor's SDK is needed.
 
     \b
       offramp explain model.offramp --html report.html
@@ -48,10 +54,11 @@ def explain(
     """
     if html and compare:
         raise click.UsageError("--html shows one plan, so it does not go with --compare.")
-    options.check_outputs([(html, kinds.PAGE)], [file, *settings["calibration"]])
+    options.check_outputs([(html, kinds.PAGE)], [file, *options.calibration_paths(settings)])
+    described: dict[str, Any] = {}
     if file.suffix.lower() == ".pt2" or is_exported(file):
-        exported = read_exported(file, modules, allow_pickle)
-        settings = with_calibration(settings, exported)
+        exported = {method or FORWARD: read_exported(file, modules, allow_pickle)}
+        settings = resolved(settings, exported)
         if compare:
             rows = compare_backends(exported, **settings)
             options.echo_json(rows) if as_json else click.echo(comparison_text(rows))
@@ -60,7 +67,12 @@ def explain(
             plan = offramp.partition(exported, **settings)
     else:
         # Unlike `load`, this needs none of the program's plugins.
-        plan = offramp.Plan._of_executables(container.read(file, check_weights=False).executables)
+        executables, metadata = container.read(file, check_weights=False)
+        if method is not None:
+            method_name(method, dict.fromkeys(each.method for each in executables))
+            executables = [each for each in executables if each.method == method]
+        plan = offramp.Plan._of_executables(executables)
+        described = {"methods": signatures(executables), "metadata": metadata}
         if compare or options.any_given(settings):
             raise offramp.OfframpError(
                 f"{file} is lowered already; to try other backends or options, explain its .pt2"
@@ -68,6 +80,8 @@ def explain(
     if html:
         plan.to_html(html)
     if as_json:
-        options.echo_json(plan.to_dict())
+        options.echo_json(plan.to_dict() | described)
     else:
+        if described:
+            click.echo(f"{signatures_text(**described)}\n")
         click.echo(f"{plan}\n\nWrote {click.format_filename(html)}" if html else plan)

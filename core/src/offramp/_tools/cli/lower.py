@@ -1,5 +1,6 @@
 """`offramp lower`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,16 @@ import click
 import offramp
 from offramp._extras import require_torch
 from offramp._format import kinds
+from offramp._ir.executable import FORWARD
 from offramp._tools.cli import options
-from offramp._tools.cli.calls import with_calibration
+from offramp._tools.cli.calls import resolved
 from offramp._tools.cli.exported import read_exported, require_exported
+from offramp._tools.cli.inputs import Source
 from offramp._tools.cli.progress import working
 
 
 @click.command()
-@click.argument("model", type=options.EXISTING_FILE)
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, callback=options.named_files)
 @click.option(
     "-o",
     "--output",
@@ -31,11 +34,12 @@ from offramp._tools.cli.progress import working
     help="Compare each partition with PyTorch on the example inputs, and move wrong nodes to the "
     "next backend. Each backend has its own default.",
 )
+@options.metadata_option
 @options.import_option
 @options.pickle_option
 @options.json_option
 def lower(
-    model: Path,
+    models: list[Source],
     output: Path | None,
     modules: tuple[str, ...],
     allow_pickle: bool,
@@ -44,26 +48,32 @@ def lower(
 ) -> None:
     """Lower a .pt2 to an .offramp or .pte file, and print the plan.
 
-    MODEL is what torch.export.save wrote.
+    MODEL is what torch.export.save wrote. For a program with several methods, give each as
+    NAME=FILE.pt2.
 
     \b
       offramp lower model.pt2
       offramp lower model.pt2 -o model.pte
+      offramp lower encode=encoder.pt2 decode=decoder.pt2 -o both.offramp
       offramp lower model.pt2 -o phone.offramp -b FIRST:option=value -b SECOND
       offramp lower model.pt2 --quantize int8 --calibration samples/ --max-error 0.02
     """
     require_torch("offramp lower")
-    require_exported(model)
-    output = output or _default_output(model)
+    files = _by_method(models)
+    for file in files.values():
+        require_exported(file)
+    if output is None and len(files) > 1:
+        raise click.UsageError("With several models, name the output with -o.")
+    output = output or _default_output(models[0][1])
     kind = kinds.PTE if output.suffix.lower() == ".pte" else kinds.PROGRAM
-    options.check_outputs([(output, kind)], [model, *settings["calibration"]])
-    exported = read_exported(model, modules, allow_pickle)
+    options.check_outputs([(output, kind)], [*files.values(), *options.calibration_paths(settings)])
+    exports = {name: read_exported(file, modules, allow_pickle) for name, file in files.items()}
     if kind is kinds.PTE:
         with working(f"Writing {output}"):
-            plan = offramp.to_pte(exported, path=output, **with_calibration(settings, exported))
+            plan = offramp.to_pte(exports, path=output, **resolved(settings, exports))
     else:
-        with working(f"Lowering {model}"):
-            program = offramp.lower(exported, **with_calibration(settings, exported))
+        with working(f"Lowering {', '.join(map(str, files.values()))}"):
+            program = offramp.lower(exports, **resolved(settings, exports))
         with working(f"Writing {output}"):
             program.save(output)
         plan = program.plan
@@ -72,6 +82,17 @@ def lower(
         options.echo_json({"output": str(output), "bytes": size, "plan": plan.to_dict()})
     else:
         click.echo(f"{plan}\n\nWrote {click.format_filename(output)} ({size:,} bytes)")
+
+
+def _by_method(models: Sequence[Source]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for name, file in ((FORWARD if name is None else name, file) for name, file in models):
+        if name in files:
+            raise click.UsageError(
+                f"Two models would be the method {name!r}. Name each, as in NAME=FILE.pt2."
+            )
+        files[name] = file
+    return files
 
 
 def _default_output(model: Path) -> Path:

@@ -10,11 +10,16 @@ from offramp._ir.graph import Named
 
 def leaf_names(tree: Tree, root: str = "") -> list[str]:
     """A name for each leaf, in order. `root` is the prefix if the top level has no keys."""
-    names = list(_names(tree, "" if tree.keys else root))
+    names = leaf_paths(tree, root)
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise OfframpError(f"two arrays would be named {repeated!r}; call this program from Python")
     return names
+
+
+def leaf_paths(tree: Tree, root: str = "") -> list[str]:
+    """As `leaf_names`, where two may be equal."""
+    return list(_names(tree, "" if tree.keys else root))
 
 
 def _names(tree: Tree, name: str) -> Iterator[str]:

@@ -16,6 +16,7 @@ import click
 
 from offramp._errors import OfframpError
 from offramp._format.kinds import Kind, check_output
+from offramp._tools.cli.inputs import Source, source_of
 from offramp._tools.cli.streams import stdout_to_stderr
 
 if TYPE_CHECKING:
@@ -74,12 +75,65 @@ def _parse_backends(
     return [parse_backend(text) for text in texts] or None
 
 
+def _pairs(texts: Sequence[str], form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise click.BadParameter(f"{text!r} is not of the form {form}.")
+        if key in pairs:
+            raise click.BadParameter(f"{key!r} is given twice.")
+        pairs[key] = value
+    return pairs
+
+
+def _parse_sizes(_c: click.Context, _o: click.Parameter, texts: Sequence[str]) -> Any:
+    try:
+        pairs = _pairs(texts, "INPUT:AXIS=32,64").items()
+        return {key: [int(size) for size in sizes.split(",")] for key, sizes in pairs} or None
+    except ValueError:
+        raise click.BadParameter("sizes are whole numbers with commas between, as 32,64.") from None
+
+
+def _parse_metadata(_c: click.Context, _o: click.Parameter, texts: Sequence[str]) -> Any:
+    metadata = {}
+    for text in texts:
+        if "=" in text and not os.path.isfile(text):
+            ((key, value),) = _pairs([text], "KEY=VALUE").items()
+            metadata[key] = value
+            with contextlib.suppress(ValueError):
+                metadata[key] = json.loads(value, parse_constant=str)
+            continue
+        try:
+            entries = json.loads(Path(text).read_bytes())
+        except (OSError, ValueError) as error:
+            raise click.BadParameter(f"{text} is not KEY=VALUE or a JSON file: {error}") from None
+        if not isinstance(entries, dict):
+            raise click.BadParameter(f"{text} must hold a JSON object.")
+        metadata |= entries
+    return metadata or None
+
+
+def named_files(
+    context: click.Context, option: click.Parameter, texts: Sequence[str]
+) -> list[Source]:
+    """Parses PATH or METHOD=PATH. The path must exist."""
+    existing = click.Path(exists=True, dir_okay=option.name == "calibration", path_type=Path)
+    sources = map(source_of, texts)
+    return [(name, existing(path, option, context)) for name, path in sources]
+
+
+def calibration_paths(settings: Mapping[str, Any]) -> list[Path]:
+    return [path for _, path in settings["calibration"]]
+
+
 def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """One decorator that adds all the options, in this order."""
     return lambda command: functools.reduce(lambda c, add: add(c), reversed(options), command)
 
 
-# These reach a command under the names that `offramp.partition` takes.
+# These reach a command under the names that `offramp.partition` takes. `calls.resolved` gives
+# them its values.
 partitioning = _together(
     click.option(
         "-b",
@@ -106,12 +160,27 @@ partitioning = _together(
         help="Leave a submodule, such as encoder.layer.0, to PyTorch. Repeatable.",
     ),
     click.option(
+        "--place",
+        metavar="MODULE=BACKEND",
+        multiple=True,
+        callback=lambda _context, _option, texts: _pairs(texts, "MODULE=BACKEND") or None,
+        help="Run a submodule on that backend. It is an error if the backend refuses. Repeatable.",
+    ),
+    click.option(
+        "--size",
+        "sizes",
+        metavar="INPUT:AXIS=N,...",
+        multiple=True,
+        callback=_parse_sizes,
+        help="Build a static variant for each of these sizes of a dynamic axis, as in "
+        "input_ids:1=32,64. The size's own name will do for INPUT:AXIS. Repeatable.",
+    ),
+    click.option(
         "--fallback/--no-fallback",
         default=True,
         help="Whether PyTorch may run what no backend takes. If not, that is an error.",
     ),
 )
-# So do these, once `calls.with_calibration` has read the files.
 quantizing = _together(
     click.option(
         "--quantize",
@@ -120,10 +189,18 @@ quantizing = _together(
     ),
     click.option(
         "--calibration",
-        type=click.Path(exists=True, path_type=Path),
+        metavar="[METHOD=]PATH",
         multiple=True,
+        callback=named_files,
         help="Real inputs: an .npy or .npz file of one call, or of calls stacked on a new "
         "first axis, or a folder of such files. Repeatable.",
+    ),
+    click.option(
+        "--keep-float",
+        metavar="PATH",
+        multiple=True,
+        callback=lambda _context, _option, paths: paths or None,
+        help="Do not quantize this submodule, but keep it on the backend. Repeatable.",
     ),
     click.option(
         "--max-error",
@@ -157,6 +234,16 @@ import_option = click.option(
     multiple=True,
     help="Import a module that registers the model's custom operators or classes, such as "
     "transformers.modeling_outputs or one in the current folder. Repeatable.",
+)
+method_option = click.option(
+    "--method", metavar="NAME", help="One of the program's methods, if it has several."
+)
+metadata_option = click.option(
+    "--metadata",
+    metavar="KEY=VALUE|FILE.json",
+    multiple=True,
+    callback=_parse_metadata,
+    help="Data to save with the program. A VALUE that is not JSON is a string. Repeatable.",
 )
 pickle_option = click.option(
     "--allow-pickle",

@@ -15,6 +15,7 @@ from offramp._tools.cli.arrays import write_arrays
 from offramp._tools.cli.imports import import_modules
 from offramp._tools.cli.inputs import gather, inputs_of, source_of
 from offramp._tools.cli.progress import working
+from offramp._tools.methods import method_name, variant_for
 from offramp._tools.report.data import engines_here
 from offramp._tools.report.text import one_line, stand_ins
 
@@ -28,6 +29,7 @@ from offramp._tools.report.text import one_line, stand_ins
     type=options.NEW_FILE,
     help="Where to write the results: an .npy for a single one, or an .npz for any number.",
 )
+@options.method_option
 @options.threads_option
 @options.simulate_option
 @options.import_option
@@ -36,6 +38,7 @@ def run(
     file: Path,
     inputs: tuple[str, ...],
     output: Path | None,
+    method: str | None,
     threads: int | None,
     simulate: bool,
     modules: tuple[str, ...],
@@ -56,14 +59,15 @@ def run(
     with working(f"Running {file}"):
         import_modules(modules)
         program = load(file, threads=threads, simulate=simulate)
-        signature, main = program._forward._executable.signature, program._forward._executable.main
-        takes = inputs_of(program._forward._executable)
-        # The block's outputs after the results are mutated inputs and state.
-        gives = dict(zip(names.leaf_names(signature.results, "output"), main.outputs, strict=False))
+        call = program.methods[method_name(method, program.methods)]
+        signature, takes = call._executable.signature, inputs_of(call._executable)
+        arguments = names.nest(signature.arguments, iter(gather(sources, takes)))
+        variant = variant_for(call, (), arguments)
+        paths = names.leaf_names(variant.signature.results, "output")
+        gives = dict(zip(paths, variant.results, strict=True))
         if output:
             _check_fits(output, gives)
-        result = program(**names.nest(signature.arguments, iter(gather(sources, takes))))
-        leaves = map(np.asarray, names.leaves_of(signature.results, result))
+        leaves = map(np.asarray, names.leaves_of(variant.signature.results, call(**arguments)))
         results = dict(zip(gives, leaves, strict=True))
         if output:
             write_arrays(output, results)
@@ -72,7 +76,7 @@ def run(
         name: {"dtype": _dtype(gives[name], array), "shape": list(array.shape)}
         for name, array in results.items()
     }
-    engines = engines_here(program.plan._summary)
+    engines = engines_here(variant.summary)
     if as_json:
         options.echo_json(
             {"output": output and str(output), "results": described, "engines": engines}

@@ -45,20 +45,30 @@ def plan_data(summary: Summary) -> dict[str, Any]:
             name: {"share": share, "engine": engines[name]}
             for name, share in compute_shares(summary).items()
         },
-        "partitions": _plain(summary.partitions),
-        "refusals": _plain(summary.refusals),
+        "variants": [
+            {
+                "method": variant.method,
+                "sizes": dict(variant.sizes),
+                "partitions": list(positions),
+                "shares": compute_shares(variant),
+                "quantization": plain(variant.quantization),
+            }
+            for positions, variant in summary.variants()
+        ],
+        "partitions": plain(summary.partitions),
+        "refusals": plain(summary.refusals),
         "host": [
-            {"partition": position, "node": _plain(node), "reason": reason}
+            {"partition": position, "node": plain(node), "reason": reason}
             for position, node, reason in host_reasons(summary)
         ],
-        "flow": _plain(summary.flow),
-        "quantization": _plain(summary.quantization),
+        "flow": plain(summary.flow),
+        "quantization": plain(summary.quantization),
     }
 
 
-def _plain(item: Any) -> Any:
+def plain(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
-        return {name: _plain(field) for name, field in vars(item).items() if name[0] != "_"}
+        return {name: plain(field) for name, field in vars(item).items() if name[0] != "_"}
     if isinstance(item, Mapping):
         return dict(item)
-    return [_plain(entry) for entry in item] if isinstance(item, tuple) else item
+    return [plain(entry) for entry in item] if isinstance(item, tuple) else item

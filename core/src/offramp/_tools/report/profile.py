@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from offramp._format.container import PathLike
 from offramp._format.kinds import TRACE
+from offramp._ir.executable import FORWARD
 from offramp._ir.summary import PlanNode, Summary
 from offramp._plugin.delegate import OpTime
 from offramp._tools.report.data import engines_here
@@ -31,6 +32,7 @@ class Span(NamedTuple):
 class PartitionTime:
     """`plan.partitions[partition]`, over all the `calls` that control flow made of it.
 
+    With several methods or variants, it counts from the first partition of the one that ran.
     `backend` is its backend's name, and `engine` is "native", "simulator" or "emulator". `seconds`
     is the total of the calls.
     """
@@ -142,6 +144,8 @@ class Profile:
     def to_dict(self) -> dict[str, Any]:
         """All the times as plain data, for JSON."""
         return {
+            "method": self._summary.method,
+            "sizes": dict(self._summary.sizes),
             "seconds": self.seconds,
             "partitions": [dataclasses.asdict(partition) for partition in self.partitions],
             "operators": [dataclasses.asdict(op) for op in self.operators],
@@ -184,7 +188,10 @@ class Profile:
 
     def __str__(self) -> str:
         count = counted(len(self.partitions), "partition")
-        lines = [f"Profile: {duration(self.seconds)} in {count}"]
+        label = self._summary.label
+        lines = [
+            f"Profile{f' of {label}' * (label != FORWARD)}: {duration(self.seconds)} in {count}"
+        ]
         lines += stand_ins({p.backend: p.engine for p in self.partitions}, timed=True)
         partitions = [
             (f"{p.partition} {_place(p)}" + f", {p.calls:,} calls" * (p.calls != 1), p.seconds)

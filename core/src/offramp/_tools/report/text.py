@@ -4,7 +4,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from offramp._ir.summary import PlanNode, Refusal, Summary
+from offramp._ir.executable import FORWARD
+from offramp._ir.summary import PlanNode, Refusal, Summary, variant_label
 from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST
 from offramp._tools.report.data import compute_shares, engines_here
@@ -12,6 +13,7 @@ from offramp._tools.report.placement import BUILT_IN, nesting
 
 _WIDTH = 120
 _MAX_PARTITIONS = 8
+_MAX_VARIANTS = 12
 _MAX_NOTES = 4
 _MAX_REASONS = 5
 _ENGINES = {
@@ -45,11 +47,25 @@ def _backends(
             yield f"{'':13}({BUILT_IN[HOST]})"
 
 
+def _variants(summary: Summary) -> Iterator[str]:
+    variants = list(summary.variants())
+    width = max(len(variant.label) for _, variant in variants[:_MAX_VARIANTS])
+    for positions, variant in variants[:_MAX_VARIANTS]:
+        shares = ", ".join(f"{name} {x:.1%}" for name, x in compute_shares(variant).items())
+        where = f"partition {positions.start}"
+        if len(positions) > 1:
+            where = f"partitions {positions[0]} to {positions[-1]}"
+        yield f"  {variant.label:<{width}}  " + (f"{shares} ({where})" if shares else "no nodes")
+    if len(variants) > _MAX_VARIANTS:
+        yield f"  ... and {len(variants) - _MAX_VARIANTS:,} more: see plan.methods"
+
+
 def _partitions(summary: Summary) -> Iterator[str]:
     parts, inside = summary.partitions, nesting(summary.flow)
     for index, part in enumerate(parts[:_MAX_PARTITIONS]):
         nodes = counted(len(part.nodes), "node")
-        where = f"[{' > '.join(inside[index])}] " if inside.get(index) else ""
+        where = f"{variant_label(part.method, part.sizes)}: " if summary.parts else ""
+        where += f"[{' > '.join(inside[index])}] " if inside.get(index) else ""
         yield f"  {index:>2} {part.backend:<9}{nodes:>12}  {where}{_ops(part.nodes)}"
     if len(parts) > _MAX_PARTITIONS:
         yield f"     ... and {len(parts) - _MAX_PARTITIONS:,} more"
@@ -86,6 +102,18 @@ def _refusals(refusals: Sequence[Refusal]) -> Iterator[str]:
         yield f"  ... and {counted(len(ranked) - _MAX_REASONS, 'more reason')}: see plan.refusals"
 
 
+def _placements(refusals: Sequence[Refusal]) -> Iterator[str]:
+    """Each backend that `place=` skipped has a refusal. One line does for all of them."""
+    groups: dict[str, dict[str, PlanNode]] = {}
+    for refusal in refusals:
+        groups.setdefault(refusal.reason, {})[refusal.node.name] = refusal.node
+    for reason, named in groups.items():
+        nodes = list(named.values())
+        modules = {node.module for node in nodes}
+        where = _places(nodes[0].module or "the model itself", modules, "module")
+        yield f"  {_ops(nodes)} in {where}: {reason}"
+
+
 def _extensions(summary: Summary, packages: Mapping[str, str]) -> Iterator[str]:
     claimed: dict[tuple[str, str], list[PlanNode]] = {}
     for part in summary.partitions:
@@ -96,13 +124,16 @@ def _extensions(summary: Summary, packages: Mapping[str, str]) -> Iterator[str]:
         yield f"  on {backend}, claimed by {package}: {_ops(nodes)}"
 
 
-def _quantization(summary: Summary) -> Iterator[str]:
+def _quantization(summary: Summary, of: str) -> Iterator[str]:
     report = summary.quantization
     if report is None:
         return
     error = "" if report.error is None else f", error {report.error:.3g} on the calibration data"
     budget = "" if report.max_error is None else f" (budget {report.max_error:g})"
-    yield f"Quantized to {report.scheme}: {counted(report.layers, 'layer')}{error}{budget}"
+    yield f"Quantized{of} to {report.scheme}: {counted(report.layers, 'layer')}{error}{budget}"
+    if report.score is not None:
+        scores = f"{report.score:.4g}, and {report.float_score:.4g} in float"
+        yield f"  metric {scores} (max_drop {report.max_drop:g})"
     if report.float_layers:
         modules = {n.name: n.module or n.name for part in summary.partitions for n in part.nodes}
         names = ", ".join(modules.get(name, name) for name in report.float_layers)
@@ -133,8 +164,15 @@ def render(summary: Summary) -> str:
     nodes = sum(len(part.nodes) for part in summary.partitions)
     lines = [f"Plan: {counted(nodes, 'node')} in {counted(len(summary.partitions), 'partition')}"]
     if summary.partitions:
-        lines += [*_backends(summary, shares, engines), "Partitions:", *_partitions(summary)]
-    lines += [*_extensions(summary, packages), *_quantization(summary)]
-    if summary.refusals:
-        lines += ["Refusals, costliest first:", *_refusals(summary.refusals)]
+        lines += _backends(summary, shares, engines)
+        if summary.parts or summary.label != FORWARD:
+            lines += ["Methods:", *_variants(summary)]
+        lines += ["Partitions:", *_partitions(summary)]
+    lines += _extensions(summary, packages)
+    for method, variant in {v.method: v for _, v in summary.variants() if v.quantization}.items():
+        lines += _quantization(variant, f" {method}" if summary.parts else "")
+    if placed := [refusal for refusal in summary.refusals if refusal.kind == "placed"]:
+        lines += ["Placed:", *_placements(placed)]
+    if refusals := [refusal for refusal in summary.refusals if refusal.kind != "placed"]:
+        lines += ["Refusals, costliest first:", *_refusals(refusals)]
     return "\n".join(map(one_line, lines))

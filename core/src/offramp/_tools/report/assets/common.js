@@ -11,6 +11,12 @@ partitions.forEach((partition, index) => {
   partition.index = index;
   for (const node of partition.nodes) node.partition = partition;
 });
+const variants = plan.variants;
+const several = variants.length > 1;
+for (const variant of variants) {
+  variant.totals = {};
+  variant.partitions = variant.partitions.map((index) => Object.assign(partitions[index], { variant }));
+}
 const nodes = partitions.flatMap((partition) => partition.nodes);
 // A node that is split between backends is listed in each. Its work is where it counts most.
 const nodeNamed = new Map([...nodes].sort((a, b) => a.flops - b.flops).map((n) => [n.name, n]));

@@ -24,10 +24,13 @@ const size = (nbytes) => (nbytes ? bytes(nbytes) : "");
 
 function blockOf(partition) {
   const onclick = () => keepingFocus(() => select(selected === partition ? null : partition));
-  const idle = timed && !partition.calls;
+  const idle = timed && !partition.calls && (byTime() || partition.variant.partitions.some((p) => p.calls));
   const calls = timed && partition.calls > 1 && `${count(partition.calls, "call")} · `;
+  const share = several && !byTime()
+    ? percent(partitionWeight(partition), partition.variant.totals[measure.name] ??= sum(partition.variant.partitions, partitionWeight))
+    : partitionShare([partition]);
   partition.block = element("button", { className: idle ? "block idle" : "block", onclick, key: partition },
-    element("span", {}, element("b", {}, idle ? "not run" : partitionShare([partition])),
+    element("span", {}, element("b", {}, idle ? "not run" : share),
       ` · #${partition.index} ${partition.backend}`),
     element("small", {}, calls, commonestOps(partition.nodes).map((op) => op.text).join(", ")));
   return coloured(partition.block, partition.backend);

@@ -33,9 +33,11 @@ function linked({ steps: listed, outputs }, parent, name) {
   return body;
 }
 
-const main = linked(plan.flow ?? { steps: partitions.map((partition) => partition.index) }, null, "");
+// The main body of each variant.
+const mains = variants.map((variant) =>
+  linked(variant.flow ?? plan.flow ?? { steps: variant.partitions.map(({ index }) => index) }, null, variant.label));
 const bodiesIn = (body) => [body, ...body.steps.flatMap((step) => (step.bodies ?? []).flatMap(bodiesIn))];
-const edges = bodiesIn(main).flatMap((body) => body.edges);
+const edges = mains.flatMap(bodiesIn).flatMap((body) => body.edges);
 const crossingTotal = sum(edges.filter((edge) => edge.from && edge.to), (edge) => edge.nbytes);
 // Such as ["map body", "cond if true"], outermost first.
 const nesting = ({ body }) => (body.parent ? [...nesting(body.parent), `${body.parent.kind} ${body.name}`] : []);

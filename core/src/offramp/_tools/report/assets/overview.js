@@ -9,6 +9,7 @@ const ENGINES = {
 redraws.push(() => {
   fill($("totals"), [
     [
+      several && count(new Set(variants.map(({ method }) => method)).size, "method"),
       count(nodes.length, "node"),
       count(partitions.length, "partition"),
       `${bytes(crossingTotal)} crossing`,
@@ -49,7 +50,7 @@ for (const each of measures) {
 }
 
 if (plan.quantization) {
-  const { scheme, layers, float_layers: kept, error, max_error: budget } = plan.quantization;
+  const { scheme, layers, float_layers: kept, error, max_error: budget, score, float_score: best, max_drop: drop } = plan.quantization;
   const names = kept.map((name) => nodeNamed.get(name)?.module || name);
   $("quantization").hidden = false;
   fill($("quantization"), [
@@ -57,6 +58,7 @@ if (plan.quantization) {
     `: ${count(layers, "layer")}`,
     error && `, error ${error} on the calibration data`,
     budget && ` (budget ${budget})`,
+    score && `, metric ${score}, and ${best} in float (max_drop ${drop})`,
     kept.length && element("p", { className: "quiet" },
       `${kept.length} in float, most sensitive first: ${names.join(", ")}`),
   ]);

@@ -9,17 +9,24 @@ const narrow = matchMedia("(max-width: 700px)");
 let selected = partitions.find((p) => p.notes.some((note) => !note.startsWith("verified"))) ?? null;
 
 // Control flow has the last lane, since what is inside it may be any backend's.
-const lanes = backends.filter((name) => main.steps.some((step) => step.backend === name));
+const lanes = backends.filter((name) => mains[0].steps.some((step) => step.backend === name));
 fill($("lanes"), [...lanes.map(backendName), plan.flow && quiet("control flow")].map((name) => name && element("div", {}, name)));
+// Several variants lie one above another, each in a single row.
+$("lanes").hidden = several;
 const laneOf = (step) => (step.kind ? lanes.length : lanes.indexOf(step.backend));
 
 function drawFlow() {
   const flow = $("flow");
   const { scrollLeft, scrollTop } = flow;
-  const room = (flow.clientWidth - GAP) / partitions.length - GAP;
+  const room = (flow.clientWidth - GAP) / Math.max(...variants.map((each) => each.partitions.length)) - GAP;
   const width = Math.floor(Math.min(WIDEST, Math.max(NARROWEST, room)));
-  const view = element("div", { className: "main" });
-  fill(flow, [narrow.matches ? listBody(main, view) : drawBody(main, view, width, laneOf).view]);
+  fill(flow, mains.flatMap((main) => {
+    const view = element("div", { className: "main" });
+    return [
+      several && element("h3", {}, main.name),
+      narrow.matches ? listBody(main, view) : drawBody(main, view, width, several ? undefined : laneOf).view,
+    ];
+  }));
   flow.scrollTo(scrollLeft, scrollTop);
 
   // The strip shows them all, and marks those that are scrolled into view.
@@ -42,6 +49,7 @@ function drawFlow() {
   flow.onscroll();
   fill($("partitions-hint"), [
     "in the order they run, with the bytes that cross between them",
+    several && !byTime() && ". Shares are of each method or variant",
     plan.flow && !byTime() && ". Shares count every branch, and a loop's body once",
   ]);
   select(selected);
@@ -100,7 +108,7 @@ function select(partition) {
   const inside = nesting(partition).join(" › ");
   fill($("detail"), [
     element("p", {}, backendName(partition.backend),
-      ` partition ${partition.index}: ${count(partition.nodes.length, "node")}`,
+      ` partition ${partition.index}${several ? ` of ${partition.variant.label}` : ""}: ${count(partition.nodes.length, "node")}`,
       timed && `, ${duration(partition.seconds)} in ${count(partition.calls, "call")}`,
       inside && `, inside ${inside}`),
     ...partition.notes.map((note) => element("p", { className: "quiet" }, note)),
@@ -112,5 +120,5 @@ function select(partition) {
   ]);
 }
 
-$("partitions").hidden = !main.steps.length;
+$("partitions").hidden = !mains.some((main) => main.steps.length);
 redraws.push(drawFlow);

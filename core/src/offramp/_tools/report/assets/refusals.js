@@ -56,7 +56,7 @@ function partitionsOf(some, key) {
       (partition) => element("span", {}, partitionLink(partition, key, `#${partition.index}`), " ")))));
 }
 
-function refusalRow({ backend, reason, byDesign, key, refused, cost, crossing }) {
+function refusalRow({ backend, reason, kind, byDesign, key, refused, cost, crossing }) {
   const [first] = refused;
   const cell = (className, ...children) => element("td", { className }, ...children);
   return element("tr", {},
@@ -64,7 +64,7 @@ function refusalRow({ backend, reason, byDesign, key, refused, cost, crossing })
     cell("crossing", bytes(crossing), quiet(" crossing")),
     cell("op", element("span", { title: first.op }, shortOp(first.op) + (refused.length > 1 ? ` ×${refused.length}` : "")),
       ...partitionsOf(refused, key).flatMap((part) => [" ", part])),
-    cell("why", backendName(backend), quiet(byDesign ? " took it: " : " refused: "), reason),
+    cell("why", backendName(backend), quiet(byDesign ? " took it: " : kind === "placed" ? " was not asked: " : " refused: "), reason),
     cell("where", modulesOf(refused, key), element("code", { className: "quiet" }, wrapping(first.source))));
 }
 
