@@ -1,0 +1,167 @@
+"""Models that generate, as methods that take and give only tensors, with the KV cache as state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.export import Dim
+from transformers.modeling_outputs import BaseModelOutput
+
+from offramp import Example
+from offramp.transformers._attention import Step, StepCache, Unsupported, attention
+from offramp.transformers._encoder import Wrapper, cast, parameters
+
+
+class Generator(Wrapper):
+    """`forward` is the decoder. A model with an encoder has `encode` and `project` too."""
+
+    def __init__(self, model: Any, slots: int, source: Mapping[str, Tensor]) -> None:
+        super().__init__(model)
+        _require_kv_cache(model, slots)
+        self.slots, self.biased = slots, False
+        self.hidden = self.encode(**source) if source else None
+        probe = self._probe(None if self.hidden is None else self.hidden[:1])
+        if not probe.new:
+            raise Unsupported(_OWN_ATTENTION)
+        self.biased = probe.biased
+        # One slot more, since export gives a slice that can be the whole tensor a guard.
+        self.kv_cache = nn.Module().eval()
+        for n, states in enumerate(probe.new):
+            empty = torch.zeros(states.shape[0], slots + 1, states.shape[2])
+            self.kv_cache.register_buffer(f"{'values' if n % 2 else 'keys'}_{n // 2}", empty)
+
+    def encode(self, **inputs: Tensor) -> Tensor:
+        model = self.wrapped
+        with attention(model):
+            hidden: Tensor = model.get_encoder()(**cast(inputs, model.dtype))[0]
+        return hidden.float()
+
+    def project(self, hidden: Tensor) -> list[Tensor]:
+        """Each layer's keys and values for cross-attention, from one sequence's encoding."""
+        return self._probe(hidden).projected
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        slots: Tensor,
+        past: Tensor,
+        visible: Tensor,
+        indices: Tensor,
+        select: Tensor,
+        source: Sequence[Tensor],
+    ) -> Tensor:
+        """Read new tokens into the cache, and return logits of (batch, keep, vocabulary).
+
+        Args:
+            tokens: (batch, length).
+            positions: Their position ids.
+            mask: False for those that are padding.
+            slots: Where their keys and values are stored.
+            past: How many tokens each sequence has already.
+            visible: (batch, window). Which of the first `window` slots each sequence attends to.
+            indices: (window,). The index in its sequence of the token in each slot.
+            select: (keep, length), one-hot. The tokens to compute logits for. A matmul stays in
+                the engine's partition, where a gather might not.
+            source: An additive mask for the encoder's padding, then the results of `project`.
+        """
+        stored = list(self.kv_cache.buffers())
+        step = Step(mask, past, visible, indices, stored, source, self.biased)
+        hidden = None
+        if self.hidden is not None:
+            hidden = torch.zeros(tokens.shape[0], 1, self.hidden.shape[-1])
+        head = self.wrapped.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, x: (select @ x[0].float()).to(x[0].dtype)):
+            logits = self._run(step, tokens, positions, hidden)
+        slots = slots.reshape(-1)
+        for buffer, states in zip(stored, step.new, strict=True):
+            buffer.index_copy_(1, slots, states)
+        return logits.float()
+
+    def _probe(self, hidden: Tensor | None) -> Step:
+        token, none = torch.zeros(1, 1, dtype=torch.long), torch.zeros(0, dtype=torch.long)
+        step = Step(token == 0, torch.zeros((), dtype=torch.long), none[None] == 0, none)
+        self._run(step, token, token, hidden)
+        return step
+
+    def _run(self, step: Step, tokens: Tensor, positions: Tensor, hidden: Tensor | None) -> Tensor:
+        model = self.wrapped
+        config = model.config.get_text_config(decoder=True)
+        cache: Any = StepCache(step, config)
+        prefix, inputs = "", {}
+        if hidden is not None:
+            cache = transformers.EncoderDecoderCache(cache, StepCache(step, config, cross=True))
+            encoded: Any = hidden.to(model.dtype)
+            prefix, inputs = "decoder_", {"encoder_outputs": BaseModelOutput(encoded)}
+        given = {f"{prefix}input_ids": tokens, f"{prefix}position_ids": positions}
+        takes = {name: x for name, x in given.items() if name in parameters(model)}
+        with attention(model, step):
+            outputs = model.forward(
+                **takes, **inputs, cache=cache, use_cache=True, return_dict=True
+            )
+        logits: Tensor = outputs.logits
+        return logits
+
+    def examples(self, source: Example | None) -> dict[str, Example]:
+        """What `offramp.lower` takes as `methods`."""
+        batch, length, window, keep = (
+            Dim(name, min=1, max=self.slots) for name in ("rows", "tokens", "window", "keep")
+        )
+        methods, cross, cross_shapes = {}, [], []
+        if source and self.hidden is not None:
+            fixed = "input_ids" not in (source.kwargs or {})
+            axis = {} if fixed else {1: Dim("length", min=1)}
+            hidden = self.hidden[:1].clone()
+            methods = {"encode": source, "project": Example((hidden,), dynamic_shapes=(axis,))}
+            cross = [torch.zeros(1, hidden.shape[1]), *self.project(hidden)]
+            cross_shapes = [axis] * len(cross)
+        slots, new = torch.arange(6).view(2, 3), {0: batch, 1: length}
+        inputs = [
+            (slots.clone(), new),
+            (torch.arange(3).repeat(2, 1), new),
+            (slots >= 0, new),
+            (slots, new),
+            (torch.tensor(0), None),
+            (torch.zeros(2, 11, dtype=torch.bool), {0: batch, 1: window}),
+            (torch.zeros(11, dtype=torch.long), {0: window}),
+            (torch.eye(2, 3), {0: keep, 1: length}),
+            (tuple(x.contiguous() for x in cross), tuple(cross_shapes)),
+        ]
+        arguments, shapes = zip(*inputs, strict=True)
+        return {"forward": Example(arguments, dynamic_shapes=shapes), **methods}
+
+
+class ForTextRunner(Generator):
+    """Has the signature that ExecuTorch's TextLLMRunner calls. Token n is in slot n."""
+
+    def forward(self, tokens: Tensor, position: Tensor) -> Tensor:  # type: ignore[override]
+        steps, indices, past = torch.arange(tokens.shape[1]), torch.arange(self.slots), position[0]
+        positions, visible = (past + steps)[None], (indices < past)[None]
+        select = (steps == tokens.shape[1] - 1).float()[None]
+        inputs = tokens, positions, positions >= 0, positions, past, visible, indices, select
+        return super().forward(*inputs, ())[:, 0]
+
+
+_OWN_ATTENTION = (
+    "its layers compute attention themselves, not through transformers' AttentionInterface"
+)
+
+
+def _require_kv_cache(model: Any, max_length: int) -> None:
+    config = model.config.get_text_config(decoder=True)
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if getattr(model, "_is_stateful", False) or "cache" not in parameters(model):
+        raise Unsupported("it keeps recurrent state, or other state that is not a KV cache")
+    if "chunked_attention" in kinds and max_length > config.attention_chunk_size:
+        raise Unsupported(
+            f"its chunked attention needs max_length={config.attention_chunk_size} or less"
+        )
+    if others := kinds - {"full_attention", "sliding_attention", "chunked_attention", "attention"}:
+        raise Unsupported(f"its {', '.join(sorted(others))} layers need more than a KV cache")
+    if not model._can_set_attn_implementation():
+        raise Unsupported(_OWN_ATTENTION)
+    if model.get_output_embeddings() is None:
+        raise Unsupported("it has no language modeling head")
