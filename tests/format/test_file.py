@@ -7,6 +7,7 @@ import resource
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -214,6 +215,34 @@ def test_an_edited_file_with_a_correct_checksum_is_refused(path, route, new, pro
     fake_programs.edit(path, lambda table: changed(table, route, new))
     with pytest.raises(FormatError, match=f"is damaged: .*{problem}"):
         offramp.load(path)
+
+
+METHODS = Path(__file__).parents[1] / "golden" / "v2-enn-methods.offramp"
+
+
+@pytest.mark.parametrize(
+    ("route", "new", "problem"),
+    [
+        ("variants.0.method", "../encode", "no valid name"),
+        ("variants.0.sizes.0.name", "a/b", "no valid name"),
+        ("variants.0.state", (), "inputs do not fit"),
+        ("variants.1.signature.symbols", (), "undeclared symbol"),
+        ("variants.3.state.0.value", 10**6, "value"),
+        ("metadata", "[1]", "not a JSON object"),
+        ("metadata", "{", "not a JSON object"),
+    ],
+)
+def test_a_file_with_a_damaged_variant_is_refused(tmp_path, route, new, problem):
+    (path := tmp_path / "m.offramp").write_bytes(METHODS.read_bytes())
+    fake_programs.edit(path, lambda table: changed(table, route, new))
+    with pytest.raises(FormatError, match=f"is damaged: .*{problem}"):
+        offramp.load(path)
+
+
+def test_random_edits_of_a_file_with_variants_raise_only_our_errors(tmp_path):
+    generator = random.Random(0)
+    for _ in range(60):
+        fuzz_reader.read(fuzz_reader.edited(METHODS.read_bytes(), generator), tmp_path / "sample")
 
 
 def test_a_missing_plugin_is_named(path):

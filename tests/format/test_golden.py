@@ -51,3 +51,21 @@ def test_version_2_keeps_its_input_checks():
         program(*[np.asfortranarray(x)] * 2)
     with pytest.raises(offramp.InputError, match="one tensor as both"):
         program(x, x + 1)
+
+
+METHODS = GOLDEN / "v2-enn-methods.offramp"
+
+
+def test_version_2_keeps_methods_variants_state_and_metadata():
+    program, saved = offramp.load(METHODS, simulate=True), np.load(METHODS.with_suffix(".npz"))
+    encode, decode = program.methods["encode"], program.methods["decode"]
+    assert read_table(METHODS)[0].version == 2
+    assert program.metadata == {"labels": ["chat", "hérisson"]}
+    assert encode.variants == [{"rows": 2}, {"rows": 4}, {}, {"rows": 1}]
+    assert encode.ranges == {"rows": (0, 8)}
+    assert encode.inputs == [offramp.TensorSpec("x", "float32", ("rows", 4))]
+    assert [part.backend for part in encode.plan.partitions] == ["enn"] * 2 + ["xnnpack"] * 2
+    for rows in range(1, 6):
+        np.testing.assert_allclose(encode(saved["x"][:rows]), saved[f"rows{rows}"], atol=1e-5)
+    np.testing.assert_allclose(decode(saved["x"][:1]), saved["decoded"], atol=1e-5)
+    np.testing.assert_allclose(program.get_state()["memory"], saved["memory"], atol=1e-5)

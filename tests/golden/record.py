@@ -67,6 +67,42 @@ def record_strided():
         np.savez(stem, x=x, result=model(x, x))
 
 
+class Methods(nn.Module):
+    """`encode` has a branch on a size of 1, and writes the state that `decode` reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.register_buffer("memory", torch.ones(4))
+
+    def encode(self, x):
+        y = self.fc(x)
+        self.memory.add_(y.sum(0))
+        return y - y.mean(0) if x.shape[0] > 1 else y * 3
+
+    def decode(self, query):
+        return self.fc(query) * self.memory
+
+
+def record_methods():
+    stem = Path(__file__).with_name("v2-enn-methods")
+    if stem.with_suffix(".offramp").exists():
+        return
+    torch.manual_seed(0)
+    model, x = Methods().eval(), torch.randn(5, 4)
+    methods = {
+        "encode": offramp.Example((x,), dynamic_shapes=({0: torch.export.Dim("rows", max=8)},)),
+        "decode": offramp.Example((x[:1],)),
+    }
+    options = {"sizes": {"rows": (2, 4)}, "metadata": {"labels": ["chat", "hérisson"]}}
+    program = offramp.lower(model, methods=methods, backends=["enn", "xnnpack"], **options)
+    assert not any(s.compiled for each in program._executables for s in each.main.partitions())
+    program.save(stem.with_suffix(".offramp"))
+    with torch.no_grad():
+        encoded = {f"rows{rows}": model.encode(x[:rows]) for rows in range(1, 6)}
+        np.savez(stem, x=x, decoded=model.decode(x[:1]), memory=model.memory, **encoded)
+
+
 def record(backend, suffix="", quantize=None):
     stem = Path(__file__).with_name(f"v1-{backend}{suffix}")
     if stem.with_suffix(".offramp").exists():
@@ -85,3 +121,4 @@ if __name__ == "__main__":
     record("xnnpack", "-int8", quantize="int8")
     record("xnnpack", "-payload2")
     record_strided()
+    record_methods()

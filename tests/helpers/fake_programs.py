@@ -157,6 +157,7 @@ def rich_executable():
         0,
         Compiled(data=b"\0binary\xff", info={"sdk": "2.1"}),
         (1,),
+        symbols := (Symbol("n", 1, 8, 4), Symbol("k")),
     )
     operand, never = f32(3), Value.of(np.array(False))
     carry, row, last = f32(3), f32(3), f32(3)
@@ -181,7 +182,7 @@ def rich_executable():
         positional=("x", "k"),
         results=Tree("object", (pair,), ("pair",), "models.Output", '["pair"]'),
         mutated=(0,),
-        symbols=(Symbol("n", 1, 8), Symbol("k")),
+        symbols=symbols,
         guards=(apply("<", symbol("k"), n),),
         integers=((1, "k"),),
     )

@@ -1,11 +1,13 @@
-"""The public `Plan` and `Program`, and `load`."""
+"""The public `Plan`, `Program` and `Method`, and `load`.
+
+They refer to each other, so they share this file. The work is done in `_runtime` and `_tools`.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,10 +18,10 @@ from offramp._format.container import PathLike
 from offramp._ir.executable import FORWARD, Executable
 from offramp._ir.merge import merged
 from offramp._ir.summary import variant_label
-from offramp._plugin import discovery
 from offramp._runtime.instance import Instance
-from offramp._runtime.steps import delegate_for
-from offramp._runtime.trees import leaf_names
+from offramp._runtime.native import export_native
+from offramp._runtime.specs import TensorSpec as TensorSpec
+from offramp._runtime.specs import input_specs, output_specs
 
 if TYPE_CHECKING:
     import torch
@@ -54,21 +56,6 @@ def load(
     return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
 
 
-@dataclass(frozen=True)
-class TensorSpec:
-    """One input or result of a method.
-
-    Attributes:
-        name: Its place in the call or the result, such as "x", "batch['mask']" or "logits".
-        dtype: PyTorch's name, such as "float32"; or "int", "float" or "bool" for a Python number.
-        shape: A dynamic size is a string, such as "batch" or "2*length".
-    """
-
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...]
-
-
 class Method:
     """One of `program.methods`. Call it as you would that method of the model."""
 
@@ -87,12 +74,12 @@ class Method:
     @property
     def inputs(self) -> list[TensorSpec]:
         """The tensors and dynamic ints that a call takes, flattened in order."""
-        return self._specs(lambda each: (each.signature.arguments, each.arguments), "")
+        return input_specs(self._described())
 
     @property
     def outputs(self) -> list[TensorSpec]:
         """The tensors and numbers that a call computes, flattened in order."""
-        return self._specs(lambda each: (each.signature.results, each.results), "output")
+        return output_specs(self._described())
 
     @property
     def variants(self) -> list[dict[str, int]]:
@@ -123,20 +110,10 @@ class Method:
             inputs = [*arrays, *variant.current_state()]
             return profile_call(variant.executable, session, inputs, sizes)
 
-    def _specs(self, side: Callable[[Executable], Any], root: str) -> list[TensorSpec]:
-        tree, values = side(self._executable)
-        # Where there are only static variants, an axis that differs among them is dynamic.
-        static = [v.executable for v in self._dispatcher.variants if self._executable.sizes]
-        specs = []
-        for position, (name, value) in enumerate(zip(leaf_names(tree, root), values, strict=True)):
-            shape = [size if isinstance(size, int) else str(size) for size in value.shape]
-            for axis in range(value.rank):
-                seen = [side(each)[1][position].shape[axis:][:1] for each in static]
-                if len(set(seen)) > 1:
-                    names = (n for n in static[0].sizes if seen == [(e.sizes[n],) for e in static])
-                    shape[axis] = next(names, "?")
-            specs.append(TensorSpec(name, value.dtype.removeprefix("py_"), tuple(shape)))
-        return specs
+    def _described(self) -> list[Executable]:
+        """The variant for any sizes, or else all the static ones."""
+        static = [variant.executable for variant in self._dispatcher.variants]
+        return static if self._executable.sizes else [self._executable]
 
     def __repr__(self) -> str:
         takes = ", ".join(map(str, self._executable.signature.arguments.keys))
@@ -226,29 +203,7 @@ class Program:
 
     def export_native(self, directory: PathLike) -> list[Path]:
         """Write each partition as its vendor's own files, where the plugin can, and list them."""
-        written: list[Path] = []
-        try:
-            Path(directory).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OfframpError(
-                f"cannot make the directory {directory}: {error.strerror}"
-            ) from error
-        weights = self._instance.weights
-        for each, step in ((e, s) for e in self._executables for s in e.main.partitions()):
-            parts = [each.method, *(f"{name}{size}" for name, size in each.sizes.items())]
-            prefix = "" if parts == [FORWARD] else "-".join(parts).replace(".", "_") + "-"
-            plugin = discovery.plugin(step.backend)
-            delegate = delegate_for(step, weights)
-            stem = Path(directory, f"{prefix}partition{step.partition}-{plugin.name}")
-            with (
-                weights._unchanged(),
-                discovery.blame(plugin.package, f"exporting partition {step.partition}"),
-            ):
-                try:
-                    written += plugin.hook.offramp_export_native(delegate=delegate, stem=stem) or ()
-                except OSError as error:
-                    raise OfframpError(f"cannot write to {directory}: {error}") from error
-        return written
+        return export_native(self._executables, Path(directory))
 
     def __copy__(self) -> Program:
         """A program with the same weights, and adapters and state of its own."""

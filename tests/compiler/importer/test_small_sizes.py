@@ -65,21 +65,21 @@ def total(x):
 
 # Each function of an [n, 3] tensor, and the n among 0 to 4 that must be refused.
 ROWS = {
-    "greater": (lambda x: x - x.mean(0) if x.shape[0] > 1 else x * 1, [1]),
-    "equal": (lambda x: x + 1 if x.size(0) == 1 else x + 2, [1]),
-    "whole_shape": (lambda x: x + 1 if x.shape == (1, 3) else x + 2, [1]),
-    "numel": (lambda x: x + 1 if x.numel() >= 6 else x + 2, [1]),
-    "truth": (lambda x: x + 1 if x.shape[0] - 1 else x + 2, [1]),
-    "halved": (lambda x: x + 1 if x.shape[0] // 2 > 0 else x + 2, [1]),
-    "float": (lambda x: x + 1 if x.shape[0] / 2 >= 1 else x + 2, [1]),
+    "greater": (lambda x: x - x.mean(0) if x.shape[0] > 1 else x * 1, []),
+    "equal": (lambda x: x + 1 if x.size(0) == 1 else x + 2, []),
+    "whole_shape": (lambda x: x + 1 if x.shape == (1, 3) else x + 2, []),
+    "numel": (lambda x: x + 1 if x.numel() >= 6 else x + 2, []),
+    "truth": (lambda x: x + 1 if x.shape[0] - 1 else x + 2, []),
+    "halved": (lambda x: x + 1 if x.shape[0] // 2 > 0 else x + 2, []),
+    "float": (lambda x: x + 1 if x.shape[0] / 2 >= 1 else x + 2, []),
     "empty": (lambda x: x.sum(0) + (1 if x.shape[0] > 0 else 2), [0]),
     "max_with_one": (lambda x: x.sum(0) / max(x.shape[0], 1), [0]),
     "max_of_derived": (lambda x: x.sum(0) / max(x.shape[0] - 1, 1), []),
-    "loop_count": (lambda x: x.sum(0) + len(range(min(x.shape[0], 2))), [0, 1]),
-    "number_in_result": (lambda x: (x + 1, "many" if x.shape[0] > 1 else "few"), [0, 1]),
-    "only_large_values": (lambda x: x.clamp(max=50) if x.shape[0] > 1 else x + 0, [1]),
+    "loop_count": (lambda x: x.sum(0) + len(range(min(x.shape[0], 2))), [0]),
+    "number_in_result": (lambda x: (x + 1, "many" if x.shape[0] > 1 else "few"), [0]),
+    "only_large_values": (lambda x: x.clamp(max=50) if x.shape[0] > 1 else x + 0, []),
     "assertion": (checked, [0, 1]),
-    "in_a_cond": (in_a_cond, [1]),
+    "in_a_cond": (in_a_cond, []),
     "index_in_a_cond": (lambda x: torch.cond(x.sum() < 1e9, second_last, total, (x,)), [0, 1]),
     "cond_on_the_size": (lambda x: torch.cond(x.shape[0] > 1, second_last, total, (x,)), []),
     "same_on_both_sides": (lambda x: x.sum(0) if x.shape[0] != 1 else x[0], []),
@@ -96,7 +96,7 @@ ROWS = {
     "reshape": (write_to_transposed_copy(lambda y: y.reshape(-1)), [1]),
     "flatten": (write_to_transposed_copy(torch.flatten), [1]),
     "copy_whose_base_is_dead": (lambda x: (x * 1).t().contiguous().mul_(2), []),
-    "is_contiguous": (lambda x: x + (1 if x.t().is_contiguous() else 2), [1]),
+    "is_contiguous": (lambda x: x + (1 if x.t().is_contiguous() else 2), []),
 }
 
 
@@ -108,27 +108,27 @@ def test_rows(name):
 
 
 def test_the_error_names_the_line():
-    module = as_module(ROWS["greater"][0])
+    module = as_module(checked)
     shapes = (({0: Dim("batch")},),)
     program = reloaded(offramp.lower(module, (randn(3, 2),), dynamic_shapes=shapes))
     with pytest.raises(offramp.InputError, match=r"size 1 on axis 0.*\(test_small_sizes.py:\d+\)"):
         program(randn(1, 2))
     model = import_model(module, (randn(3, 2),), None, shapes)
-    assert [[value for _, value in corner] for corner in model.branches] == [[1]]
+    assert [list(sizes.values()) for sizes in model.branches] == [[1]]
 
 
 @pytest.mark.parametrize(
-    ("function", "refused"),
+    "function",
     [
-        (lambda x: x + (1 if x.shape[0] == 1 and x.shape[1] == 1 else 2), [(1, 1)]),
-        (lambda x: x + (1 if x.numel() > 1 else 2), [(1, 1)]),
-        (lambda x: x.flip(1) if x.shape[0] == 1 else x + 0, [(1, 2), (1, 3)]),
+        lambda x: x + (1 if x.shape[0] == 1 and x.shape[1] == 1 else 2),
+        lambda x: x + (1 if x.numel() > 1 else 2),
+        lambda x: x.flip(1) if x.shape[0] == 1 else x + 0,
     ],
     ids=["nested", "numel", "equal_if_both_are_one"],
 )
-def test_two_axes(function, refused):
+def test_two_axes(function):
     shapes = list(itertools.product((1, 2, 3), repeat=2))
-    assert refused_sizes(function, randn(4, 5), {0: AUTO, 1: AUTO}, shapes) == refused
+    assert refused_sizes(function, randn(4, 5), {0: AUTO, 1: AUTO}, shapes) == []
 
 
 def test_a_derived_size_of_one():
@@ -144,8 +144,8 @@ def test_a_mask_that_only_one_branch_applies():
     module = as_module(lambda x, mask: x * mask if x.shape[0] > 1 else x * 1)
     example, batch = (randn(3, 4), torch.ones(3, 4, dtype=torch.int64)), {0: Dim("batch")}
     program = offramp.lower(module, example, dynamic_shapes=((batch, batch),))
-    with pytest.raises(offramp.InputError, match="another branch"):
-        program(randn(1, 4), torch.tensor([[1, 0, 1, 0]]))
+    call = randn(1, 4), torch.tensor([[1, 0, 1, 0]])
+    assert_close(program(*call), module(*call))
 
 
 def test_trying_a_branch_leaves_the_model_as_it_was():
@@ -174,8 +174,8 @@ def test_a_buffer_that_only_the_other_branch_writes():
     module = net(forward, offset=torch.zeros(3)).eval()
     program = offramp.lower(module, (randn(4, 3),), dynamic_shapes=({0: AUTO},))
     assert not module.offset.any()
-    with pytest.raises(offramp.InputError, match="another branch"):
-        program(randn(1, 3))
+    for x in randn(1, 3), randn(2, 3), randn(1, 3), randn(4, 3):
+        assert_close(program(x), module(x))
 
 
 def test_a_dynamic_int():

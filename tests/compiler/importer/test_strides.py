@@ -148,6 +148,6 @@ def test_random_numbers_fill_a_transposed_tensor_as_in_eager_mode(draw):
 def test_only_a_file_that_needs_the_check_has_version_two():
     def version(function):
         executable = offramp.lower(as_module(function), (randn(3, 3),))._forward._executable
-        return program_format.pack(executable, Weights())[0].version
+        return program_format.pack(program_format.Contents([executable]), Weights())[0].version
 
     assert (version(torch.sin), version(FUNCTIONS["as_strided"][0])) == (1, 2)

@@ -28,7 +28,8 @@ def checked_sizes(given: Any, models: Sequence[Model]) -> dict[str, tuple[int, .
             raise OfframpError(
                 f"sizes: the model has no dynamic size named {name!r}; it has "
                 f"{', '.join(known) or 'none'}. Name one with torch.export.Dim({name!r}) in "
-                "dynamic_shapes. A saved .pt2 has only PyTorch's own names"
+                "dynamic_shapes. A derived size, such as 2*n, goes by its root. Dim.AUTO, "
+                "Dim.DYNAMIC and a saved .pt2 have only PyTorch's own names"
             )
         listed = choices if isinstance(choices, Iterable) else [choices]
         values = list(itertools.islice(listed, MAX_VARIANTS + 1))
@@ -54,19 +55,27 @@ def variants_of(models: Sequence[Model], options: Options) -> Iterator[tuple[Mod
             yield from ((model, options) for model in (general, *branches))
             continue
         for choice in itertools.product(*(options.sizes[name] for name in names)):
-            yield _static(general, branches, dict(zip(names, choice, strict=True))), options
+            static = _static(general, branches, dict(zip(names, choice, strict=True)))
+            yield from ((model, options) for model in static)
         # Other sizes run on the backends that take dynamic shapes, if there are any.
         vendors = [target for target in options.vendors if target.plugin.backend.dynamic_shapes]
         if vendors or options.builtins_requested:
-            dynamic = dataclasses.replace(options, vendors=vendors)
+            place = [pair for pair in options.place if pair[1].plugin.backend.dynamic_shapes]
+            dynamic = dataclasses.replace(options, vendors=vendors, place=place)
             yield from ((model, dynamic) for model in (general, *branches))
 
 
-def _static(general: Model, branches: Sequence[Model], sizes: Mapping[str, int]) -> Model:
+def _static(general: Model, branches: Sequence[Model], sizes: Mapping[str, int]) -> list[Model]:
+    """The variant for these sizes, and one for each branch on a size that stays dynamic."""
+    found: dict[frozenset[tuple[str, int]], Model] = {}
     for model in (general, *branches):
-        remaining = {name: size for name, size in sizes.items() if name not in model.fixed_sizes}
-        if model.fixed_sizes.items() <= sizes.items() and _admits(model, remaining):
-            return with_fixed_sizes(model, remaining)
+        fixed = model.fixed_sizes
+        remaining = {name: size for name, size in sizes.items() if name not in fixed}
+        key = frozenset({**fixed, **sizes}.items())
+        if key >= fixed.items() and key not in found and _admits(model, remaining):
+            found[key] = with_fixed_sizes(model, remaining)
+    if found:
+        return list(found.values())
     ranges = ", ".join(
         f"{s.name} from {s.minimum}" + ("" if s.maximum is None else f" to {s.maximum}")
         for s in general.signature.symbols

@@ -5,12 +5,15 @@ import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from offramp._compiler.importer.entry import import_model, import_with_branches
+from offramp._compiler.importer.branch_variants import import_with_branches
+from offramp._compiler.importer.entry import import_model
 from offramp._compiler.importer.model import Model
+from offramp._compiler.importer.shared_state import is_from_file, state_names
+from offramp._compiler.importer.state.methods import require_independent_methods
+from offramp._compiler.importer.state.tracing import recording_traces
 from offramp._compiler.importer.weights import storage_key
 from offramp._errors import OfframpError
 from offramp._example import Example
@@ -35,13 +38,20 @@ def import_methods(
         try:
             return _import_method(name, source, example, constants, state)
         except OfframpError as error:
-            if len(requests) == 1:
+            if list(requests) == [FORWARD]:
                 raise
-            raise type(error)(f"method {name!r}: {error}") from error
+            message = str(error).replace(f"'{_PREFIX}", "'")
+            error.args = (f"method {name!r}: {message}",)
+            raise
 
-    found = {name: imported(name, {}) for name in requests}
+    found, traces = {}, {}
+    for name in requests:
+        with recording_traces() as traces[name]:
+            found[name] = imported(name, {})
+    require_independent_methods(traces)
     # A buffer that one method writes is a constant in the export of a method that only reads it.
-    state = _shared_state([m for models in found.values() for m in models])
+    from_files = [name for name, (source, _) in requests.items() if is_from_file(source)]
+    state = state_names([m for models in found.values() for m in models], from_files)
     for name, models in found.items():
         if any(storage_key(value) in state for m in models for value in m.weights.values()):
             found[name] = imported(name, state)
@@ -136,31 +146,3 @@ def _import_method(
                 module = f"{node.origin.module}.".removeprefix(_PREFIX)[:-1]
                 node.origin = dataclasses.replace(node.origin, module=module)
     return models
-
-
-def _shared_state(models: list[Model]) -> dict[Hashable, str]:
-    """The name of the state that each mutated buffer is, by its memory.
-
-    Exports from files share no memory. As in ExecuTorch, equal names are then one buffer.
-    """
-    names: dict[Hashable, str] = {}
-    initial: dict[str, Value] = {}
-    for model in models:
-        for name, value in model.state.items():
-            first = initial.setdefault(names.setdefault(storage_key(value), name), value)
-            if not _equal(first, value):
-                raise OfframpError(
-                    f"two methods write to a buffer {name!r}, but start from different values. "
-                    "Export them from one model in one state, or rename one of the buffers"
-                )
-    for model in models:
-        for name, value in model.weights.items():
-            if name in initial and _equal(initial[name], value):
-                names.setdefault(storage_key(value), name)
-    return names
-
-
-def _equal(a: Value, b: Value) -> bool:
-    if a is b:
-        return True
-    return a.dtype == b.dtype and np.array_equal(a.data, b.data, equal_nan=a.data.dtype.kind == "f")

@@ -20,7 +20,7 @@ def with_names(model: Model, names: Mapping[str, str]) -> Model:
     """The model with some of its symbols renamed."""
     if not names:
         return model
-    renamed = _substituted(model, {old: dims.symbol(new) for old, new in names.items()})
+    renamed = substituted(model, {old: dims.symbol(new) for old, new in names.items()})
     signature = dataclasses.replace(
         renamed.signature,
         symbols=tuple(
@@ -38,7 +38,7 @@ def with_names(model: Model, names: Mapping[str, str]) -> Model:
 
 def with_fixed_sizes(model: Model, sizes: Mapping[str, int]) -> Model:
     """The model's static variant for these sizes, which its signature must admit."""
-    fixed = _substituted(model, sizes)
+    fixed = substituted(model, sizes)
     # A Python int stays an input, and its symbol's range holds it to the one value.
     integers = {name for _, name in model.signature.integers}
     symbols = tuple(
@@ -77,7 +77,8 @@ def resized(example: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype).copy_(x)
 
 
-def _substituted(model: Model, replacements: Mapping[str, Dim]) -> Model:
+def substituted(model: Model, replacements: Mapping[str, Dim]) -> Model:
+    """The graph and the conditions after the replacements. The list of symbols is as it was."""
     values: dict[Value, Value] = {}
     size = functools.cache(lambda dim: dims.replace_symbols(dim, replacements))
 

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from offramp._compiler import reference
 from offramp._compiler.compare import relative_error
+from offramp._compiler.importer.assumptions.parameter_writes import BeforeWrites
 from offramp._compiler.importer.assumptions.shared_matmuls import SharedMatmuls, large_weights
 from offramp._compiler.importer.assumptions.small_sizes import (
     admits,
@@ -25,6 +26,7 @@ from offramp._errors import OfframpError
 from offramp._ir.dims import Sym, evaluate
 from offramp._ir.values import Value
 from offramp._torch_internals import pytree
+from offramp._torch_internals.importing import storage_of
 
 Sizes = Mapping[str, int]
 # Changes to the layout of the module's inputs, by position.
@@ -52,6 +54,7 @@ class Comparison:
         self._scales = _SCALES if floats else _INTEGER_SCALES
         self._weights = large_weights(self.model)
         self._controls: dict[float | None, bool | None] = {}
+        self._tried = [dict(self.model.sizes)]
 
     def agree_around(self, sizes: Sizes, small: frozenset[str]) -> bool:
         """Compare at `sizes`, then on random data with the axes not in `small` made short."""
@@ -94,7 +97,8 @@ class Comparison:
 
         matmuls = SharedMatmuls(self._weights)
         with _as_exported(), matmuls if self._weights else nullcontext():
-            expected = self._run_module(flat, slots)
+            expected = self._run_module(flat, slots, bool(relayout) or sizes not in self._tried)
+            self._tried.append(dict(sizes))
             matmuls.recording = False
             actual = self._run_graph(inputs, sizes)
         if expected is None or actual is None:
@@ -115,46 +119,66 @@ class Comparison:
         changed = {position: next(outputs) for position in model.signature.mutated}
         return [*results, *(changed.get(i, x) for i, x in enumerate(inputs)), *outputs]
 
-    def _run_module(self, flat: list[Any], slots: list[int]) -> list[Any] | None:
-        """Like `_run_graph`. The list is longer if the call writes a buffer that is not state."""
+    def _run_module(self, flat: list[Any], slots: list[int], is_new: bool) -> list[Any] | None:
+        """Like `_run_graph`. The list is longer if the call writes a tensor that is not state.
+
+        A call that `is_new` may take a branch that writes to other parameters than any before.
+        """
         args, kwargs = pytree.tree_unflatten(reveal_enums(flat), self.exported.call_spec.in_spec)
-        snapshot, saved = self._before
+        snapshot, held, copies = self._before
+
+        def save(storage: int | None) -> None:
+            for slot, (_, memory) in held.items():
+                if slot not in copies and storage_of(memory) == storage:
+                    copies[slot] = memory.clone()
+
+        watch = BeforeWrites(save) if is_new and len(copies) < len(held) else nullcontext()
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), watch:
                 results = self.module(*args, **kwargs)
         except Exception:  # The user's code may reject these inputs with any error.
             return None
         else:
             changed = {
-                memory.data_ptr(): slot.get()
-                for slot, (_, memory, before) in saved.items()
-                if not _equal(slot.get(), before, 0)
+                memory.data_ptr(): now
+                for slot, (tensor, memory) in held.items()
+                for now in [slot.get()]
+                if slot in copies or now is not tensor or now.data_ptr() != memory.data_ptr()
+                if not _equal(now, copies.get(slot, memory), 0)
             }
             state = [*(changed.pop(x.data_ptr(), x) for x in self._state), *changed.values()]
             seen = [*pytree.tree_leaves(results), *(flat[slot] for slot in slots), *state]
             return [x.clone() if isinstance(x, torch.Tensor) else x for x in seen]
         finally:
-            for tensor, memory, before in saved.values():
+            for slot, (tensor, memory) in held.items():
                 if tensor.data_ptr() != memory.data_ptr():
                     tensor.data = memory
-                if not _equal(memory, before, 0):
-                    memory.copy_(before)
+                if slot in copies and not _equal(memory, copies[slot], 0):
+                    memory.copy_(copies[slot])
             snapshot.restore()
 
     @functools.cached_property
-    def _before(self) -> tuple[Snapshot, Mapping[Slot, tuple[torch.Tensor, ...]]]:
-        """The module's Python state, and each buffer with its memory and a copy of that."""
+    def _before(self) -> tuple[Snapshot, dict[Slot, tuple[Any, Any]], dict[Slot, torch.Tensor]]:
+        """The module's Python state, its tensors with their memory, and copies of its buffers."""
         snapshot = Snapshot(self.module)
         buffers = set(map(id, self.module.buffers()))
-        state = {x.data_ptr(): x for x in self._state}
-        saved = {
-            slot: (x, x.data, x.clone())
+        parameters = set(map(id, self.module.parameters()))
+        state = {x.data_ptr() for x in self._state}
+        held = {
+            slot: (x, x.data)
             for slot, x in snapshot.tensors.items()
             if type(x) in (torch.Tensor, torch.nn.Parameter)
             and x.layout is torch.strided
-            and (id(x) in buffers or x.data_ptr() in state)
+            and (id(x) in buffers or id(x) in parameters or x.data_ptr() in state)
         }
-        return snapshot, saved
+        # Eager control flow cannot run under `BeforeWrites`, so then everything is copied.
+        everything = any(node.bodies for node in self.model.graph.nodes)
+        copies = {
+            slot: x.detach().clone()
+            for slot, (x, _) in held.items()
+            if everything or id(x) in buffers or x.data_ptr() in state
+        }
+        return snapshot, held, copies
 
 
 @contextmanager

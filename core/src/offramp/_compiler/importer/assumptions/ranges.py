@@ -30,19 +30,25 @@ def example_sizes(exported: ExportedProgram, bound: frozenset[str]) -> dict[str,
     return sizes
 
 
-def _dim_names(exported: ExportedProgram) -> Iterator[tuple[Any, str]]:
-    """Each size that the user gave a named `Dim`, with that name. A saved export has lost them."""
+def _dim_names(exported: ExportedProgram, roots: bool = False) -> Iterator[tuple[Any, str]]:
+    """Each size that the user gave a named `Dim`, with that name. A saved export has lost them.
+
+    `roots` adds the `n` of a `2*n` where no axis is `n` itself. Export raises its minimum to 2.
+    """
     for size in symbolic_sizes(exported):
         names = size.shape_env.source_name_to_debug_name
         for symbol in size.expr.free_symbols:
             for source in size.shape_env.var_to_sources.get(symbol, ()):
                 if source.name in names:
                     yield symbol, names[source.name]
+                elif roots and (root := getattr(source, "source_name", None)):
+                    yield symbol, root
 
 
 def user_names(exported: ExportedProgram) -> dict[str, str]:
     """The user's name for each of PyTorch's symbols that has one."""
-    by_name = {name: symbol.name for symbol, name in _dim_names(exported) if is_usable_name(name)}
+    named = _dim_names(exported, roots=True)
+    by_name = {name: symbol.name for symbol, name in named if is_usable_name(name)}
     return {symbol: name for name, symbol in reversed(by_name.items())}
 
 

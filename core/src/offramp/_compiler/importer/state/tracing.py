@@ -5,9 +5,11 @@ is there a second trace, of several calls in a row, to see whether later results
 """
 
 import contextlib
+import contextvars
 import functools
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,15 +33,58 @@ from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
 from offramp._torch_internals.importing import RNN_CACHES, intercept_call
 
-_MAX_CALLS = 24
+MAX_CALLS = 24
 # A global generator cannot be replaced by an unknown value, so this many of its draws are tried.
 _DRAWS = 8
 _GLOBAL_GENERATOR = "the global state of random or numpy.random"
 _MAX_NAMES = 8
 
 
-class _IndependentError(Exception):
+class IndependentError(Exception):
     """Ends the second trace, whose graph nobody needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One export, with what it takes to repeat it or to make its call inside another trace."""
+
+    model: torch.nn.Module
+    export: Callable[[], ExportedProgram]
+    forward: Callable[..., Any]
+    # The args and kwargs, with fake tensors.
+    inputs: Any
+    # The names of what the call changed outside its graph, and the slots that got dynamic sizes.
+    changed: list[str]
+    sized: set[Slot]
+
+    def new_inputs(self) -> Any:
+        def at_example_size(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return torch.empty(list(map(at_example_size, leaf.shape)), dtype=leaf.dtype)
+            return leaf.node.hint if isinstance(leaf, torch.SymInt) else leaf
+
+        return pytree.tree_map(at_example_size, self.inputs)
+
+
+_traces: contextvars.ContextVar[list[Trace]] = contextvars.ContextVar("traces")
+
+
+@contextlib.contextmanager
+def recording_traces() -> Iterator[list[Trace]]:
+    """Collects a `Trace` of each export that succeeds."""
+    token = _traces.set([])
+    try:
+        yield _traces.get()
+    finally:
+        _traces.reset(token)
+
+
+def _has_dynamic_size(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return _has_dynamic_size(item.shape)
+    if isinstance(item, tuple | list | dict):
+        return any(map(_has_dynamic_size, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def export_with_state(
@@ -47,32 +92,37 @@ def export_with_state(
 ) -> ExportedProgram:
     changed: list[str] = []
     ordered: set[tuple[Any, ...]] = set()
+    traces: list[Trace] = []
 
     def once(earlier: Snapshot, forward: Any, args: Any, kwargs: Any) -> Any:
-        call = _TracedCall(model, Branches(), earlier=earlier)
+        call = TracedCall(model, Branches(), earlier=earlier)
+        inputs = pytree.tree_map(lambda leaf: leaf, (args, kwargs))
         results = call.run(forward, args, kwargs)
         ordered.update(call.ordered)
         changed.extend(call.names())
+        sized = {slot for slot in call.changes if _has_dynamic_size(slot.get())}
+        traces.append(Trace(model, export, forward, inputs, changed, sized))
         return hide_enums(results)
 
     def repeatedly(earlier: Snapshot, forward: Any, args: Any, kwargs: Any) -> None:
         _require_independent(model, forward, args, kwargs)
-        raise _IndependentError
+        raise IndependentError
 
     try:
-        with _calling(model, once):
+        with calling(model, once):
             exported = export()
         if changed:
-            with _calling(model, repeatedly), contextlib.suppress(_IndependentError):
+            with calling(model, repeatedly), contextlib.suppress(IndependentError):
                 export()
     except DependsError as error:
         raise OfframpError(_explanation(error.names or changed)) from error
     fix_order(exported.call_spec.in_spec, ordered)
+    _traces.get([]).extend(traces)
     return exported
 
 
 @contextlib.contextmanager
-def _calling(model: torch.nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+def calling(model: torch.nn.Module, function: Callable[..., Any]) -> Iterator[None]:
     """Run `function` in place of the model's call, and then restore the model."""
     snapshot = Snapshot(model)
     try:
@@ -87,7 +137,7 @@ def _generators() -> Hashable:
     return random.getstate(), repr(state["state"].get("pos", state["state"]))
 
 
-class _TracedCall:
+class TracedCall:
     """One traced call of the model, with the values in the slots `unknown` hidden from it."""
 
     def __init__(
@@ -149,10 +199,10 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
     unknown: set[Slot] = set()
     names: list[str] = []
     paths: list[dict[Any, bool]] = [{}]
-    for count in range(1, _MAX_CALLS):
+    for count in range(1, MAX_CALLS):
         path = paths.pop()
         branches = Branches(path)
-        call = _TracedCall(model, branches, unknown)
+        call = TracedCall(model, branches, unknown)
         given = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         if count == 1:
             held.update(call.snapshot.tensors.items())
@@ -173,7 +223,7 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
         fresh = {
             slot: new
             for slot, (old, new) in call.changes.items()
-            if slot not in unknown and not (count > 1 and _interchangeable(old, new, numbering))
+            if slot not in unknown and not (count > 1 and interchangeable(old, new, numbering))
         }
         # A stored size may differ between calls, although this trace has one symbol for it.
         unknown |= {s for s, new in fresh.items() if s in changed or type(new) is torch.SymInt}
@@ -181,16 +231,13 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
         if fresh or (call.used_generator and count < _DRAWS):
             paths = [{}]
             continue
-        decided = list(branches.taken.items())
-        paths += [
-            {**dict(decided[:i]), decided[i][0]: True} for i in range(len(path), len(decided))
-        ]
+        paths += branches.alternatives(len(path))
         if not paths:
             return
     raise DependsError(*names)
 
 
-def _interchangeable(old: Any, new: Any, numbering: Numbering) -> bool:
+def interchangeable(old: Any, new: Any, numbering: Numbering) -> bool:
     """Whether the next call would trace the same with the new tensor as this did with the old."""
     if not (torch.is_tensor(old) and torch.is_tensor(new)):
         return False
@@ -199,13 +246,16 @@ def _interchangeable(old: Any, new: Any, numbering: Numbering) -> bool:
     return before == after or (alike and before.varies)
 
 
-def _explanation(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     # The layers of a model repeat their attributes, and one of each will do.
     distinct = {name.rpartition(".")[2]: name for name in reversed(list(names))}
     shown = [n if n == _GLOBAL_GENERATOR else repr(n) for n in reversed(distinct.values())]
-    listed = ", ".join(shown[:_MAX_NAMES]) + (" and more" if len(shown) > _MAX_NAMES else "")
+    return ", ".join(shown[:_MAX_NAMES]) + (" and more" if len(shown) > _MAX_NAMES else "")
+
+
+def _explanation(names: Iterable[str]) -> str:
     return (
-        f"forward changes {listed}, and later calls depend on the change, which a program cannot "
-        "keep. Hold such state in a registered buffer of fixed shape and dtype, or pass it in and "
-        "return it. If only the first call changes it, call the model once before lowering"
+        f"forward changes {listed(names)}, and later calls depend on the change, which a program "
+        "cannot keep. Hold such state in a registered buffer of fixed shape and dtype, or pass it "
+        "in and return it. If only the first call changes it, call the model once before lowering"
     )

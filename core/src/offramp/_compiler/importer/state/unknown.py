@@ -38,6 +38,11 @@ class Branches:
         self.needed: set[str] = set()
         self.tests = 0
 
+    def alternatives(self, given: int) -> list[dict[Any, bool]]:
+        """The paths that leave this one at a place after the first `given`."""
+        decided = list(self.taken.items())
+        return [{**dict(decided[:i]), decided[i][0]: True} for i in range(given, len(decided))]
+
 
 class Unknown:
     """Whatever is computed from it is unknown too. What needs its value raises `DependsError`."""
