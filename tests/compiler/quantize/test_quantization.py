@@ -89,9 +89,11 @@ def test_one_dimensional_convolutions_are_quantized(backend, scheme):
 
 def test_the_budget_keeps_the_sensitive_layer_in_float():
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))).eval()
+    # No scale passes this activation, so equalization cannot help.
+    model[2] = nn.Sequential(model[2], nn.GELU())
     with torch.no_grad():
         # One huge channel, which the next layer scales back, swamps the others' share of 8 bits.
-        model[2].bias[0] = 500
+        model[2][0].bias[0] = 500
         model[3].weight[:, 0] *= 1e-4
     batches = [(randn(16, 32),) for _ in range(3)]
     options = {"backends": ["xnnpack"], "quantize": "int8-dynamic"}
@@ -185,7 +187,7 @@ GOOD = (randn(2, 4),)
         ({"quantize": "int3"}, "no quantization scheme 'int3'; it takes 'int8'"),
         ({"quantize": "int8", "backends": []}, "needs a vendor's backend"),
         ({"quantize": "int4", "max_error": -1}, "positive number"),
-        ({"calibration": [GOOD]}, "need a scheme"),
+        ({"calibration": [GOOD]}, "needs a scheme"),
     ],
 )
 def test_bad_requests(options, message):

@@ -18,17 +18,30 @@ def relative_l2(actual: Iterable[Sequence[Any]], expected: Iterable[Sequence[Any
     Each output is measured as it is and with each row's mean removed, and the larger error counts.
     Softmax and argmax ignore a common offset, which would otherwise hide the error of logits.
     """
-    sums: dict[int, torch.Tensor] = {}
+    total = ErrorSum()
     for got, wanted in zip(actual, expected, strict=False):
-        for position, (a, b) in enumerate(zip(got, wanted, strict=False)):
+        total.add(got, wanted)
+    return total.relative_l2()
+
+
+class ErrorSum:
+    """`relative_l2`, one call at a time."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, torch.Tensor] = {}
+
+    def add(self, actual: Sequence[Any], expected: Sequence[Any]) -> None:
+        for position, (a, b) in enumerate(zip(actual, expected, strict=False)):
             if isinstance(b, torch.Tensor) and b.is_floating_point():
-                sums[position] = sums.get(position, 0) + _sums_of_squares(a, b)
-    errors = [0.0]
-    for error, size, centred_error, centred_size in (total.tolist() for total in sums.values()):
-        errors.append(math.sqrt(error / size) if size else error)
-        if centred_size > _CONSTANT * size:
-            errors.append(math.sqrt(centred_error / centred_size))
-    return max(math.inf if math.isnan(error) else error for error in errors)
+                self._sums[position] = self._sums.get(position, 0) + _sums_of_squares(a, b)
+
+    def relative_l2(self) -> float:
+        errors = [0.0]
+        for error, size, centred_error, centred_size in (s.tolist() for s in self._sums.values()):
+            errors.append(math.sqrt(error / size) if size else error)
+            if centred_size > _CONSTANT * size:
+                errors.append(math.sqrt(centred_error / centred_size))
+        return max(math.inf if math.isnan(error) else error for error in errors)
 
 
 def _sums_of_squares(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

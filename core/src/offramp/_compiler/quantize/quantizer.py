@@ -1,203 +1,206 @@
-"""`quantize=`: calibrates, and keeps the most sensitive layers in float until a budget holds."""
+"""Prepares all the graphs of a program for a scheme: equalizes them, and calibrates them."""
 
-import copy
-import dataclasses
-from collections.abc import Sequence
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from offramp._backends.torch.interpreter import from_torch, run_node, to_torch
 from offramp._compiler.importer.model import Model
-from offramp._compiler.importer.readers import view_of
 from offramp._compiler.options import Options
-from offramp._compiler.passes.clamps import fold_clamps
-from offramp._compiler.quantize.calibration import Batch, read_batches
-from offramp._compiler.quantize.error import relative_l2
+from offramp._compiler.quantize import gptq
+from offramp._compiler.quantize.calibration import Batch, Call, Round, for_every_variant, play
+from offramp._compiler.quantize.equalize import Group, equalize, find_groups, scales_of
+from offramp._compiler.quantize.layers import (
+    Views,
+    Weight,
+    channel_axis,
+    find_layers,
+    is_static,
+    views_of,
+)
 from offramp._compiler.quantize.ranges import Observer
 from offramp._compiler.quantize.rewrite import Rewriter
-from offramp._compiler.quantize.search import fewest_in_float
-from offramp._compiler.reference import evaluate
+from offramp._compiler.quantize.scales import ChannelStatistics, from_gains, from_statistics
+from offramp._compiler.quantize.weights import integers_of
+from offramp._compiler.reference import Observe, evaluate
 from offramp._errors import OfframpError
-from offramp._ir.executable import Executable
 from offramp._ir.graph import Graph, Node
 from offramp._ir.quantization import Quantization
-from offramp._ir.quantized_nodes import DEQUANTIZE
-from offramp._ir.summary import QuantizationReport
-from offramp._ir.values import Value, is_float
+from offramp._ir.values import Array, Value
 from offramp._ir.views.layers import Conv, Linear
 from offramp._progress import tracked
-from offramp._runtime.session import Session
 
-# An engine rounds a little differently from the simulation, so the search stays under the budget.
-_MARGIN = 0.95
+# About how many rows of each layer's input are held for GPTQ.
+_SAMPLED_ROWS = 4096
 
 
 class NothingToQuantize(OfframpError):
     """`quantize=` found no layer to quantize, for a reason other than its dtype."""
 
 
-def _nothing_to_quantize(graph: Graph, name: str) -> OfframpError:
+def _nothing_to_quantize(views: Views, name: str) -> OfframpError:
     problem = f"quantize={name!r} finds no layer to quantize"
-    views = map(view_of, graph.nodes)
-    dtypes = {view.weight.dtype for view in views if isinstance(view, Conv | Linear)}
+    dtypes = {view.weight.dtype for view in views.values() if isinstance(view, Conv | Linear)}
     if others := sorted(dtypes - {"float32"}):
         return OfframpError(
             f"{problem}: the weights are {' and '.join(others)}. Convert the model with .float()"
         )
     return NothingToQuantize(
         f"{problem}. It takes linear layers, 1-D and 2-D convolutions and embeddings with constant "
-        "float32 weights, outside control flow and excluded modules. Leave quantize out"
+        "float weights, outside control flow and excluded modules. Leave quantize out"
     )
 
 
-def value_names(graph: Graph) -> dict[Value, str]:
-    """Names that are the same in every import of one model."""
-    names = {value: f"input {position}" for position, value in enumerate(graph.inputs)}
-    for node in graph.nodes:
-        names |= {v: f"{node.origin.name} {i}" for i, v in enumerate(node.outputs) if v is not None}
-    return names
-
-
-def calibrate(model: Model, options: Options) -> "Quantizer":
-    """Quantize every layer, or as many as `max_error` allows in PyTorch's simulation."""
-    quantizer, budget = Quantizer(model, options), options.max_error
-    if budget is not None and not any(is_float(value.dtype) for value in model.graph.outputs):
-        raise OfframpError("max_error needs a float output; lower the model up to its scores")
-    if quantizer.is_static or budget is not None or options.calibration is not None:
-        needed_for = f"quantize={options.quantize!r}" if quantizer.is_static else "max_error"
-        quantizer.calibrate(read_batches(model, options.calibration, needed_for))
-    return quantizer
-
-
 class Quantizer:
-    """Chooses which layers of a float model to quantize. `model` is the current choice."""
+    """After `prepare`, `graph` gives any model's graph with any of the weights quantized.
 
-    def __init__(self, model: Model, options: Options) -> None:
-        name = str(options.quantize)
-        self._float, self._name, self.budget = model, name, options.max_error
-        scheme = options.vendors[0].plugin.backend.schemes[name]
-        self._rewriter = Rewriter(model.graph, scheme, options.excluded)
-        self.is_static = self._rewriter.is_static
-        if not self._rewriter.layers:
-            raise _nothing_to_quantize(model.graph, name)
-        self._ranges: dict[Value, Quantization] = {}
-        self.batches: list[Batch] = []
-        self._expected: list[list[Any]] = []
-        # The layers that stay in float are the first `_kept` of these.
-        self._ranked, self._kept = self._rewriter.layers, 0
-        self._sensitivities: list[float] = []
-        self.error: float | None = None
+    Attributes:
+        weights: Those that may be quantized.
+        kept: Those that `keep_float` or `place` keeps in float.
+        rewriters: One for each model.
+        ranges: Each calibrated activation's qparams.
+    """
 
-    def calibrate(self, batches: list[Batch]) -> None:
-        self.batches = batches
-        self._observe_ranges()
-        self.error = self._simulated_error(0)
-        if self.budget is not None and self.error > self.budget * _MARGIN:
-            self._tighten(self.error, self.budget * _MARGIN)
+    def __init__(self, models: Sequence[Model], options: Options) -> None:
+        self._models, name = models, str(options.quantize)
+        self._scheme = scheme = options.vendors[0].plugin.backend.schemes[name]
+        self.is_static = is_static(scheme)
+        graphs = [model.graph for model in models]
+        self._views = views_of(graphs, options.excluded)
+        self._use(graphs, find_layers(self._views, scheme))
+        if not self._layers:
+            raise _nothing_to_quantize(self._views, name)
 
-    @property
-    def model(self) -> Model:
-        graph = self._graph(self._ranked[self._kept :])
-        fold_clamps(graph, self._rewriter.excluded)
-        return dataclasses.replace(self._float, graph=graph)
+        def stays_float(node: Node) -> bool:
+            target = options.placed_on(node)
+            if target and target.plugin.backend.schemes.get(name) != scheme:
+                return True
+            return bool(options.keep_float and options.keep_float(node))
 
-    def report(self) -> QuantizationReport:
-        kept = tuple(node.origin.name for node in self._ranked[: self._kept])
-        names = value_names(self._float.graph)
-        ranges = tuple(
-            (names[v], q.scale.item(), q.zero_point.item()) for v, q in self._ranges.items()
+        self.kept = list(dict.fromkeys(w for node, w in self._layers.items() if stays_float(node)))
+        self.weights = [w for w in dict.fromkeys(self._layers.values()) if w not in self.kept]
+        self.ranges: dict[Value, Quantization] = {}
+
+    def _use(self, graphs: Sequence[Graph], layers: dict[Node, Weight]) -> None:
+        self._layers = layers
+        self.rewriters = [Rewriter(graph, self._scheme, self._views, layers) for graph in graphs]
+
+    def graph(self, model: int, weights: Collection[Weight]) -> Graph:
+        rewriter = self.rewriters[model]
+        return rewriter.rewrite(
+            {n for n, w in rewriter.layers.items() if w in weights}, self.ranges
         )
-        layers = len(self._ranked) - len(kept)
-        return QuantizationReport(self._name, layers, kept, self.error, self.budget, ranges)
 
-    def _graph(self, layers: Sequence[Node]) -> Graph:
-        return self._rewriter.rewrite(set(layers), self._ranges)
+    def prepare(self, rounds: list[Round]) -> list[list[Any]]:
+        """Calibrate on the rounds, if there are any. Gives the float results of their calls."""
+        groups = find_groups([r.graph for r in self.rewriters], self._views, self._layers)
+        groups = [group for group in groups if not set(group.consumers).issubset(self.kept)]
+        if not rounds:
+            self._equalize({group: from_gains(group, self._views) for group in groups})
+            return []
+        count, rounds = sum(map(len, rounds)), for_every_variant(self._models, rounds)
+        inputs: dict[Weight, list[tuple[Value, int]]] = defaultdict(list)
+        for node, weight in self._layers.items():
+            if isinstance(view := self._views[node], Conv | Linear) and weight not in self.kept:
+                inputs[weight].append((view.input, channel_axis(view)))
+        seen = {slot: ChannelStatistics(slot[1]) for slots in inputs.values() for slot in slots}
+        # An activation that has one range must not be stretched, even if no layer reads it.
+        ranged = set(self._activations())
+        slots = (slot for group in groups for slot in group.activations if slot[0] in ranged)
+        seen |= {slot: ChannelStatistics(slot[1]) for slot in slots}
+        watchers: dict[Value, list[Callable[[Any], None]]] = defaultdict(list)
+        for (value, _), statistics in seen.items():
+            watchers[value].append(statistics.observe)
+        samples = {slot: _Sample(len(rounds)) for slot in seen if self._scheme.weight_bits == 4}
+        for (value, axis), sample in samples.items():
+            if axis == value.rank - 1:
+                watchers[value].append(sample.observe)
 
-    def _results(self, outputs: list[Any]) -> list[Any]:
-        """The outputs without the updated state."""
-        return outputs[: len(outputs) - len(self._float.state)]
+        def observe(value: Value, x: Any) -> None:
+            for watch in watchers.get(value, ()):
+                watch(x)
 
-    def _observe_ranges(self) -> None:
-        rewriter, graph = self._rewriter, self._float.graph
-        places = {v: n.origin.module or n.origin.name for n in graph.nodes for v in n.results()}
-        wanted = rewriter.activations() if rewriter.is_static else []
-        observers = {value: Observer(places.get(value, "an input")) for value in wanted}
+        expected = self._run(rounds, observe, "Calibrating")[:count]
+        found = {group: [seen[s] for s in group.activations if s in seen] for group in groups}
+        self._equalize({g: from_statistics(g, found[g], self.is_static) for g in groups})
+        if self.is_static:
+            self._observe_ranges(rounds)
+            for weight, own in inputs.items():
+                _set_input_mean(weight, [seen[slot] for slot in own])
+            self._make_room_for_biases()
+        elif samples:
+            for weight in tracked(list(inputs), "Correcting rounding errors"):
+                self._correct(weight, [x for slot in inputs[weight] for x in samples[slot].rows])
+        return expected
 
-        def observe(value: Value, tensor: Any) -> None:
-            if value in observers:
-                observers[value].observe(tensor)
+    def _run(self, rounds: list[Round], observe: Observe, doing: str) -> list[list[Any]]:
+        def run(call: Call, batch: Batch) -> list[Any]:
+            return evaluate(self.rewriters[call.model].graph, batch.inputs, batch.sizes, observe)
 
-        for batch in tracked(self.batches, "Calibrating"):
-            self._expected.append(
-                self._results(evaluate(graph, batch.inputs, batch.sizes, observe))
-            )
-        dtype = str(rewriter.scheme.activations)
-        self._ranges = {
-            v: observer.quantization(dtype, v.rank) for v, observer in observers.items()
-        }
+        return list(play(self._models, tracked(rounds, doing), run))
 
-    def accepts(self, executable: Executable) -> bool:
-        """Measure the lowered model on its engine. If it misses the budget, keep more in float."""
-        if self.budget is None or self.error is None:
-            return True
-        outputs = executable.main.outputs
-        session = Session(executable.weights, torch.get_num_threads(), False)
+    def _equalize(self, exponents: dict[Group, Array | None]) -> None:
+        if chosen := {group: own for group, own in exponents.items() if own is not None}:
+            graphs = [rewriter.graph for rewriter in self.rewriters]
+            self._use(*equalize(graphs, self._views, self._layers, chosen))
 
-        def results(batch: Batch) -> list[Any]:
-            # A cache is updated in place, and the batch holds the model's own.
-            arrays = list(map(copy.copy, map(from_torch, executable.main.inputs, batch.inputs)))
-            run = session.runner(executable.main)
-            return list(map(to_torch, outputs, run(arrays, batch.sizes)))
+    def _activations(self) -> list[Value]:
+        if not self.is_static:
+            return []
+        layers = {node for node, weight in self._layers.items() if weight not in self.kept}
+        return [value for rewriter in self.rewriters for value in rewriter.activations(layers)]
 
-        simulated = self.error
-        with closing(session):
-            self.error = relative_l2(map(results, self.batches), self._expected)
-        if self.error <= self.budget:
-            return True
-        return not self._tighten(simulated, _MARGIN * simulated * self.budget / self.error)
+    def _observe_ranges(self, rounds: list[Round]) -> None:
+        places = {v: n.origin.module or n.origin.name for n in self._views for v in n.results()}
+        observers = {v: Observer(places.get(v, "an input")) for v in self._activations()}
+        self._run(rounds, lambda v, x: v in observers and observers[v].observe(x), "Finding ranges")
+        dtype = str(self._scheme.activations)
+        self.ranges = {v: each.quantization(dtype, v.rank) for v, each in observers.items()}
 
-    def _simulated_error(self, kept: int) -> float:
-        graph = self._graph(self._ranked[kept:])
-        # Dequantize the weights once, not for every batch.
-        weights = [n for n in graph.nodes if n.op == DEQUANTIZE and n.args["input"].is_constant]
-        floats = [run_node(node, {}, {})[0] for node in weights]
-        graph = Graph(
-            [*graph.inputs, *(node.results()[0] for node in weights)],
-            [node for node in graph.nodes if node not in weights],
-            graph.outputs,
-        )
-        results = (evaluate(graph, batch.inputs + floats, batch.sizes) for batch in self.batches)
-        return relative_l2(results, self._expected)
+    def _make_room_for_biases(self) -> None:
+        """Engines hold a bias in 32 bits at the input's scale times the weight's.
 
-    def _rank(self) -> None:
-        """Most sensitive first, by the error that each layer causes alone on the first item."""
-        batch, floats = self.batches[0], dict[Value, Any]()
-        evaluate(self._float.graph, batch.inputs, batch.sizes, floats.__setitem__)
+        A channel that training has switched off has a bias but almost no weights, so its scale is
+        raised until the bias fits, with room to spare for the sum.
+        """
+        for node, weight in self._layers.items():
+            view = self._views[node]
+            if isinstance(view, Conv | Linear) and view.bias and weight not in self.kept:
+                needed = np.abs(view.bias.data) / (self.ranges[view.input].scale.item() * 2**29)
+                qparams = integers_of(weight, self._scheme).quantization
+                if qparams and not np.all(needed <= qparams.scale.T):
+                    earlier = 0 if weight.min_scale is None else weight.min_scale
+                    weight.min_scale, weight.integers = np.maximum(needed, earlier), None
 
-        def sensitivity(layer: Node) -> float:
-            graph = self._graph([layer])
-            # Reuse the float run up to the layer.
-            pairs = zip(graph.nodes, self._float.graph.nodes, strict=False)
-            start = next(i for i, (new, old) in enumerate(pairs) if new is not old)
-            known = [*graph.inputs, *(v for node in graph.nodes[:start] for v in node.results())]
-            rest = Graph(known, graph.nodes[start:], graph.outputs)
-            return relative_l2(
-                [evaluate(rest, [floats[v] for v in known], batch.sizes)], self._expected
-            )
+    def _correct(self, weight: Weight, rows: list[torch.Tensor]) -> None:
+        nearest = integers_of(weight, self._scheme)
+        if rows and nearest.quantization and nearest.quantization.bits == 4:
+            inputs = torch.cat(rows).float()
+            if weight.exponents is not None:
+                inputs /= torch.from_numpy(scales_of(weight.exponents))
+            weight.integers = gptq.corrected(weight.value, nearest, inputs)
+            weight.checksums = np.array([gptq.checksum(v.data) for v in (nearest, weight.integers)])
 
-        errors = {layer: sensitivity(layer) for layer in tracked(self._ranked, "Ranking layers")}
-        self._ranked = sorted(errors, key=lambda layer: -errors[layer])
-        self._sensitivities = [errors[layer] for layer in self._ranked]
 
-    def _tighten(self, error: float, goal: float) -> bool:
-        """Keep more layers in float, if any are left, to bring the simulated `error` to `goal`."""
-        if self._kept == len(self._ranked):
-            return False
-        if not self._sensitivities:
-            self._rank()
-        self._kept, self.error = fewest_in_float(
-            self._sensitivities, self._simulated_error, self._kept, error, goal
-        )
-        return True
+class _Sample:
+    """Evenly spaced rows of an activation from each round, normalized and in 16 bits."""
+
+    def __init__(self, rounds: int) -> None:
+        self._per_call = max(1, _SAMPLED_ROWS // rounds)
+        self.rows: list[torch.Tensor] = []
+
+    def observe(self, x: torch.Tensor) -> None:
+        if x.numel():
+            rows = x.reshape(-1, x.shape[-1])
+            rows = rows[:: -(-len(rows) // self._per_call)].nan_to_num(0, 0, 0)
+            self.rows.append(torch.nn.functional.normalize(rows).bfloat16())
+
+
+def _set_input_mean(weight: Weight, seen: list[ChannelStatistics]) -> None:
+    seen = [each for each in seen if each.count]
+    if len({each.total.shape for each in seen}) == 1:
+        total = torch.stack([each.total for each in seen]).sum(0).numpy()
+        scales = 1 if weight.exponents is None else scales_of(weight.exponents)
+        weight.input_mean = total / sum(each.count for each in seen) / scales

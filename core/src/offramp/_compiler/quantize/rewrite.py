@@ -1,20 +1,15 @@
 """Puts quantization nodes around a graph's layers, as a scheme prescribes."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping
 
-import numpy as np
-
-from offramp._compiler.exclusions import Excluded
-from offramp._compiler.importer.readers import view_of
+from offramp._compiler.quantize.layers import Views, Weight, derived, is_static, with_parameters
 from offramp._compiler.quantize.ranges import per_tensor
-from offramp._compiler.quantize.weights import quantize_weight
+from offramp._compiler.quantize.weights import corrected_bias, integers_of
 from offramp._ir.graph import Graph, Node, Origin, replace_values
 from offramp._ir.quantization import Quantization
 from offramp._ir.quantized_nodes import dequantize_node, dynamic_node, quantize_node
 from offramp._ir.values import Value
-from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Binary, Clamp
 from offramp._ir.views.layers import Conv, Linear, MaxPool
 from offramp._ir.views.movement import Gather, Pad, Permute, Reshape
@@ -25,35 +20,15 @@ _SCALE_PRESERVING = (MaxPool, Pad, Permute, Reshape)
 
 
 class Rewriter:
-    """Makes quantized versions of one float graph. `layers` are the nodes that have weights."""
+    """Makes quantized versions of one float graph. `layers` are its nodes that have weights."""
 
-    def __init__(self, graph: Graph, scheme: Scheme, excluded: Excluded) -> None:
-        self.graph, self.scheme, self.excluded = graph, scheme, excluded
-        self.is_static = scheme.activations not in (None, "dynamic")
-        self._views = {node: None if excluded(node) else view_of(node) for node in graph.nodes}
-        self.layers = [node for node, view in self._views.items() if self._weight(view)]
-        views = self._views.values()
-        # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
-        # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
-        tied = {view.input for view in views if isinstance(view, Gather)}
-        tied &= {view.weight for view in views if isinstance(view, Linear)}
-        self._quantized = functools.cache(
-            lambda w: quantize_weight(w, 8 if w in tied else scheme.weight_bits, scheme.block)
-        )
-
-    def _weight(self, view: View | None) -> Value | None:
-        if isinstance(view, Gather) and view.axis == 0 and view.input.rank == 2:
-            weight = view.input
-        elif isinstance(view, Linear) or (
-            isinstance(view, Conv) and view.input.rank < 5 and (self.is_static or view.groups == 1)
-        ):
-            weight = view.weight
-            if view.input.is_constant or not (view.bias is None or view.bias.is_constant):
-                return None
-        else:
-            return None
-        usable = weight.is_constant and weight.dtype == "float32" and weight.numel != 0
-        return weight if usable and np.isfinite(weight.data.sum()) else None
+    def __init__(
+        self, graph: Graph, scheme: Scheme, views: Views, layers: Mapping[Node, Weight]
+    ) -> None:
+        self.graph, self.scheme, self._views = graph, scheme, views
+        self.is_static = is_static(scheme)
+        self.layers = {node: layers[node] for node in graph.nodes if node in layers}
+        self._biases: dict[Node, Value] = {}
 
     def _end(self, node: Node) -> Value:
         """The value at which a layer's result is quantized: after its activation, if a clamp."""
@@ -91,9 +66,9 @@ class Rewriter:
                 wanted.update(node.operands())
         return kept[::-1]
 
-    def activations(self) -> list[Value]:
-        """Every value whose range a static scheme may need."""
-        nodes = self.integer_nodes(set(self.layers))
+    def activations(self, layers: Collection[Node]) -> list[Value]:
+        """Every value whose range a static scheme needs, for these layers or fewer."""
+        nodes = self.integer_nodes(layers)
         nodes = [node for node in nodes if not isinstance(self._views[node], Gather)]
         return list(dict.fromkeys(v for node in nodes for v in (*node.operands(), self._end(node))))
 
@@ -110,10 +85,10 @@ class Rewriter:
         def fake_quantize(value: Value, origin: Origin, axes: int = 0) -> Value:
             if (value, axes) not in rounded:
                 result = rounded[value, axes] = Value("float32", value.shape)
-                first = _derived(origin, f"quantize{len(rounded)}")
+                first = derived(origin, f"quantize{len(rounded)}")
                 if self.is_static:
                     integers = Value(dtype, value.shape, quantization=ranges[value])
-                    second = _derived(origin, f"dequantize{len(rounded)}")
+                    second = derived(origin, f"dequantize{len(rounded)}")
                     nodes.append(quantize_node(value, integers, first))
                     nodes.append(dequantize_node(integers, result, second))
                 else:
@@ -130,8 +105,8 @@ class Rewriter:
                     given = {v: fake_quantize(v, node.origin, axes) for v in node.operands()}
                     if self.is_static:
                         ends[self._end(node)] = original
-                if isinstance(view, Conv | Linear | Gather):
-                    node = self._with_integer_weight(node, view, ranges, nodes)
+                if node in self.layers:
+                    node = self._with_integer_weight(node, nodes)
             if given:
                 node = dataclasses.replace(node, args=replace_values(node.args, given))
             nodes.append(node)
@@ -143,40 +118,13 @@ class Rewriter:
                 replacements[value] = fake_quantize(value, node.origin)
         return Graph(self.graph.inputs, nodes, [replacements.get(v, v) for v in self.graph.outputs])
 
-    def _integer_weight(self, view: Conv | Linear, ranges: Mapping[Value, Quantization]) -> Value:
-        """Engines hold a bias in 32 bits at the input's scale times the weight's.
-
-        A channel that training has switched off has a bias but almost no weights, so its scale is
-        raised until the bias fits, with room to spare for the sum.
-        """
-        integers = self._quantized(view.weight)
-        if not self.is_static or view.bias is None or integers.quantization is None:
-            return integers
-        min_scale = np.abs(view.bias.data) / (ranges[view.input].scale.item() * 2**29)
-        if np.all(min_scale <= integers.quantization.scale.T):
-            return integers
-        return quantize_weight(view.weight, 8, None, min_scale)
-
-    def _with_integer_weight(
-        self,
-        node: Node,
-        view: Conv | Linear | Gather,
-        ranges: Mapping[Value, Quantization],
-        nodes: list[Node],
-    ) -> Node:
-        if isinstance(view, Gather):
-            weight, integers = view.input, self._quantized(view.input)
-        else:
-            weight, integers = view.weight, self._integer_weight(view, ranges)
-        real = Value("float32", weight.shape)
-        nodes.append(dequantize_node(integers, real, _derived(node.origin, "weight")))
-        if isinstance(view, Linear):
-            args = {"input": view.input, "weight": real, "bias": view.bias}
-            return dataclasses.replace(
-                node, op="aten.linear.default", args=args, defaults=frozenset()
-            )
-        return dataclasses.replace(node, args=replace_values(node.args, {weight: real}))
-
-
-def _derived(origin: Origin, suffix: str) -> Origin:
-    return dataclasses.replace(origin, name=f"{origin.name}.{suffix}", op="")
+    def _with_integer_weight(self, node: Node, nodes: list[Node]) -> Node:
+        view, weight = self._views[node], self.layers[node]
+        integers, real = integers_of(weight, self.scheme), Value("float32", weight.value.shape)
+        nodes.append(dequantize_node(integers, real, derived(node.origin, "weight")))
+        bias = view.bias if isinstance(view, Conv | Linear) else None
+        if weight.input_mean is not None and not isinstance(view, Gather):
+            if node not in self._biases:
+                self._biases[node] = corrected_bias(weight, bias)
+            bias = self._biases[node]
+        return with_parameters(node, view, real, bias)

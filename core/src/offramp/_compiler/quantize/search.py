@@ -35,3 +35,19 @@ def fewest_in_float(
         else:
             low = kept
     return high, reached
+
+
+def fewest_that_pass(count: int, passes: Callable[[int], bool], kept: int) -> int:
+    """How many of `count` layers to keep in float, given that `kept` are too few and all suffice.
+
+    A metric is slow and often moves in steps. So this looks near `kept` first, where the most
+    sensitive layers are, and stops within a quarter of the answer.
+    """
+    low, high, stride = kept, count, 1
+    while high - low > max(1, (high - kept) // 4):
+        tried = min(kept + stride, (low + high) // 2)
+        if passes(tried):
+            high, stride = tried, count
+        else:
+            low, stride = tried, stride * 4
+    return high

@@ -3,13 +3,35 @@
 import numpy as np
 import torch
 
+from offramp._compiler.quantize.layers import Weight, by_group
 from offramp._ir.quantization import Quantization
 from offramp._ir.values import Array, Value
+from offramp._plugin.backend import Scheme
 from offramp._runtime.tensors import to_tensor
 
 # With 16 levels, clipping a block's largest weight often costs less than the coarser step.
 _CLIPPINGS = (1.0, 0.9, 0.8)
 _ROWS_AT_ONCE = 1 << 18
+
+
+def integers_of(weight: Weight, scheme: Scheme) -> Value:
+    """The one quantized value that every layer with this weight reads."""
+    if weight.integers is None:
+        # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
+        # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
+        bits = 8 if weight.is_tied or weight.min_scale is not None else scheme.weight_bits
+        weight.integers = quantize_weight(weight.value, bits, scheme.block, weight.min_scale)
+    return weight.integers
+
+
+def corrected_bias(weight: Weight, bias: Value | None) -> Value:
+    """The bias, less the mean error that rounding the weight adds to each output channel."""
+    integers, mean = weight.integers, weight.input_mean
+    assert integers and integers.quantization and mean is not None
+    error = integers.quantization.dequantize(integers.data) - weight.value.data
+    grouped = by_group(error, len(mean))
+    shift = np.einsum("goik,gi->go", grouped, mean.reshape(len(grouped), -1)).ravel()
+    return Value.of((bias.data if bias else 0) - shift)
 
 
 def quantize_weight(

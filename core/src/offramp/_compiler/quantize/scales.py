@@ -1,0 +1,83 @@
+"""Chooses equalization's scales: from calibration data, or else from the gains of the norms."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offramp._compiler.quantize.equalize import STEPS_PER_OCTAVE, Group, gain_of
+from offramp._compiler.quantize.layers import Views, by_group
+from offramp._ir.values import Array
+
+K = dict(static=(0.5, 0.5, 0.1), dyn=(0.5, 0.5, 0.1), free=0.5)
+# Channels that are within this factor of each other have no outlier, and are left alone.
+_EVEN = 2.0
+_MAX_OCTAVES = 6
+_SAMPLED_ROWS = 256
+
+
+class ChannelStatistics:
+    """The mean, peak and relative RMS of each channel of one activation."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis, self.count = axis, 0
+        self.total = self.peak = self._squares = torch.zeros(())
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x.movedim(self._axis, -1).reshape(-1, x.shape[self._axis])
+
+    def observe(self, x: Tensor) -> None:
+        rows = self.rows(x).nan_to_num(0, 0, 0)
+        if len(rows):
+            self.count += len(rows)
+            self.total = self.total + rows.sum(0)
+            self.peak = self.peak.maximum(rows.abs().amax(0))
+            # Every row counts alike: a language model's first token can dwarf all the others.
+            self._squares = self._squares + torch.nn.functional.normalize(rows).square().sum(0)
+
+    @property
+    def rms(self) -> Tensor:
+        return self._squares.sqrt()
+
+
+def from_statistics(group: Group, seen: list[ChannelStatistics], is_static: bool) -> Array | None:
+    """Splits each channel's magnitude between the activations and the weights that read them."""
+    sizes = [(each.peak if is_static else each.rms).numpy() for each in seen if each.count]
+    sizes = [size / size.max() for size in sizes if 0 < size.max() < np.inf]
+    if not sizes:
+        return None
+    a, b, floor = K["static" if is_static else "dyn"]
+    activations = np.max(sizes, 0)
+    weights = np.sqrt(sum(_column_squares(w.value.data, group.channels) for w in group.consumers))
+    return _exponents(_floored(activations, floor) ** a / _floored(weights, 0.1) ** b, 1)
+
+
+def from_gains(group: Group, views: Views) -> Array | None:
+    """A normalized channel has about unit size, so its gain and bias say how large it will be."""
+    if group.producers or not group.gains:
+        return None
+    vectors = [value.data.reshape(-1) for node in group.gains for value in gain_of(views[node])]
+    size = np.sqrt(np.square(vectors, dtype=np.float64).sum(0))
+    # Powers of two leave every float result exactly as it was.
+    return _exponents(_floored(size, 0.1) ** K["free"], STEPS_PER_OCTAVE)
+
+
+def _floored(size: Array, share: float) -> Array:
+    """A channel that looks dead may not be so on other inputs."""
+    floored: Array = size + share * size.mean() + 1e-30
+    return floored
+
+
+def _column_squares(weight: Array, channels: int) -> Array:
+    """Each input channel's mean share of a row. Rows have their own scales, so all count alike."""
+    grouped = by_group(weight, channels)
+    squares = np.square(grouped[:, :: -(-grouped.shape[1] // _SAMPLED_ROWS)], dtype=np.float64)
+    shares: Array = (squares / (squares.sum((2, 3), keepdims=True) + 1e-30)).mean((1, 3)).ravel()
+    return shares
+
+
+def _exponents(scales: Array, step: int) -> Array | None:
+    if not np.isfinite(scales).all() or scales.max() < _EVEN * scales.min():
+        return None
+    octaves = np.log2(scales / np.median(scales)).clip(-_MAX_OCTAVES, _MAX_OCTAVES)
+    exponents: Array = (np.rint(octaves * STEPS_PER_OCTAVE / step) * step).astype(np.int8)
+    return exponents

@@ -1,0 +1,138 @@
+"""Equalization, bias correction and GPTQ, and their replay in `offramp.check`."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+from torch.nn import functional as F
+
+import offramp
+from cases import net
+from lowering_checks import owners, reloaded
+from offramp._compiler.exclusions import nothing_excluded
+from offramp._compiler.importer.entry import import_model
+from offramp._compiler.passes import run_passes
+from offramp._compiler.quantize.equalize import equalize, find_groups
+from offramp._compiler.quantize.layers import find_layers, views_of
+from offramp._compiler.quantize.replay import quantized_layers
+from offramp._compiler.reference import evaluate
+from offramp._compiler.targets import target_of
+from offramp.sdk import Scheme
+from quantization_checks import relative_l2
+
+
+def graph_of(model, x):
+    graph = import_model(model, (x,)).graph
+    run_passes(graph, nothing_excluded)
+    return graph
+
+
+def residual(m, x):
+    y = F.max_pool2d(m.stem(x).relu(), 2)
+    y = (y + m.depthwise(F.pad(y, (1, 1, 1, 1)))).relu()
+    return m.b(y.mean((2, 3)))
+
+
+# Each has as many rows as channels, so that a wrong axis would pass unnoticed but for the values.
+GRAPHS = {
+    "relu": (1, lambda m, x: m.b(m.a(x).relu())),
+    "norm": (1, lambda m, x: m.a(y := m.norm(x)) + m.b(y[:, 1:]).sum()),
+    "gain": (1, lambda m, x: m.a((x * m.norm.weight).flatten(0, 1))),
+    "gate": (1, lambda m, x: m.c(F.silu(m.a(x)) * m.b(x))),
+    "last token": (1, lambda m, x: m.a(m.norm(x)[:, -1])),
+    "residual": (1, residual),
+    "transposed twice": (1, lambda m, x: m.b(m.a(x).mT.relu().mT)),
+    "transposed": (0, lambda m, x: m.b(m.a(x).mT)),
+    "regrouped": (0, lambda m, x: m.b(m.a(x).reshape(8, 2, 8, 4, 8).mT.reshape(8, 8, 8, 8))),
+    "square": (0, lambda m, x: m.b((y := m.a(x)) * y)),
+    "relu6": (0, lambda m, x: m.b(F.relu6(m.a(x)))),
+    "plus one": (0, lambda m, x: m.b(m.a(x) + 1)),
+    "plus input": (0, lambda m, x: m.b(m.a(x) + x)),
+    "also returned": (0, lambda m, x: (m.b(y := m.a(x)), y)),
+    "also in a softmax": (0, lambda m, x: m.b(y := m.norm(x)) + y.softmax(-1)),
+    "weight also reads the input": (0, lambda m, x: m.a(m.a(x).relu())),
+    "weight is its own producer": (1, lambda m, x: m.c(m.a(m.a(m.b(x)).relu()))),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_any_scales_leave_the_results_as_they_were(name):
+    count, forward = GRAPHS[name]
+    layers = {key: nn.Linear(8, 8) for key in "abc"}
+    layers |= {"stem": nn.Conv2d(8, 8, 1), "depthwise": nn.Conv2d(8, 8, 3, groups=4)}
+    model, x = net(forward, norm=nn.LayerNorm(8), **layers).eval(), randn(8, 8, 8, 8)
+    nn.init.normal_(model.norm.weight), nn.init.normal_(model.norm.bias)
+    graph = graph_of(model, x)
+    views = views_of([graph], nothing_excluded)
+    found = find_layers(views, Scheme("int8"))
+    groups = find_groups([graph], views, found)
+    assert len(groups) == count
+    exponents = {group: np.random.default_rng(0).integers(-9, 9, 8) for group in groups}
+    (scaled,), _ = equalize([graph], views, found, exponents)
+    assert (scaled.nodes != graph.nodes) == bool(count)
+    actual, expected = evaluate(scaled, [x], {}), evaluate(graph, [x], {})
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def language_model():
+    """As in GPT-2, the last norm has a few huge gains, and the output layer is the embedding."""
+    model = nn.Sequential(
+        nn.Embedding(500, 64), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 500, bias=False)
+    )
+    model[3].weight = model[0].weight
+    with torch.no_grad():
+        model[2].weight[:2] = 100
+        model[0].weight[:, :2] /= 100
+    return model.eval(), lambda: torch.randint(500, (4, 32))
+
+
+def uneven_convolutions():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3))
+    with torch.no_grad():
+        model[0].weight[:2] *= 100
+        model[2].weight[:, :2] /= 100
+    return model.eval(), lambda: randn(4, 3, 12, 12)
+
+
+def correlated_inputs():
+    mixing = randn(8, 128)
+    return nn.Linear(128, 64).eval(), lambda: randn(128, 8) @ mixing + 0.1 * randn(128, 128)
+
+
+@pytest.mark.parametrize(
+    ("make", "scheme", "calibrated", "within"),
+    [
+        # With round-to-nearest and no scales, each error is at least twice the limit.
+        (language_model, "int8-dynamic", False, 0.04),
+        (language_model, "int8-dynamic", True, 0.04),
+        (uneven_convolutions, "int8", True, 0.06),
+        (correlated_inputs, "int4", True, 0.03),
+    ],
+)
+def test_hard_models_are_accurate_and_check_replays_them(make, scheme, calibrated, within):
+    model, sample = make()
+    x, calibration = sample(), [(sample(),) for _ in range(4)] if calibrated else None
+    program = reloaded(
+        offramp.lower(model, (x,), backends=["xnnpack"], quantize=scheme, calibration=calibration)
+    )
+    assert set(owners(program)) - {"host"} == {"xnnpack"}
+    error = relative_l2(program(x), model(x).detach())
+    assert error < within
+
+    report, stored = program.plan.quantization, program._instance.weights
+    targets = [target_of("xnnpack")]
+    replayed = quantized_layers(graph_of(model, x), report, targets, nothing_excluded, stored)
+    assert relative_l2(evaluate(replayed.graph(), [x], {})[0], program(x)) < error / 3
+    assert offramp.check(model, program, (x,), tolerance=1e-4).cause == "quantization"
+    with torch.no_grad():
+        next(model.parameters()).neg_()
+    assert offramp.check(model, program, (x,), tolerance=1e-4).cause == "another model"
+
+
+def test_bias_correction_removes_the_mean_error():
+    model, x = nn.Linear(256, 16, bias=False).eval(), 1 + 0.01 * randn(64, 256)
+    with torch.no_grad():
+        # All but the first of each row round to zero.
+        model.weight.fill_(0.003)[:, 0] = 1
+    program = offramp.lower(model, (x,), backends=["xnnpack"], quantize="int8", calibration=[(x,)])
+    assert relative_l2(program(x), model(x).detach()) < 0.01
