@@ -364,10 +364,7 @@ def test_gradients_come_from_pytorch_with_a_warning(plans):
 
 
 def test_what_a_program_cannot_do_runs_in_pytorch_with_a_warning():
-    model, x = mlp(), torch.randn(2, 32)
-    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
-        assert_close(compiled(model)(x), model(x))
-
+    x = torch.randn(2, 32)
     with pytest.warns(UserWarning, match="not on the CPU"):
         assert compiled(lambda x: (x + 1).to("meta"))(x).is_meta
 

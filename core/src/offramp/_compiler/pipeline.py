@@ -17,7 +17,9 @@ from offramp._compiler.variants import variants_of
 from offramp._compiler.verify.partitions import Verification
 from offramp._errors import EngineError
 from offramp._ir.executable import Executable, Step
+from offramp._ir.half import Widened
 from offramp._ir.summary import Summary
+from offramp._ir.values import Value
 from offramp._ir.weights import Weights
 
 
@@ -49,10 +51,32 @@ class Planned:
 
 def plan_program(models: Sequence[Model], options: Options) -> Planned:
     """Optimize, quantize and partition the imported methods."""
+    widen, quantizing = _computes_in_float32(options), options.quantize is not None
+    widened: dict[Value, Value] = {}
     for model in models:
-        run_passes(model.graph, options.excluded)
+        run_passes(
+            model.graph, options.excluded, widen=widen, widened=widened, quantizing=quantizing
+        )
     quantizer = None if options.quantize is None else ProgramQuantizer(models, options)
     return _partition_all(quantizer.models if quantizer else models, options, quantizer)
+
+
+def _computes_in_float32(options: Options) -> bool:
+    """False where half precision is best left as it is.
+
+    That is if only PyTorch would run it, if an engine has 16-bit floats and no wider ones, or if
+    the conformance kit is testing a backend's own visitors.
+    """
+    for target in options.vendors:
+        dtypes = target.plugin.backend.dtypes
+        if target.whole_graph or ("float32" not in dtypes and "float16" in dtypes):
+            return False
+    return bool(options.vendors or options.quantize or not options.fallback)
+
+
+def _has_half_weights(plan: Planned) -> bool:
+    nodes = (node for variant in plan.variants for node in variant.model.graph.walk())
+    return any(isinstance(value, Widened) for node in nodes for value in node.values())
 
 
 def _partition_all(
@@ -78,10 +102,14 @@ def build_program(plan: Planned, verify: bool | None) -> tuple[Planned, list[Exe
     If the engines run here and the program misses its budget on them, more layers stay in float.
     """
     while True:
-        weights, built = Weights(), []
-        for variant in plan.variants:
-            built.append(_build_without_faults(variant, weights, verify))
-            weights = built[-1][1].weights
+        weights, done = Weights._of((), (), narrows=_has_half_weights(plan)), {}
+        # Static variants come last, so that an NPU's serializer can reuse the others' weights.
+        for i, variant in sorted(
+            enumerate(plan.variants), key=lambda v: len(v[1].model.fixed_sizes)
+        ):
+            done[i] = _build_without_faults(variant, weights, verify)
+            weights = done[i][1].weights
+        built = [done[i] for i in sorted(done)]
         plan = dataclasses.replace(plan, variants=[variant for variant, _ in built])
         executables = [dataclasses.replace(each, weights=weights) for _, each in built]
         quantizer = plan.quantizer

@@ -20,6 +20,7 @@ from offramp._format.mapping import MappedFile
 from offramp._format.program import Contents as Contents
 from offramp._format.validate import validate
 from offramp._ir.flow import with_flow
+from offramp._ir.half import HALF_DTYPES
 from offramp._ir.weights import ALIGNMENT, TAIL_PADDING, Weights, aligned_copy
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -43,7 +44,11 @@ def write(contents: Contents, path: PathLike) -> None:
     pieces = [*(block.data for block in weights._blocks), *(memoryview(blob) for blob in blobs)]
     extents = _lay_out(pieces, [*weights._checksums, *map(zlib.crc32, blobs)])
     count = len(weights._blocks)
-    table = table._replace(weights=extents[:count], blobs=extents[count:])
+    stored = tuple(
+        extent._replace(narrowed=weights._narrowed.get(index, ""))
+        for index, extent in enumerate(extents[:count])
+    )
+    table = table._replace(weights=stored, blobs=extents[count:])
     metadata = frame(codec.encode(table, IDENTIFIER))
     try:
         # Better to fail now than to leave a file that does not load.
@@ -189,6 +194,7 @@ def _read_program(file: BinaryIO, name: str, metadata: bytes, check_weights: boo
         [data[extent.offset : extent.offset + extent.size] for extent in table.weights],
         [extent.checksum for extent in table.weights],
         mapped.unchanged if mapped else None,
+        {index: extent.narrowed for index, extent in enumerate(table.weights) if extent.narrowed},
     )
     with weights._unchanged():
         blobs = []
@@ -214,6 +220,8 @@ def _check_layout(extents: Sequence[schema.Extent], available: int) -> None:
     for extent in sorted(extents):
         if extent.offset < end or extent.offset % ALIGNMENT or extent.size < 0:
             raise FormatError("its weights overlap or are not aligned")
+        if extent.narrowed and (extent.narrowed not in HALF_DTYPES or extent.size % 2):
+            raise FormatError(f"{extent.size} bytes cannot be weights of {extent.narrowed[:40]!r}")
         end = extent.offset + _aligned(extent.size)
 
 

@@ -85,7 +85,7 @@ def pack(contents: Contents, weights: Weights) -> tuple[schema.Program, list[byt
     is_plain = first.method == FORWARD and not first.sizes and not others
     checks_inputs = first.signature.layouts or first.signature.repeats
     table = schema.Program(
-        1 if is_plain and not checks_inputs else 2,
+        1 if is_plain and not checks_inputs and not weights._narrowed else 2,
         first.signature,
         first.main,
         first.summary,

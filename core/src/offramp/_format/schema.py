@@ -64,6 +64,7 @@ class Extent(NamedTuple):
     offset: int = 0
     size: int = 0
     checksum: int = 0
+    narrowed: str = ""
 
 
 class Tree(NamedTuple):
@@ -196,6 +197,10 @@ class QuantizationReport(NamedTuple):
     error: float | None = None
     max_error: float | None = None
     activations: tuple[Activation, ...] = ()
+    score: float | None = None
+    float_score: float | None = None
+    max_drop: float | None = None
+    adjustments: str = ""
 
 
 class Summary(NamedTuple):

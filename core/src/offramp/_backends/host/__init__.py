@@ -14,16 +14,15 @@ def offramp_backend() -> Backend:
         "host",
         description="Look-ups, masks, casts and integer arithmetic, in NumPy",
         tolerance=1e-5,
-        dtypes=NUMPY_DTYPES | {"py_bool", "py_int"},
+        dtypes=NUMPY_DTYPES | {"bfloat16", "py_bool", "py_int"},
         dynamic_shapes=True,
     )
 
 
 @hookimpl
 def offramp_node_visitors() -> list[NodeVisitor]:
-    return visitors_in("offramp._backends.host.visitors") + visitors_in(
-        "offramp._backends.host.quantized"
-    )
+    modules = "bfloat16", "visitors", "quantized"
+    return [visitor for name in modules for visitor in visitors_in(f"{__name__}.{name}")]
 
 
 @hookimpl

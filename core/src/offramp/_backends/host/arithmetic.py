@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from offramp._ir.half import narrow, widen
 from offramp.sdk import Array, InputError
 
 Function: TypeAlias = Callable[..., Any]
@@ -100,6 +101,8 @@ UNARY = _table(
     ("biu", dict.fromkeys(("floor", "ceil", "trunc", "round"), np.copy)),
     ("iuf", {"abs": np.abs, "neg": np.negative, "sign": _sign, "square": np.square}),
     ("f", {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint}),
+    ("u", {"from_bfloat16": lambda bits: widen(bits, "bfloat16")}),
+    ("f", {"to_bfloat16": lambda x: narrow(x, "bfloat16")}),
     ("f", {"reciprocal": np.reciprocal, "sqrt": np.sqrt}),
     ("f", {name: _rounded_once(function) for name, function in _TRANSCENDENTAL.items()}),
 )

@@ -9,27 +9,30 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 
+from offramp._compiler.partition.claims import Claim
 from offramp._compiler.partition.regions import Region
-from offramp._compiler.targets import Target
 from offramp._ir.subgraph import Op, Subgraph
 from offramp._ir.values import Value
+from offramp._ir.views.elementwise import Cast
 
 _UPDATES = ("index_put", "slice_scatter")
 
 
 def overwritable_state(region: Region, state_count: int) -> dict[Value, Value]:
     """Maps each state that its update may overwrite to its next value."""
-    readers: dict[Value, list[Target]] = defaultdict(list)
+    readers: dict[Value, list[Claim]] = defaultdict(list)
     for part in region.parts:
-        for value in (value for claim in part.claims for value in claim.node.values()):
-            readers[value].append(part.target)
+        for claim in part.claims:
+            for value in claim.node.values():
+                readers[value].append(claim)
 
     def is_dead_after_last_reader(old: Value) -> bool:
-        # A vendor's results are copies. Results of the built-in backends may be views of the state.
+        # A vendor's results and casts are copies. Other results may be views of the state.
         if not readers[old]:
             return False
         *earlier, last = readers[old]
-        return last.is_host and all(target.is_vendor for target in earlier)
+        copies = (claim.target.is_vendor or isinstance(claim.view, Cast) for claim in earlier)
+        return last.target.is_host and all(copies)
 
     pairs = zip(region.inputs[::-1][:state_count], region.outputs[::-1], strict=False)
     return {

@@ -19,6 +19,7 @@ from offramp._compiler.importer.folding import ConstantFolder
 from offramp._compiler.importer.readers import read, view_of
 from offramp._compiler.partition import host_rules
 from offramp._compiler.partition.claims import Claim, Match, claim_node
+from offramp._compiler.partition.weight_range import require_weights_in_range
 from offramp._compiler.targets import Target
 from offramp._errors import Refused
 from offramp._ir.graph import Node, replace_values
@@ -112,6 +113,7 @@ class CandidateFinder:
 
     def single(self, node: Node, target: Target, state: Assignment) -> Assignment:
         """Claims on the node, or on every op of its decomposition. Raises `Refused`."""
+        require_weights_in_range(node, target)
         candidate = self._claim(node, node, Request(target, node), state)
         if target.is_host and node not in candidate.claims:
             host_rules.require_worth_decomposing(node, candidate.new_claims(), state.on_host)

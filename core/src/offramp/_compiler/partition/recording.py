@@ -11,8 +11,9 @@ from offramp._errors import PluginError, Refused
 from offramp._ir.dims import Shape
 from offramp._ir.subgraph import Op
 from offramp._ir.values import Value, permuted, reshaped
-from offramp._ir.views import layers
+from offramp._ir.views import layers, movement
 from offramp._ir.views.base import Call, View
+from offramp._ir.views.elementwise import Cast, Where
 from offramp._ir.views.movement import Permute, PixelShuffle, Reshape
 from offramp._plugin.builder import Builder
 from offramp._plugin.discovery import blame
@@ -21,6 +22,11 @@ from offramp._plugin.visitor import NodeVisitor
 _IMAGE_VIEWS = (
     *(layers.Conv, layers.ConvTranspose, layers.AvgPool, layers.MaxPool, layers.AdaptiveAvgPool),
     *(layers.Resize, layers.BatchNorm, layers.GroupNorm, PixelShuffle),
+)
+_ON_BITS = (
+    *(Cast, Where, Reshape, Permute, movement.Expand, movement.Slice, movement.Select),
+    *(movement.Split, movement.Concat, movement.Flip, PixelShuffle, movement.Gather),
+    *(movement.GatherElements, movement.Index, movement.IndexPut, movement.SliceScatter),
 )
 
 
@@ -129,6 +135,10 @@ def _visit(target: Target, visitor: NodeVisitor, package: str, view: View, origi
 
 def _require_within_limits(target: Target, view: View) -> None:
     limits, operands = target.plugin.backend, view._operands()
+    if target.is_host and any(value.dtype == "bfloat16" for value in (*operands, *view._results())):
+        adds = isinstance(view, movement.IndexPut) and view._fields()["accumulate"]
+        if adds or not isinstance(view, _ON_BITS):
+            raise Refused("dtype bfloat16: NumPy can only move it and cast it")
     # A call on constants alone was too large to fold: the engine would compute in their type.
     only_constants = all(value.is_constant for value in operands)
     for value in (*operands, *view._results()):

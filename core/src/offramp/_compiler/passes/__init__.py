@@ -1,16 +1,32 @@
 """Graph optimizations that every backend gets. Each keeps the graph valid PyTorch."""
 
+import functools
+
 from offramp._compiler.exclusions import Excluded
 from offramp._compiler.passes.batch_norm import fold_batch_norms
 from offramp._compiler.passes.clamps import fold_clamps
 from offramp._compiler.passes.fusions import fuse_gelu, fuse_grouped_attention, fuse_norms
+from offramp._compiler.passes.precision import compute_in_float32
 from offramp._compiler.passes.pt2e import adopt_pt2e
 from offramp._ir.graph import Graph
+from offramp._ir.values import Value
 
-PASSES = (adopt_pt2e, fold_clamps, fold_batch_norms, fuse_norms, fuse_gelu, fuse_grouped_attention)
 
+def run_passes(
+    graph: Graph,
+    excluded: Excluded,
+    *,
+    widen: bool = True,
+    widened: dict[Value, Value] | None = None,
+    quantizing: bool = False,
+) -> None:
+    """No pass fuses a node that the user has excluded.
 
-def run_passes(graph: Graph, excluded: Excluded) -> None:
-    """No pass fuses a node that the user has excluded."""
-    for run in PASSES:
+    With `widen`, half precision is computed in float32. `widened` collects the float32 forms of
+    the constants, for the other methods of the program.
+    """
+    if widen:
+        compute_in_float32(graph, excluded, {} if widened is None else widened)
+    fold_norms = functools.partial(fold_batch_norms, keep_16_bits=not quantizing)
+    for run in (adopt_pt2e, fold_clamps, fold_norms, fuse_norms, fuse_gelu, fuse_grouped_attention):
         run(graph, excluded)

@@ -4,6 +4,9 @@
     becomes    conv(x, w * s, (b - mean) * s + beta)
 
 with `s = gamma / sqrt(var + eps)`. A shared weight is copied.
+
+Folded 16-bit weights no longer fit their dtype. Those of bfloat16 are rounded to float16, which is
+eight times as precise as the model's own arithmetic. Those of float16 are not folded.
 """
 
 import dataclasses
@@ -12,12 +15,14 @@ import numpy as np
 
 from offramp._compiler.exclusions import Excluded
 from offramp._compiler.importer.readers import view_of
+from offramp._ir.dtypes import FLOAT16_MAX
 from offramp._ir.graph import Graph, Node
+from offramp._ir.half import Widened
 from offramp._ir.values import Array, Value
 from offramp._ir.views.layers import BatchNorm, Conv, ConvTranspose
 
 
-def fold_batch_norms(graph: Graph, excluded: Excluded) -> None:
+def fold_batch_norms(graph: Graph, excluded: Excluded, keep_16_bits: bool = True) -> None:
     def fold(graph: Graph, node: Node) -> list[Node] | None:
         norm = view_of(node) if "batch_norm" in node.op else None
         if not isinstance(norm, BatchNorm) or graph.only_user(norm.input) is not node:
@@ -33,11 +38,26 @@ def fold_batch_norms(graph: Graph, excluded: Excluded) -> None:
             and (parameters := _folded(conv, norm))
         ):
             return None
+        if keep_16_bits and isinstance(conv.weight, Widened):
+            if conv.weight.source.dtype == "float16" or not _fits_float16(parameters[0], conv):
+                return None
+            parameters = _as_float16(parameters[0]), parameters[1]
         args = producer.args | dict(zip(("weight", "bias"), parameters, strict=True))
         defaults = producer.defaults - {"bias"}
         return [dataclasses.replace(producer, args=args, defaults=defaults, outputs=(norm.output,))]
 
     graph.rewrite(fold)
+
+
+def _fits_float16(weight: Value, conv: Conv | ConvTranspose) -> bool:
+    """Whether no filter overflows, or is so small that it would lose precision."""
+    sizes = np.abs(weight.data).swapaxes(0, int(isinstance(conv, ConvTranspose)))
+    peaks = sizes.max(tuple(range(1, weight.rank)), initial=0)
+    return bool(((peaks == 0) | ((peaks >= 2.0**-14) & (peaks <= FLOAT16_MAX))).all())
+
+
+def _as_float16(weight: Value) -> Value:
+    return Widened(Value("float16", weight.shape, lambda: weight.data.astype(np.float16)))
 
 
 def _folded(conv: Conv | ConvTranspose, norm: BatchNorm) -> tuple[Value, Value] | None:

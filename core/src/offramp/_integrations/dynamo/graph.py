@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -23,8 +24,6 @@ def fallback_reason(module: fx.GraphModule, examples: Sequence[Any]) -> str | No
     computed = [example_of(node) for node in module.graph.nodes if node.op != "placeholder"]
     if any(getattr(example, "grad_fn", None) is not None for example in computed):
         return "gradients are needed. For inference, call the model under torch.no_grad()"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
     if any(isinstance(example, torch.Tensor) and not example.is_cpu for example in computed):
         return "it makes a tensor that is not on the CPU"
     for example in examples:
@@ -59,10 +58,14 @@ class CapturedGraph:
         floats: Those of Python floats, which Dynamo passes as tensors if they may vary.
         finish: From the graph's inputs and the program's results to the graph's results.
         grad_mode: What the graph leaves `torch.is_grad_enabled()` at, if it sets that.
+        autocast: The dtype of the caller's autocast, if that is on. Dynamo guards it.
     """
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         self.module = module
+        self.autocast = (
+            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        )
         self.inputs = list(module.graph.find_nodes(op="placeholder"))
         self.returned, finisher = split_results(module.graph)
         self.finish = finisher.forward
@@ -127,7 +130,10 @@ class CapturedGraph:
         )
         module = _Frozen(self, args, frozen).eval()
         dynamic = {"inputs": shapes} if any(shapes) else None
-        exported = without_mutation(torch.export.export(module, examples, dynamic_shapes=dynamic))
+        # Export records the casts only of an autocast that the module itself turns on.
+        with torch.autocast("cpu", enabled=False):
+            exported = torch.export.export(module, examples, dynamic_shapes=dynamic)
+        exported = without_mutation(exported)
         # A program cannot check conditions on strides, and Dynamo's own guards do.
         dynamo.drop_stride_guards(exported)
         return exported
@@ -163,7 +169,8 @@ class _Frozen(torch.nn.Module):
                 user: number for user in graph.inputs[position].users if user.target == "item"
             }
         interpreter = fx.Interpreter(graph.module, garbage_collect_values=False)
+        casting = torch.autocast("cpu", graph.autocast) if graph.autocast else nullcontext()
         # This keeps each node's module and source line, for the plan and for exclusions.
-        with fx.traceback.preserve_node_meta():
+        with fx.traceback.preserve_node_meta(), casting:
             interpreter.run(initial_env=known)
         return tuple(interpreter.env[node] for node in graph.returned)
