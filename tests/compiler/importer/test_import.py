@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
-from torch.testing._internal.two_tensor import TwoTensor
+from torch.testing._internal.logging_tensor import LoggingTensor
 from torch.utils.checkpoint import checkpoint
 
 import offramp
@@ -190,7 +190,7 @@ def test_a_program_that_was_decomposed():
     ("weight", "message"),
     [
         (torch.eye(3).to_sparse(), "sparse"),
-        (TwoTensor(torch.eye(3), torch.eye(3)), "subclass"),
+        (LoggingTensor(torch.eye(3)), "subclass"),
         (torch.eye(3, device="meta"), "meta"),
     ],
     ids=["sparse", "subclass", "meta"],

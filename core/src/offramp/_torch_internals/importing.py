@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from offramp._torch_internals import pytree
 
@@ -33,6 +34,11 @@ def storage_of(tensor: Any) -> int | None:
     """The identity of a real or fake tensor's storage. None for anything without one."""
     stored = isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor)
     return tensor.untyped_storage()._cdata if stored else None
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a tensor subclass that PyTorch can unwrap into plain tensors."""
+    return is_traceable_wrapper_subclass(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:

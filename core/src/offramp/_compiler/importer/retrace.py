@@ -1,4 +1,7 @@
-"""Functionalizes a program with `run_decompositions`, and works around the faults of that."""
+"""Functionalizes a program and unwraps its tensor subclasses, with `run_decompositions`.
+
+It also works around the faults of that.
+"""
 
 import copy
 import dataclasses
@@ -22,7 +25,7 @@ from offramp._compiler.importer.fx_nodes import (
 from offramp._compiler.importer.mutation import is_composite, needs_retracing, updates_statistics
 from offramp._errors import OfframpError
 from offramp._torch_internals import schema_of
-from offramp._torch_internals.importing import composite_kernel, replace_in_program
+from offramp._torch_internals.importing import composite_kernel, is_wrapper, replace_in_program
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # These often give views. A program that was loaded from a file has no other way to tell.
@@ -30,12 +33,24 @@ _MAY_GIVE_VIEWS = ("aten::einsum", "aten::type_as", "aten::broadcast_tensors", "
 
 
 def without_mutation(exported: ExportedProgram) -> ExportedProgram:
-    """A program whose in-place ops, if any are left, can each be swapped for `out_of_place`."""
-    nodes = all_nodes(exported.graph_module)
-    if not any(map(needs_retracing, nodes)):
+    """A program whose in-place ops, if any are left, can each be swapped for `out_of_place`.
+
+    Each weight of a wrapper subclass is replaced by its inner tensors, and the ops on those.
+    """
+    nodes, wrappers = all_nodes(exported.graph_module), _wrapper_weights(exported)
+    if not wrappers and not any(map(needs_retracing, nodes)):
         return exported
     # Retracing trusts the schema of each op that it keeps whole, so these run their C++ kernels.
     decompositions: Any = {n.target: composite_kernel(n.target) for n in nodes if _hides_effects(n)}
+    if wrappers:
+        # As in eager, a subclass's `__torch_dispatch__` gets the pieces of a composite op.
+        wrapped = [*wrappers, *(node for node in nodes if is_wrapper(node.meta.get("val")))]
+        users = (user for node in wrapped for user in node.users if op_name(user))
+        decompositions |= {
+            user.target: composite_kernel(user.target)
+            for user in users
+            if op_name(user).startswith("aten::") and is_composite(user.target)
+        }
     prepared = _constants_as_buffers(exported)
     if any(_is_noop_dropout(node) or _scalar_in(node) is not None for node in nodes):
         prepared = replace_in_program(prepared, graph_module=_retraceable(exported.graph_module))
@@ -50,11 +65,28 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
                 "PyTorch cannot export the derivative that the model takes with torch.func "
                 f"({cause}). Write the derivative out"
             ) from error
+        if wrappers:
+            kinds = ", ".join(sorted({type(tensor).__name__ for tensor in wrappers.values()}))
+            raise OfframpError(
+                f"PyTorch cannot trace through the model's tensor subclasses, {kinds} ({cause}). "
+                "Replace those weights with plain tensors"
+            ) from error
         raise OfframpError(
             f"PyTorch cannot rewrite the model's in-place operations ({cause}). Use their "
             "out-of-place forms, and write to no buffer or input that shares memory with another"
         ) from error
     return retraced
+
+
+def _wrapper_weights(exported: ExportedProgram) -> dict[fx.Node, Any]:
+    """The weights of a wrapper subclass that the graph reads, by placeholder."""
+    tensors = {**exported.constants, **exported.state_dict}
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    return {
+        node: tensors[spec.target]
+        for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True)
+        if spec.target and node.users and is_wrapper(tensors.get(spec.target))
+    }
 
 
 def _hides_effects(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from offramp._compiler.importer.calls import checked_dtype
 from offramp._errors import OfframpError
 from offramp._ir.values import Value
 from offramp._runtime.tensors import to_array
+from offramp._torch_internals.importing import is_wrapper
 
 
 def require_dense(tensor: torch.Tensor, what: str) -> None:
@@ -22,6 +23,8 @@ def require_dense(tensor: torch.Tensor, what: str) -> None:
         problem = f"has the dtype {tensor.dtype}; lower the float model, with quantize="
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         problem = f"is a {type(tensor).__name__}, a tensor subclass; make it a plain tensor"
+        if not is_wrapper(tensor):
+            problem += ". A weight may also have __tensor_flatten__ and __tensor_unflatten__"
     else:
         return
     raise OfframpError(f"{what} {problem}")

@@ -1,5 +1,6 @@
-"""Converts the quantize and dequantize nodes of torchao's PT2E flow to Offramp's own.
+"""Converts the quantize and dequantize nodes of torchao to Offramp's own.
 
+They come from its PT2E flow, or from the tensor subclasses that `quantize_` leaves in a model.
 Those with no equivalent stay as they are, and run in PyTorch.
 """
 
@@ -8,9 +9,23 @@ from typing import Any
 import numpy as np
 
 from offramp._compiler.exclusions import Excluded
+from offramp._compiler.passes.int8_matmul import restore_int8_linear
+from offramp._compiler.passes.quantized_layers import (
+    FLOATS,
+    Replacement,
+    attach_to_weight,
+    numbers,
+    uncast,
+)
 from offramp._ir.graph import Graph, Node
 from offramp._ir.quantization import Quantization
-from offramp._ir.quantized_nodes import dequantize_node, dynamic_node, quantize_node, within
+from offramp._ir.quantized_nodes import (
+    DEQUANTIZE,
+    dequantize_node,
+    dynamic_node,
+    quantize_node,
+    within,
+)
 from offramp._ir.values import Array, Value
 
 _NAMESPACES = ("quantized_decomposed", "torchao")
@@ -33,7 +48,7 @@ def _broadcastable(node: Node, given: Any, dtype: type) -> Array | None:
     """A scale or a zero point, at the rank of the node's input."""
     if isinstance(given, Value) and not given.is_constant:
         return None
-    array = np.asarray(given.data if isinstance(given, Value) else given)
+    array = np.asarray(numbers(given) if isinstance(given, Value) else given)
     if not np.array_equal(array, array.astype(dtype)) and dtype is np.int32:
         return None
     x = node.args["input"]
@@ -63,22 +78,27 @@ def _static(node: Node, integers: Value) -> Quantization | None:
         return None
     if (zero_point == zero_point.flat[0]).all():
         zero_point = np.full((1,) * scale.ndim, zero_point.flat[0], np.int32)
-    four_bits = integers.is_constant and (low, high) in ((-8, 7), (-7, 7))
+    four_bits = integers.is_constant and integers.dtype == "int8" and low >= -8 and high <= 7
     four_bits = four_bits and low <= integers.data.min() and integers.data.max() <= high
     qparams = Quantization(scale=scale, zero_point=zero_point, bits=4 if four_bits else limits.bits)
     return within(qparams, integers.dtype, low, high) if _kind(node) == "quantize" else qparams
 
 
-def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
-    x, result = node.args["input"], node.results()[0]
+def _adopted(node: Node, graph: Graph, producers: dict[Value, Node]) -> list[Node] | None:
+    """Offramp's nodes compute in float32, so those of a half-precision model get casts."""
+    x, result, new = node.args["input"], node.results()[0], Replacement(node.origin)
     if _kind(node) == "quantize":
-        result.quantization = _static(node, result) if x.dtype == "float32" else None
-        return quantize_node(x, result, node.origin) if result.quantization else None
-    if result.dtype != "float32":
+        result.quantization = _static(node, result) if x.dtype in FLOATS else None
+        if result.quantization is None:
+            return None
+        quantize = quantize_node(new.widened(x), result, node.origin)
+        return [*new.nodes, quantize]
+    if result.dtype not in FLOATS:
         return None
     qparams = _static(node, x)
     if qparams is None:
-        return _dynamic(node, producers)
+        real = _dynamic_input(node, graph, producers)
+        return real and new.finish(dynamic_node(new.widened(real), result, 1, node.origin), result)
     if x.is_constant:
         integers = x
         x = Value(x.dtype, x.shape, lambda: integers.data, quantization=qparams)
@@ -89,11 +109,11 @@ def _adopted(node: Node, producers: dict[Value, Node]) -> Node | None:
         and np.array_equal(x.quantization.zero_point, qparams.zero_point)
     ):
         return None
-    return dequantize_node(x, result, node.origin)
+    return new.finish(dequantize_node(x, result, node.origin), result)
 
 
-def _dynamic(node: Node, producers: dict[Value, Node]) -> Node | None:
-    """choose_qparams(x) -> quantize(x) -> dequantize, to 8 bits."""
+def _dynamic_input(node: Node, graph: Graph, producers: dict[Value, Node]) -> Value | None:
+    """The `x` of choose_qparams(x) -> quantize(x) -> dequantize, to 8 or 7 bits."""
     scale, quantize = _parameter(node, "scale"), producers.get(node.args["input"])
     if (
         quantize is None
@@ -101,25 +121,29 @@ def _dynamic(node: Node, producers: dict[Value, Node]) -> Node | None:
         or _parameter(quantize, "scale") is not scale
     ):
         return None
-    chooser, x = producers.get(scale), quantize.args["input"]
-    if chooser is None or _kind(chooser) != "choose" or next(chooser.values()) is not x:
+    chooser = producers.get(scale)
+    x: Value = quantize.args["input"]
+    if chooser is None or _kind(chooser) != "choose":
         return None
     limits = _parameter(quantize, "quant_max", 127), _parameter(quantize, "quant_min", -128)
     if (
-        x.dtype != "float32"
+        uncast(next(chooser.values()), graph) is not uncast(x, graph)
+        or x.dtype not in FLOATS
         or node.args["input"].dtype not in ("int8", "uint8")
-        or limits[0] - limits[1] < 254
+        or limits[0] - limits[1] < 127
     ):
         return None
-    return dynamic_node(x, node.results()[0], 1, node.origin)
+    return x
 
 
 def adopt_pt2e(graph: Graph, excluded: Excluded) -> None:
     def adopt(graph: Graph, node: Node) -> list[Node] | None:
         is_candidate = _kind(node) in ("quantize", "dequantize") and "input" in node.args
-        adopted = _adopted(node, producers) if is_candidate else None
-        return [adopted] if adopted else None
+        return _adopted(node, graph, producers) if is_candidate else None
 
+    graph.rewrite(restore_int8_linear)
     # The dynamic pattern is matched on PT2E's own nodes, not on their replacements.
     producers = {value: node for node in graph.walk() for value in node.results()}
     graph.rewrite(adopt)
+    if any(node.op == DEQUANTIZE for node in graph.walk()):
+        graph.rewrite(attach_to_weight)
