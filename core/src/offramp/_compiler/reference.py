@@ -9,6 +9,7 @@ import torch
 
 from offramp._backends.torch.interpreter import run_node, to_torch
 from offramp._errors import OfframpError
+from offramp._ir.data_sizes import measured
 from offramp._ir.execution import execute, schedule
 from offramp._ir.graph import Graph, Node
 from offramp._ir.values import Value
@@ -35,11 +36,14 @@ def _run(
     max_iterations: float = math.inf,
 ) -> list[Any]:
     known: dict[Value, Any] = {}
+    sizes = dict(sizes)
 
     def keep(values: Sequence[Value | None], results: Sequence[Any]) -> None:
         for value, result in zip(values, results, strict=False):
             if value is not None:
                 known[value] = result
+                if value.is_dynamic:
+                    sizes.update(measured([(value, result)]))
                 if observe:
                     observe(value, result)
 

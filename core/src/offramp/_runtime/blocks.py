@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offramp._errors import FormatError, InputError
+from offramp._ir import data_sizes
 from offramp._ir.executable import Block, Control, Step
 from offramp._ir.execution import execute, schedule
+from offramp._plugin.discovery import HOST, TORCH
 from offramp._runtime.arrays import Boundary, constant, empty
 
 # From dense inputs and the value of each symbol to a new list of dense outputs.
@@ -30,6 +32,9 @@ def runner_for(block: Block, open_step: Callable[[Step], Runner]) -> Runner:
     }
     if [(step.inputs, step.outputs) for step in block.steps] == [(block.inputs, block.outputs)]:
         return runners[block.steps[0]]
+    binds = bool(data_sizes.in_shapes(value for step in block.steps for value in step.outputs))
+    if binds:
+        runners = {step: _with_data_sizes(step, runner) for step, runner in runners.items()}
     used = [*block.outputs, *(value for step in block.steps for value in step.inputs)]
     constants = {value: constant(value) for value in used if value.is_constant}
     steps = [
@@ -47,7 +52,46 @@ def runner_for(block: Block, open_step: Callable[[Step], Runner]) -> Runner:
                 arrays[value] = outputs.pop()
         return [arrays[value] for value in block.outputs]
 
-    return run
+    return (lambda inputs, sizes: run(inputs, _CallSizes(sizes))) if binds else run
+
+
+class _CallSizes(dict[str, int]):
+    """The sizes of one call, which grow as steps bind those that depend on data."""
+
+    def __init__(self, given: Mapping[str, int]) -> None:
+        super().__init__(given)
+        self.given = given
+
+
+def _with_data_sizes(step: Step | Control, runner: Runner) -> Runner:
+    """A runner that takes `_CallSizes`, and adds those that the step's results bind.
+
+    Engines prepare anew for each set of sizes, so they get only those of their own inputs.
+    """
+    is_engine = isinstance(step, Step) and step.backend not in (HOST, TORCH)
+    own = sorted(data_sizes.in_shapes(step.inputs))
+    axes = [
+        (name, position, axis)
+        for position, value in enumerate(step.outputs)
+        for name, axis in data_sizes.bindings(value)
+    ]
+
+    def run_engine(inputs: Sequence[Any], sizes: Any) -> list[Any]:
+        chosen = {name: sizes[name] for name in own if name in sizes}
+        return runner(inputs, {**sizes.given, **chosen} if chosen else sizes.given)
+
+    def run(inputs: Sequence[Any], sizes: Any) -> list[Any]:
+        outputs = runner(inputs, dict(sizes))
+        for name, position, axis in axes:
+            size = outputs[position].shape[axis]
+            if sizes.setdefault(name, size) != size:
+                raise InputError(
+                    f"the model needs two sizes that depend on data to be equal, but on these "
+                    f"inputs they are {sizes[name]} and {size}"
+                )
+        return outputs
+
+    return run_engine if is_engine else run
 
 
 def _body(block: Block, open_step: Callable[[Step], Runner]) -> Runner:

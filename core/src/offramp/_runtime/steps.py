@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from offramp._errors import EngineError, OfframpError, PluginError
+from offramp._ir import data_sizes
 from offramp._ir.executable import Step
 from offramp._ir.weights import Weights
 from offramp._plugin import discovery
@@ -74,7 +75,8 @@ def delegate_for(step: Step, weights: Weights) -> Delegate:
         inputs=step.inputs,
         outputs=step.outputs,
         compiled=step.compiled,
-        symbols={symbol.name: symbol for symbol in step.symbols},
+        symbols={symbol.name: symbol for symbol in step.symbols}
+        | data_sizes.declared(data_sizes.in_shapes(step.inputs)),
     )
 
 

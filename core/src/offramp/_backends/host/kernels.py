@@ -26,7 +26,7 @@ def _slice(x: Array, axis: int, start: int, count: int, step: int) -> tuple[slic
     return tuple(index)
 
 
-def _check_range(indices: Array, x: Array, axis: int, wraps: bool) -> None:
+def check_range(indices: Array, x: Array, axis: int, wraps: bool) -> None:
     if not indices.size:
         return
     size = x.shape[axis]
@@ -45,7 +45,7 @@ def _subscript(x: Array, axes: tuple[int, ...], indices: tuple[Array, ...]) -> t
     subscript: list[Any] = [slice(None)] * x.ndim
     for axis, index in zip(axes, indices, strict=True):
         if all(other.size for other in indices):
-            _check_range(index, x, axis, wraps=True)
+            check_range(index, x, axis, wraps=True)
         subscript[axis] = index
     return tuple(subscript)
 
@@ -60,7 +60,7 @@ def _pad(out: Result, x: Array, fill: Array, *, before: tuple[int, ...], mode: s
 
 
 def _gather(out: Result, x: Array, indices: Array, *, axis: int, wraps: bool) -> Any:
-    _check_range(indices, x, axis, wraps)
+    check_range(indices, x, axis, wraps)
     return x.take(indices, axis)
 
 
@@ -68,7 +68,7 @@ def _gather_elements(out: Result, x: Array, indices: Array, *, axis: int) -> Arr
     if not indices.size:
         return np.empty(out.shape, out.dtype)
     x, indices = np.atleast_1d(x, indices)
-    _check_range(indices, x, axis, wraps=False)
+    check_range(indices, x, axis, wraps=False)
     corner = tuple(slice(None if i == axis else n) for i, n in enumerate(indices.shape))
     return np.take_along_axis(x[corner], indices, axis).reshape(out.shape)
 

@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offramp._backends.host.kernels import ALIASING, KERNELS, Result
+from offramp._backends.host import images, kernels, selection
+from offramp._backends.host.kernels import ALIASING, Result
+from offramp._ir import data_sizes
 from offramp._ir.execution import Schedule, execute, schedule
 from offramp._ir.values import NUMPY_DTYPES, SCALAR_DTYPES
 from offramp.sdk import (
@@ -24,11 +26,13 @@ from offramp.sdk import (
     evaluate,
 )
 
+KERNELS = kernels.KERNELS | selection.KERNELS | images.KERNELS
 # A broadcast takes no memory, so without a limit a tiny file could ask for years of work.
 MAX_ELEMENTS = 1 << 33
 _MAX_CACHED_SIZES = 8
 _DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(name) for name in NUMPY_DTYPES},
+    "bfloat16": np.dtype("uint16"),
     **{name: np.dtype(kind) for name, kind in SCALAR_DTYPES.items()},
 }
 _BAD_PAYLOAD_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -51,12 +55,17 @@ class HostRuntime(RuntimeAdapter):
         self._constants = {v: v.data for op in graph.ops for v in op.inputs if v.is_constant}
         self._aliases = {op.outputs[0] for op in graph.ops if op.type in ALIASING}
         self._schedule = schedule(graph.ops, graph.outputs)
+        self._bindings = {op: list(data_sizes.bindings(op.outputs[0])) for op in graph.ops}
         self._fixed = {op: self._step(op, {}) for op in graph.ops if not op.is_dynamic}
         self._steps: dict[tuple[tuple[str, int], ...], Schedule[_Step]] = {}
 
     def _step(self, op: Op, sizes: Mapping[str, int]) -> _Step:
         try:
-            result = Result(evaluate(op.outputs[0].shape, sizes), _DTYPES[op.outputs[0].dtype])
+            value = op.outputs[0]
+            shape = list(value.shape)
+            for name, axis in self._bindings.get(op, ()):
+                shape[axis] = sizes.get(name, -1)
+            result = Result(evaluate(tuple(shape), sizes), _DTYPES[value.dtype])
             attributes = {name: evaluate(item, sizes) for name, item in op.attributes.items()}
         except _BAD_PAYLOAD_ERRORS as error:
             raise _damaged(op, f"a size has no value ({error})") from error
@@ -102,9 +111,10 @@ class HostRuntime(RuntimeAdapter):
             except MemoryError as error:
                 raise EngineError(f"node {op.origin} ran out of memory: {error}") from error
             except _BAD_PAYLOAD_ERRORS as error:
-                raise _damaged(op, f"{type(error).__name__}: {error}") from error
-            if (array.shape, array.dtype) != result:
-                raise _damaged(op, f"it gives {array.dtype}{list(array.shape)}")
+                raise _failed(op, f"{type(error).__name__}: {error}") from error
+            if (array.shape, array.dtype) != result and not _fits(array, result):
+                found = f"{array.dtype}{list(array.shape)}"
+                raise _failed(op, f"it gives {found} in place of {list(result.shape)}")
             arrays[op.outputs[0]] = array
         return [self._owned(value, arrays[value]) for value in self._graph.outputs]
 
@@ -112,6 +122,20 @@ class HostRuntime(RuntimeAdapter):
         if value.dtype in SCALAR_DTYPES:
             return array.flat[0].item()
         return array.copy() if value in self._aliases else np.asarray(array, order="C")
+
+
+def _fits(array: Array, result: Result) -> bool:
+    """Whether the array has the result's type, where a size of -1 is the data's to decide."""
+    return (array.dtype, array.ndim) == (result.dtype, len(result.shape)) and all(
+        wanted in (size, -1) for size, wanted in zip(array.shape, result.shape, strict=True)
+    )
+
+
+def _failed(op: Op, why: str) -> FormatError | InputError:
+    """No check before the call covers a size that depends on data."""
+    if op.type == "repeat" or data_sizes.in_shapes((*op.inputs, *op.outputs)):
+        return InputError(f"node {op.origin[:80]} fails at the sizes that the data gives: {why}")
+    return _damaged(op, why)
 
 
 def _damaged(op: Op, why: str) -> FormatError:

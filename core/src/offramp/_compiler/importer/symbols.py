@@ -11,12 +11,11 @@ from typing import Any
 import sympy
 import torch
 
-from offramp._ir.dims import Dim, apply, symbol, symbols
+from offramp._ir.data_sizes import DATA_SYMBOL, data_symbols
+from offramp._ir.dims import Dim, apply, symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NO_NAMES: Mapping[Any, Dim] = {}
-# PyTorch's names for unbacked sizes, and ours for sizes that integer arithmetic cannot express.
-_DATA_DEPENDENT = re.compile(r"(z?uf?|zf|opaque)\d+")
 
 
 class NotInteger(Exception):
@@ -101,7 +100,7 @@ def _only_sizes(expression: Any) -> bool:
 
 
 def dim_of(size: Any, names: Mapping[Any, Dim] = NO_NAMES) -> Dim:
-    """One size of a tensor. If we cannot compute it, it gets a symbol that no call binds."""
+    """One size of a tensor. If we cannot compute it, it gets a symbol that depends on data."""
     if isinstance(size, int):
         return size
     try:
@@ -112,10 +111,10 @@ def dim_of(size: Any, names: Mapping[Any, Dim] = NO_NAMES) -> Dim:
 
 def depends_on_data(dims: Iterable[Dim]) -> bool:
     """Whether the shapes of the inputs leave any of these open."""
-    return any(map(_DATA_DEPENDENT.fullmatch, symbols(dims)))
+    return bool(data_symbols(dims))
 
 
 def is_usable_name(name: str) -> bool:
     """Whether a symbol can have the name that the user gave its `Dim`."""
-    reserved = _DATA_DEPENDENT.fullmatch(name) or re.fullmatch(r"s\d+|max|min", name)
+    reserved = DATA_SYMBOL.fullmatch(name) or re.fullmatch(r"s\d+|max|min", name)
     return name.isidentifier() and len(name) <= 32 and not reserved

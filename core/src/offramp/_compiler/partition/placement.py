@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from offramp._compiler.decompose.rescaling import written_out
-from offramp._compiler.importer.symbols import depends_on_data
 from offramp._compiler.options import Options
-from offramp._compiler.partition import host_rules
+from offramp._compiler.partition import data_rules, host_rules
 from offramp._compiler.partition.candidates import (
     Assignment,
     CandidateFinder,
     Request,
     is_table_lookup,
 )
-from offramp._compiler.partition.claims import Claim, Match, NodeRefusal, fallback_claim
+from offramp._compiler.partition.claims import Claim, Match, NodeRefusal, claim_node, fallback_claim
 from offramp._compiler.partition.masks import with_masks
 from offramp._compiler.partition.quantized_groups import QuantizedGroups, float_substitute
 from offramp._compiler.partition.shared_pieces import Decomposed
 from offramp._compiler.targets import HOST_TARGET, Target
 from offramp._errors import OfframpError, Refused
+from offramp._ir import data_sizes
 from offramp._ir.graph import Graph, Node
 from offramp._ir.liveness import live_steps
 from offramp._ir.values import SCALAR_DTYPES, Value
@@ -35,6 +35,8 @@ class Placement:
     outputs: list[Value]
     refusals: list[NodeRefusal]
     decomposed: list[Decomposed]
+    # The values whose shapes give the sizes that depend on data.
+    binders: list[Value]
 
 
 def place_nodes(graph: Graph, options: Options, sizes: Mapping[str, int]) -> Placement:
@@ -56,12 +58,15 @@ class _Placer:
         self._decomposed: list[Decomposed] = []
         # Nodes that a claim on an earlier node already covers.
         self._covered: set[Node] = set()
+        # The sizes that depend on data and are known so far, and the values that bind them.
+        self._has_data_sizes = bool(data_sizes.in_shapes([*graph.inputs, *graph.producers]))
+        self._binders: dict[str, Value] = {}
 
     def run(self) -> Placement:
         state = self._state
         state.on_host.update((v, host_rules.is_discrete(v)) for v in self._graph.inputs)
         for node in self._graph.nodes:
-            if node in self._covered:
+            if node in self._covered or data_sizes.is_marker(node):
                 continue
             if substitute := float_substitute(node):
                 state.substitutes[node.results()[0]] = state.current(substitute)
@@ -69,10 +74,13 @@ class _Placer:
             matches = list(self._groups.matches(node, state.substitutes))
             if current := self._finder.substituted(node, state):
                 self._place(current, matches, self._groups.is_quantized(node))
+            for value in node.results() if self._has_data_sizes else ():
+                for name, _ in data_sizes.bindings(value):
+                    self._binders.setdefault(name, state.current(value))
         outputs = list(map(state.current, self._graph.outputs))
         claims = live_steps(
             state.new_claims(),
-            outputs,
+            [*outputs, *self._binders.values()],
             reads=lambda claim: claim.operands,
             writes=lambda claim: claim.results,
             has_effect=lambda claim: claim.node.ordered,
@@ -84,7 +92,8 @@ class _Placer:
                 )
                 for claim in with_masks(claims, outputs)
             ]
-        return Placement(claims, outputs, self._refusals, self._decomposed)
+        binders = list(self._binders.values())
+        return Placement(claims, outputs, self._refusals, self._decomposed, binders)
 
     def _place(self, node: Node, matches: Sequence[Match], is_quantized: bool) -> None:
         placed = self._options.placed_on(node)
@@ -107,6 +116,8 @@ class _Placer:
         if node.bodies:
             return []
         obstacle = self._options.excluded(node) or _obstacle(node)
+        if self._has_data_sizes:
+            obstacle = obstacle or data_rules.obstacle(node, self._binders.keys())
         if placed and not (obstacle and obstacle.kind == "excluded"):
             if obstacle and placed.name != TORCH:
                 raise _refused_placement(node, placed, obstacle)
@@ -133,6 +144,10 @@ class _Placer:
         """The backend's best candidate: a fused match before the node alone. Raises `Refused`."""
         if veto := self._options.vetoes.get((node.origin.name, target.name)):
             raise veto.with_traceback(None)
+        if self._has_data_sizes and target.is_vendor:
+            data_rules.require_fit_for_engine(node, target)
+        elif self._has_data_sizes and not data_rules.bound_by(node) <= self._binders.keys():
+            return self._whole(node, target)
         unfused = []
         for match in matches:
             try:
@@ -153,6 +168,12 @@ class _Placer:
             why = unfused[0] if unfused else "its operands and result are not all quantized"
             in_float = Refused(f"ran in float: {why}", kind="ran_in_float")
             self._refusals.append(NodeRefusal(node, target.name, in_float))
+        return candidate
+
+    def _whole(self, node: Node, target: Target) -> Assignment:
+        """A claim on a node that binds a size. Only a visitor for its op can compute that size."""
+        candidate = self._state.new_layer()
+        candidate.add(node, claim_node(target, node, None, node))
         return candidate
 
     def _safe_norm(self, node: Node, target: Target) -> Assignment | None:
@@ -181,8 +202,6 @@ def _refused_placement(node: Node, target: Target, refusal: Refused) -> OfframpE
 def _obstacle(node: Node) -> Refused | None:
     """Why no backend but PyTorch can take the node."""
     values = (*node.values(), *node.results())
-    if depends_on_data([*node.sizes(), *(dim for value in values for dim in value.shape)]):
-        return Refused("its shape depends on data", kind="data_dependent")
     if node.op != "python.value" and any(value.dtype in SCALAR_DTYPES for value in values):
         reason = "it works on Python numbers that are computed at run time"
         return Refused(reason, kind="data_dependent")

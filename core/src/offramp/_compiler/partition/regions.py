@@ -13,6 +13,7 @@ from offramp._compiler.partition.schedule import schedule
 from offramp._compiler.partition.shared_pieces import Decomposed
 from offramp._compiler.targets import HOST_TARGET, Target
 from offramp._errors import Refused
+from offramp._ir import data_sizes
 from offramp._ir.executable import Block, Control, Step
 from offramp._ir.graph import Graph
 from offramp._ir.values import Value
@@ -82,6 +83,10 @@ class Region:
 
 
 def partition_graph(graph: Graph, options: Options, sizes: Mapping[str, int]) -> Region:
+    if chosen := data_sizes.declared(data_sizes.in_shapes(graph.producers)):
+        targets = [dataclasses.replace(t, symbols={**t.symbols, **chosen}) for t in options.vendors]
+        options = dataclasses.replace(options, vendors=targets)
+        sizes = {name: symbol.example or 0 for name, symbol in chosen.items()} | dict(sizes)
     placement = place_nodes(graph, options, sizes)
     claims, refusals = placement.claims, placement.refusals
     vendors = [target.name for target in options.vendors]
@@ -96,7 +101,7 @@ def partition_graph(graph: Graph, options: Options, sizes: Mapping[str, int]) ->
         groups = schedule([_off_the_engine(c) if c in idle else c for c in claims], vendors)
 
     home = {value: group for group in groups for claim in group for value in claim.results}
-    crossing = set(placement.outputs)
+    crossing = {*placement.outputs, *placement.binders}
     for group in groups:
         crossing.update(v for claim in group for v in claim.operands if home.get(v) is not group)
     parts = [

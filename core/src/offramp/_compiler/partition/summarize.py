@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from offramp._compiler.importer.readers import view_of
 from offramp._compiler.partition.claims import Claim
 from offramp._compiler.partition.regions import Part, Region, block_of
+from offramp._compiler.partition.work import expected_sizes, hidden_flops
 from offramp._errors import OfframpError
 from offramp._ir.dims import Dim, evaluate, symbols
 from offramp._ir.executable import Step
@@ -21,7 +22,7 @@ from offramp._ir.views.movement import Reshape
 from offramp._plugin.discovery import TORCH
 
 
-def _work(claim: Claim) -> Dim:
+def _work(claim: Claim, example: Callable[[Dim], int]) -> Dim:
     """FLOPs for matmuls, convolutions and attention. For other ops, the elements written."""
     view = claim.view or view_of(claim.node)
     if isinstance(view, layers.Conv | layers.Linear):
@@ -32,22 +33,27 @@ def _work(claim: Claim) -> Dim:
         return 2 * view.output.numel * view.left.shape[-1]
     if isinstance(view, layers.Attention):
         return 2 * (view.query.numel + view.output.numel) * view.key.shape[-2]
-    return 0 if isinstance(view, Reshape) else sum(value.numel for value in claim.results)
+    if isinstance(view, Reshape):
+        return 0
+    written = sum(value.numel for value in claim.results)
+    return written if view or claim.target.is_host else hidden_flops(claim.node, example) or written
 
 
 def summarize(
     region: Region, sizes: Mapping[str, int], notes: Mapping[Part, Sequence[str]]
 ) -> Summary:
+    parts = list(region.partitions())
+    sizes = expected_sizes((claim.node for part in parts for claim in part.claims), sizes)
+
     def example(dim: Dim) -> int:
         return evaluate(dim, {name: sizes.get(name, 1) for name in symbols([dim])})
 
-    parts = list(region.partitions())
     flops: Counter[Node] = Counter()
     # A node is listed where its last piece on a vendor's engine runs, or else its last piece.
     listed: dict[Node, tuple[Part, Claim]] = {}
     for part in parts:
         for claim in part.claims:
-            flops[claim.root] += example(_work(claim))
+            flops[claim.root] += example(_work(claim, example))
             if not claim.target.is_host or listed.get(claim.root, (part, claim))[1].target.is_host:
                 listed[claim.root] = part, claim
 

@@ -12,6 +12,7 @@ from offramp._compiler.partition.regions import Part, Region
 from offramp._compiler.partition.shared_pieces import pieces_in_use
 from offramp._compiler.verify.verifier import Fault, Verifier, reference_values
 from offramp._errors import EngineError, Refused
+from offramp._ir.data_sizes import measured
 from offramp._ir.executable import Step
 from offramp._ir.values import Value
 from offramp._ir.weights import Weights
@@ -32,7 +33,7 @@ class Verification:
             return
         if obstacle := self._obstacle(part):
             return notes.append(f"not verified: {obstacle}")
-        verifier = Verifier(part, self._reference, self._model.sizes)
+        verifier = Verifier(part, self._reference, self._sizes)
         error = verifier.error_of(step, weights)
         here = part.target.plugin.availability()
         where = "" if here.native else f" on the {here.stand_in}"
@@ -54,7 +55,8 @@ class Verification:
     def blame(self, part: Part, failure: EngineError) -> None:
         """Find the nodes for which the vendor's compiler or engine failed."""
         can_run = self._is_wanted(part) and not self._obstacle(part)
-        verifier = Verifier(part, self._reference if can_run else None, self._model.sizes)
+        sizes = self._sizes if can_run else self._model.sizes
+        verifier = Verifier(part, self._reference if can_run else None, sizes)
         self._faults |= verifier.find_faults(failure)
 
     def vetoes(self) -> dict[tuple[str, str], Refused]:
@@ -81,6 +83,10 @@ class Verification:
         if not all(value in self._reference for value in part.outputs):
             return "the example inputs do not reach it"
         return None
+
+    @functools.cached_property
+    def _sizes(self) -> Mapping[str, int]:
+        return self._model.sizes | measured(self._reference.items())
 
     @functools.cached_property
     def _reference(self) -> Mapping[Value, Any]:

@@ -8,7 +8,8 @@ import numpy as np
 from offramp._backends.torch.interpreter import flatten
 from offramp._compiler.importer.calls import bind, make_node, value_of
 from offramp._compiler.importer.folding import ConstantFolder
-from offramp._ir.dims import Sym
+from offramp._ir import data_sizes
+from offramp._ir.dims import Dim, Sym
 from offramp._ir.graph import Graph, Node, Origin, map_leaves
 from offramp._ir.values import Value, storage_dtype
 
@@ -19,13 +20,38 @@ class Emitter:
     def __init__(self) -> None:
         self.graph = Graph()
         self._folder = ConstantFolder()
+        # For each size that depends on data: the first value that has it, and the axis.
+        self._binders: dict[str, tuple[Value, int]] = {}
+        self._kept: set[str] = set()
 
     def add(self, node: Node) -> tuple[Value | None, ...]:
         """Add a node. Its results may turn out to be earlier values or constants."""
-        added = self._folder.add(node)
+        binders = {
+            name: (value, axis)
+            for value in node.results()
+            for name, axis in data_sizes.bindings(value)
+            if name not in self._binders
+        }
+        self._binders |= binders
+        added = node if binders else self._folder.add(node)
         if added is node:
             self.graph.nodes.append(node)
         return added.outputs if isinstance(added, Node) else added
+
+    def keep_sizes(self, dims: Sequence[Dim], origin: Origin) -> bool:
+        """Whether later nodes may have these sizes as arguments.
+
+        If so, the values that bind them are marked as read, so that they are never dead code.
+        """
+        names = data_sizes.data_symbols(dims)
+        if not names <= self._binders.keys():
+            return False
+        for name in sorted(names - self._kept):
+            value, axis = self._binders[name]
+            args = {"self": value, "dim": axis}
+            self.graph.nodes.append(Node(data_sizes.KEEP_SIZE, args, (None,), origin, ordered=True))
+        self._kept |= names
+        return True
 
     def call(self, op: Any, args: dict[str, Any], example: Any, origin: Origin) -> Any:
         """Add a call whose results are like `example`, and give them in its structure."""

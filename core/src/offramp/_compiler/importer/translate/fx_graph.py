@@ -1,6 +1,7 @@
 """Translates the nodes of an fx graph without mutation into ours."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,13 +18,15 @@ from offramp._compiler.importer.fx_nodes import (
 from offramp._compiler.importer.mutation import out_of_place
 from offramp._compiler.importer.origins import origin_of
 from offramp._compiler.importer.symbols import SYMBOLIC, NotInteger, depends_on_data, from_sympy
+from offramp._compiler.importer.translate.attention import with_shared_sizes
 from offramp._compiler.importer.translate.control import Flow, flow_of, wrapped_call
 from offramp._compiler.importer.translate.emitter import Emitter, nested_like
+from offramp._compiler.importer.translate.experts import GROUPED_MATMULS, GroupedMatmuls
 from offramp._compiler.importer.translate.numbers import compute_numbers_as_tensors
 from offramp._compiler.importer.translate.strides import dim_orders, import_strided
 from offramp._compiler.importer.weights import constant_of
 from offramp._errors import OfframpError
-from offramp._ir.dims import Dim, Sym
+from offramp._ir.dims import Dim, Sym, apply
 from offramp._ir.graph import Graph, Node, Origin, leaves, map_leaves
 from offramp._ir.values import Value
 from offramp._torch_internals import HigherOrderOperator, OpOverload, schema_of
@@ -48,7 +51,8 @@ class Importer:
         self._is_body = is_body
         self._emitter = Emitter()
         self._emitter.graph.inputs = list(inputs)
-        # The bools that the inputs' sizes decide, each as a size of 0 or 1.
+        self._grouped = GroupedMatmuls(self._emitter)
+        # The bools that tensors' sizes decide, each as a size of 0 or 1.
         self._conditions: dict[Value, Dim] = {}
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
@@ -104,13 +108,41 @@ class Importer:
         if schema_of(op).is_mutable:
             op = out_of_place(op) or op
         bound = bind(op, args, kwargs)
+        if op is aten.scaled_dot_product_attention.default:
+            require = functools.partial(self._require, origin)
+            bound = with_shared_sizes(bound, self._emitter, origin, require)
+        elif str(op) in GROUPED_MATMULS and (product := self._grouped.add(bound, origin)):
+            return product
+        elif str(op).startswith("aten.squeeze"):
+            self._require_no_squeeze(bound, origin)
         result = self._emitter.call(op, bound, example, origin)
         if op.namespace == "aten" and is_random(op, bound):
             self._emitter.graph.nodes[-1].args.update(dim_orders(node))
         return result
 
+    def _require(self, origin: Origin, condition: Dim, problem: str) -> None:
+        """Check a condition on sizes before the call if that is possible, and else during it."""
+        if not (self._is_body or depends_on_data([condition])):
+            self.guards.append(condition)
+        elif self._emitter.keep_sizes([condition], origin):
+            args = {
+                "self": self._emitter.value(condition, origin, "py_bool"),
+                "assert_msg": problem,
+            }
+            self._emitter.add(Node("aten._assert_scalar.default", args, (), origin, ordered=True))
+
+    def _require_no_squeeze(self, args: Mapping[str, Any], origin: Origin) -> None:
+        """Export assumes that a squeeze keeps an axis whose size depends on data."""
+        x = args["self"]
+        for axis in leaves(args.get("dim", tuple(range(x.rank)))) if x.rank else ():
+            if depends_on_data([x.shape[axis]]):
+                problem = (
+                    f"squeeze would drop axis {axis}, as the data gives it size 1; name another"
+                )
+                self._require(origin, 1 - apply("==", x.shape[axis], 1), problem)
+
     def _size(self, op: Any, args: Any, example: Any, origin: Origin) -> Any:
-        """The result of arithmetic on the inputs' sizes, which needs no node; else None."""
+        """The result of arithmetic on tensors' sizes, which needs no node; else None."""
         computed = [a for a in leaves(args) if isinstance(a, Value) and a not in self._conditions]
         if (computed and op not in _SHAPE_READERS) or isinstance(example, torch.SymFloat):
             return None
@@ -120,7 +152,7 @@ class Importer:
             size = from_sympy(example.node.expr)
         except NotInteger:
             return None
-        if depends_on_data([size]):
+        if not self._emitter.keep_sizes([size], origin):
             return None
         if isinstance(example, torch.SymInt):
             return size
@@ -139,10 +171,11 @@ class Importer:
 
     def _holds(self, condition: Any) -> bool:
         """Whether an assertion is true, or can be checked before the call from the sizes."""
-        if condition in self._conditions and not self._is_body:
-            self.guards.append(self._conditions[condition])
+        size = self._conditions.get(condition)
+        if size is not None and not (self._is_body or depends_on_data([size])):
+            self.guards.append(size)
             return True
-        return condition is True
+        return condition is True or size == 1
 
     def _higher_order(
         self, name: str, node: fx.Node, known: Mapping[fx.Node, Any], origin: Origin

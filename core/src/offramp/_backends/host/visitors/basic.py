@@ -1,4 +1,4 @@
-"""The host's visitors. It has none for layers, softmax, or ops where NumPy differs from PyTorch."""
+"""Visitors for shape ops, lookups and arithmetic."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def _require(table: arithmetic.Table, function: str, operand: Value, graph: Buil
     )
 
 
-def _scalar(number: float | Dim, dtype: str, graph: Builder) -> Value:
+def scalar(number: float | Dim, dtype: str, graph: Builder) -> Value:
     if isinstance(number, Sym):
         result = graph.value((), dtype)
         graph.add("size", [], [result], value=number)
@@ -89,7 +89,7 @@ def concat(node: ops.Concat, graph: Builder) -> None:
 
 @register_node_visitor
 def pad(node: ops.Pad, graph: Builder) -> None:
-    fill = _scalar(node.value, node.output.dtype, graph)
+    fill = scalar(node.value, node.output.dtype, graph)
     before = [size for size, _ in node.padding]
     graph.add("pad", [node.input, fill], [node.output], before=before, mode=node.mode)
 
@@ -139,7 +139,7 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
 
 @register_node_visitor
 def full(node: ops.Full, graph: Builder) -> None:
-    graph.add("expand", [_scalar(node.value, node.output.dtype, graph)], [node.output])
+    graph.add("expand", [scalar(node.value, node.output.dtype, graph)], [node.output])
 
 
 @register_node_visitor
@@ -163,7 +163,7 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
     graph.require(_kind(result) in "iuf", f"no clamp on {dtype}")
     for function, limit in (("maximum", node.minimum), ("minimum", node.maximum)):
         if limit is not None:
-            bound = _scalar(limit, dtype, graph)
+            bound = scalar(limit, dtype, graph)
             if _kind(result) != "f" and bound.is_constant:
                 graph.require(bound.data.item() == limit, f"{dtype} cannot hold the limit {limit}")
             # Of two equal operands NumPy gives the second, which keeps a -0.0.
@@ -197,9 +197,3 @@ def reduce(node: ops.Reduce | ops.ArgReduce, graph: Builder) -> None:
 def cumsum(node: ops.Cumsum, graph: Builder) -> None:
     graph.require(_kind(node.input) in "iuf", f"no running sum on {node.input.dtype}")
     graph.add("cumsum", [node.input], [node.output], axis=node.axis)
-
-
-@register_node_visitor
-def top_k(node: ops.TopK, graph: Builder) -> None:
-    graph.require(node.indices_output is None, "indices: NumPy orders ties differently")
-    graph.add("top_values", [node.input], [node.output], axis=node.axis, largest=node.largest)
