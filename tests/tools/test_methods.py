@@ -168,8 +168,8 @@ def test_check_names_a_wrong_op_in_a_static_variant_and_on_a_placed_module(
 def test_native_files_are_named_after_their_method_and_sizes(tmp_path):
     if not discovery.plugin("qnn").availability().stand_in:
         pytest.skip("needs the QNN SDK")
-    model = net(lambda m, x: m.part(x), part=nn.Sequential(nn.Linear(8, 8))).eval()
-    methods = {"part.0": Example((randn(3, 8),), dynamic_shapes=ROWS)}
+    model = net(lambda m, x: m.part(x), part=net(lambda m, x: m.fc(x), fc=nn.Linear(8, 8))).eval()
+    methods = {"part.fc": Example((randn(3, 8),), dynamic_shapes=ROWS)}
     options = {"methods": methods, "sizes": {"rows": (2, 4)}, "verify": False}
     paths = offramp.lower(model, (randn(3, 8),), backends=["qnn"], **options).export_native(
         tmp_path
@@ -177,8 +177,8 @@ def test_native_files_are_named_after_their_method_and_sizes(tmp_path):
     assert sorted(paths) == sorted(tmp_path.iterdir())
     assert {path.name.partition("partition0-qnn")[0] for path in paths} == {
         "",
-        "part_0-rows2-",
-        "part_0-rows4-",
+        "part-fc-rows2-",
+        "part-fc-rows4-",
     }
 
 
@@ -246,6 +246,8 @@ def test_calibration_is_given_by_method_and_layers_stay_in_float(model):
         ([*BOTH, "--size", "x:0=four"], 2, "whole numbers"),
         ([*BOTH, "--place", "head"], 2, "MODULE=BACKEND"),
         ([*BOTH, "--metadata", "x.npy"], 2, "not KEY=VALUE or a JSON file"),
+        ([*BOTH, "--max-length", "8"], 2, "is for hf:NAME"),
+        (["lower", "hf:a/b", "encode.pt2"], 2, "no other model"),
         (BOTH[:3], 2, "name the output"),
         (["lower", "encode.pt2", "decode.pt2"], 2, "Name each"),
         (["lower", "a=absent.pt2"], 2, "does not exist"),
@@ -253,3 +255,21 @@ def test_calibration_is_given_by_method_and_layers_stay_in_float(model):
 )
 def test_mistakes_in_the_new_options_are_named(model, args, code, message):
     assert message in cli(*args, code=code)
+
+
+@torch.no_grad()
+def test_lower_takes_a_hugging_face_model_and_writes_a_folder(tmp_path):
+    import transformers
+
+    import offramp.transformers
+
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": 50}
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    original = transformers.GPT2LMHeadModel(config).eval()
+    original.save_pretrained(tmp_path / "gpt")
+    (tmp_path / "out").mkdir()
+    options = "-o", f"{tmp_path}/out/", "--max-length", 16, "-b", "xnnpack", "--json"
+    result = json.loads(cli("lower", f"hf:{tmp_path}/gpt", *options))
+    assert "xnnpack" in result["plan"]["backends"]
+    ids = torch.tensor([[3, 1, 4]])
+    assert_close(offramp.transformers.load(tmp_path / "out")(ids).logits, original(ids).logits)

@@ -277,6 +277,7 @@ def seen(lowered, branching, masked, methods, tmp_path_factory):
             """const found = { timed: texts("#variants small"), idle: texts(".block.idle b") };
             click("#measures button", "nodes");
             click("#variants button", "decode");
+            found.edges = all("#flow path").length;
             return { ...found, rows: texts("#variants > *"), headings: texts("#flow h3"),
             blocks: texts(".block b"), detail: texts("#detail p")[0], why: texts("td.why") };""",
         ),
@@ -424,6 +425,7 @@ def test_each_variant_has_its_shares_its_diagram_and_its_own_times(seen):
     assert page["headings"] == ["encode[rows=4]", "encode", "decode"]
     assert page["rows"][2] == "decodexnnpack 50.0% · torch 50.0% · 2 nodes"
     assert page["blocks"] == ["100.0%", "100.0%", "50.0%", "50.0%"]
+    assert page["edges"] == 2 + 2 + 3
     assert "partition 2 of decode" in page["detail"]
     assert page["why"] == ["xnnpack was not asked: placed on torch by place="]
     assert page["timed"][:2] == ["not in this profile"] * 2

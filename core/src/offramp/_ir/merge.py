@@ -28,6 +28,14 @@ def merged(summaries: Mapping[str, Summary]) -> Summary:
     )
 
 
+def _straight(summary: Summary) -> Body:
+    """The flow of a plan without control flow. Its outputs are what no partition reads."""
+    read = {tensor.id for part in summary.partitions for tensor in part.inputs}
+    written = (tensor for part in summary.partitions for tensor in part.outputs)
+    steps = tuple(range(len(summary.partitions)))
+    return Body(steps, tuple(tensor for tensor in written if tensor.id not in read))
+
+
 def _relabelled(summary: Summary, label: str, start: int, index: int, count: int) -> Summary:
     """The summary with names, tensor ids and partition numbers that no other one has."""
 
@@ -62,7 +70,7 @@ def _relabelled(summary: Summary, label: str, start: int, index: int, count: int
         ),
         tuple(dataclasses.replace(r, node=node(r.node)) for r in summary.refusals),
         report,
-        body(summary.flow or Body(tuple(range(len(summary.partitions))), ())),
+        body(summary.flow or _straight(summary)),
         summary.method,
         summary.sizes,
     )

@@ -130,7 +130,9 @@ class Diagnosis:
         self._float, self._batch = imported.graph, batch_of(imported, *self._call)
         report = summary.quantization
         self._l2 = report is not None
-        quantized = report and quantized_layers(self._float, report, self._targets, excluded)
+        quantized = report and quantized_layers(
+            self._float, report, self._targets, excluded, variant.weights
+        )
         if quantized:
             imported = dataclasses.replace(imported, graph=quantized.graph())
         if fixed := _fixed_symbols(imported, variant):

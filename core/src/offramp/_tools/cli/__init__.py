@@ -11,7 +11,17 @@ import click
 
 from offramp._errors import OfframpError
 
-COMMANDS = ["backends", "lower", "run", "explain", "check", "bench", "conform", "new-backend"]
+COMMANDS = [
+    "backends",
+    "lower",
+    "run",
+    "generate",
+    "explain",
+    "check",
+    "bench",
+    "conform",
+    "new-backend",
+]
 # The library's errors name Python arguments. These are the flags for them.
 _FLAGS = {
     "simulate=True": "--simulate",
