@@ -84,8 +84,9 @@ def pack(contents: Contents, weights: Weights) -> tuple[schema.Program, list[byt
     first, *others = map(pack_variant, contents.executables)
     is_plain = first.method == FORWARD and not first.sizes and not others
     checks_inputs = first.signature.layouts or first.signature.repeats
+    has_half = weights._narrowed or _has_bfloat16_on_host(contents.executables[0].main)
     table = schema.Program(
-        1 if is_plain and not checks_inputs and not weights._narrowed else 2,
+        1 if is_plain and not checks_inputs and not has_half else 2,
         first.signature,
         first.main,
         first.summary,
@@ -97,6 +98,16 @@ def pack(contents: Contents, weights: Weights) -> tuple[schema.Program, list[byt
         metadata=metadata_text(contents.metadata),
     )
     return table, blobs
+
+
+def _has_bfloat16_on_host(block: Block) -> bool:
+    return any(
+        any(map(_has_bfloat16_on_host, step.bodies))
+        if isinstance(step, Control)
+        else step.backend == "host"
+        and any(value.dtype == "bfloat16" for value in (*step.inputs, *step.outputs))
+        for step in block.steps
+    )
 
 
 def metadata_text(metadata: Mapping[str, Any]) -> str:

@@ -56,7 +56,7 @@ def compute_in_float32(graph: Graph, excluded: Excluded, constants: dict[Value, 
 
 
 class _Widener:
-    """Each 16-bit value has a narrow form and a float32 form. Those that nothing reads are dropped."""
+    """Gives each 16-bit value a narrow form and a float32 form, and drops those that are unread."""
 
     def __init__(self, graph: Graph, excluded: Excluded, constants: dict[Value, Value]) -> None:
         self._graph, self._excluded, self._constants = graph, excluded, constants
@@ -68,7 +68,7 @@ class _Widener:
             if node in self._moves and not self._returned.isdisjoint(node.results()):
                 self._returned.update(node.operands())
         self._nodes: list[Node] = []
-        # The values whose narrow form needs no rounding: inputs, state, and what is moved from them.
+        # The values whose narrow form needs no rounding: inputs, state, and copies of those.
         self._stored = set(graph.inputs)
         # The float32 forms. It also replaces the results of casts that are no longer needed.
         self._wide: dict[Value, Value] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offramp._backends.torch.interpreter import from_torch, to_torch
+from offramp._backends.torch.interpreter import from_torch
 from offramp._compiler.compare import QUANTIZED_TOLERANCE, relative_error
 from offramp._compiler.link.steps import build_step
 from offramp._compiler.partition.claims import Claim
@@ -17,6 +17,7 @@ from offramp._compiler.partition.regions import Part, Region
 from offramp._compiler.reference import evaluate
 from offramp._errors import EngineError, Refused
 from offramp._ir.executable import Step
+from offramp._ir.half import HALF_DTYPES, widen
 from offramp._ir.quantized_nodes import QUANTIZE
 from offramp._ir.values import Array, Value, is_float
 from offramp._ir.weights import Weights
@@ -95,8 +96,12 @@ class Verifier:
             steps = np.abs(actual.astype(np.int64) - expected).max(initial=0)
             return float(steps / 2**value.quantization.bits)
         if is_float(value.dtype) and actual.shape == expected.shape:
-            if value.dtype == "bfloat16":
-                actual, expected = (to_torch(value, a).float().numpy() for a in (actual, expected))
+            if value.dtype in HALF_DTYPES:
+                # The slightest difference in float32 can round to the next 16-bit number.
+                steps = np.abs(actual.view(np.int16).astype(np.int32) - expected.view(np.int16))
+                actual, expected = widen(actual, value.dtype), widen(expected, value.dtype)
+                is_next = (steps == 1) & np.isfinite(actual) & np.isfinite(expected)
+                actual = np.where(is_next, expected, actual)
             largest = self.target.max_magnitude
             if largest is not None and value in self._masks:
                 kept = ~(expected <= -largest)
