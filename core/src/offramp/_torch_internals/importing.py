@@ -58,6 +58,17 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(op._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
 
 
+def in_pieces(op: Any) -> Callable[..., Any]:
+    """A target for an fx node, which is traced as the ops that the composite `op` calls."""
+
+    def pieces(*args: Any, **kwargs: Any) -> Any:
+        # The tracer's function mode would call the whole op again.
+        with torch._C.DisableTorchFunction():
+            return composite_kernel(op)(*args, **kwargs)
+
+    return pieces
+
+
 def replace_in_program(exported: ExportedProgram, **fields: Any) -> ExportedProgram:
     """A shallow copy with other values for properties such as `graph_module`."""
     result = copy.copy(exported)

@@ -6,6 +6,7 @@ It also works around the faults of that.
 import copy
 import dataclasses
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -25,7 +26,12 @@ from offramp._compiler.importer.fx_nodes import (
 from offramp._compiler.importer.mutation import is_composite, needs_retracing, updates_statistics
 from offramp._errors import OfframpError
 from offramp._torch_internals import schema_of
-from offramp._torch_internals.importing import composite_kernel, is_wrapper, replace_in_program
+from offramp._torch_internals.importing import (
+    composite_kernel,
+    in_pieces,
+    is_wrapper,
+    replace_in_program,
+)
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # These often give views. A program that was loaded from a file has no other way to tell.
@@ -42,18 +48,10 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
         return exported
     # Retracing trusts the schema of each op that it keeps whole, so these run their C++ kernels.
     decompositions: Any = {n.target: composite_kernel(n.target) for n in nodes if _hides_effects(n)}
-    if wrappers:
-        # As in eager, a subclass's `__torch_dispatch__` gets the pieces of a composite op.
-        wrapped = [*wrappers, *(node for node in nodes if is_wrapper(node.meta.get("val")))]
-        users = (user for node in wrapped for user in node.users if op_name(user))
-        decompositions |= {
-            user.target: composite_kernel(user.target)
-            for user in users
-            if op_name(user).startswith("aten::") and is_composite(user.target)
-        }
     prepared = _constants_as_buffers(exported)
-    if any(_is_noop_dropout(node) or _scalar_in(node) is not None for node in nodes):
-        prepared = replace_in_program(prepared, graph_module=_retraceable(exported.graph_module))
+    if wrappers or any(_is_noop_dropout(node) or _scalar_in(node) is not None for node in nodes):
+        module = _retraceable(exported.graph_module, {node.name for node in wrappers})
+        prepared = replace_in_program(prepared, graph_module=module)
     try:
         with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
@@ -138,7 +136,15 @@ def _scalar_in(node: fx.Node) -> torch.Tensor | None:
     return held if isinstance(held, torch.Tensor) and not held.dim() else None
 
 
-def _retraceable(original: fx.GraphModule) -> fx.GraphModule:
+def _is_composite_on_wrapper(node: fx.Node, weights: Container[str]) -> bool:
+    return (
+        op_name(node).startswith("aten::")
+        and any(x.name in weights or is_wrapper(x.meta.get("val")) for x in node.all_input_nodes)
+        and is_composite(node.target)
+    )
+
+
+def _retraceable(original: fx.GraphModule, wrappers: Container[str]) -> fx.GraphModule:
     result = copy.deepcopy(original)
     for module in graph_modules(result):
         for node in module.graph.nodes:
@@ -155,5 +161,8 @@ def _retraceable(original: fx.GraphModule) -> fx.GraphModule:
                 if not holder.users:
                     module.graph.erase_node(holder)
                     delattr(module, str(holder.target))
+            elif _is_composite_on_wrapper(node, wrappers):
+                # In eager, a subclass gets `t` and `addmm`, but retracing keeps `linear`.
+                node.target = in_pieces(node.target)
         module.recompile()
     return result
