@@ -15,7 +15,7 @@ from torch import nn
 import offramp
 from cases import net
 from offramp.sdk import Delegate, FormatError, Quantization, RunSettings, Serializer, Value, Weights
-from offramp_xnnpack import serializer
+from offramp_xnnpack import XnnpackOptions, serializer
 from offramp_xnnpack.rewrites.winograd import expand_winograd
 from offramp_xnnpack.runtime.adapter import XnnpackAdapter
 from offramp_xnnpack.validation.shapes import NODES
@@ -71,7 +71,7 @@ def run(graph, method=XnnpackAdapter.run):
         payload=Serializer(None).serialize(graph, weights),
         payload_version=1,
         weights=weights,
-        options=None,
+        options=XnnpackOptions(),
         inputs=graph.inputs,
         outputs=graph.outputs,
     )

@@ -1,6 +1,9 @@
 """Offramp's backend for XNNPACK. Its modules are not a public API."""
 
+from dataclasses import dataclass
+
 from offramp.sdk import (
+    FLOAT16_MAX,
     Backend,
     NodeVisitor,
     PteWriter,
@@ -14,11 +17,21 @@ from offramp_xnnpack import installation
 from offramp_xnnpack.binding import BLOCK_MULTIPLE, MAX_RANK
 
 
+@dataclass(frozen=True)
+class XnnpackOptions:
+    """`fp16` runs linear layers and convolutions on fp16 kernels, with 16-bit weights."""
+
+    fp16: bool = False
+
+
 @hookimpl
 def offramp_backend() -> Backend:
     return Backend(
         "xnnpack",
         description="Google's XNNPACK library, on the CPU",
+        options=XnnpackOptions,
+        tolerance=lambda options: 1e-2 if options.fp16 else 1e-4,
+        max_magnitude=lambda options: FLOAT16_MAX if options.fp16 else None,
         priority=10,
         dtypes=("float32", "bool"),
         max_rank=MAX_RANK,

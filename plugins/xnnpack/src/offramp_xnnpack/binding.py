@@ -30,6 +30,7 @@ NO_VALUE = 0xFFFFFFFF
 # `xnn_datatype`, keyed by the names in `validation.dtypes`.
 DATATYPE = {
     "f32": 1,
+    "f16": 2,
     "qs8": 3,
     "qu8": 4,
     "bool": 4,

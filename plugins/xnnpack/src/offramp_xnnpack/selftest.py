@@ -47,6 +47,21 @@ def tested_library() -> ctypes.CDLL:
     return library
 
 
+@functools.cache
+def has_fp16_kernels() -> bool:
+    """Whether the library runs an fp16 layer as such on this CPU."""
+    x, weight = (Value.of(np.ones(16, np.float16)[:1].reshape(1, 1)) for _ in range(2))
+    op = Op("fully_connected", (x, weight), (Value("float16", (1, 1)),), {})
+    graph = Subgraph((), op.outputs, (op,))
+    with closing(Engine(tested_library(), threads=1)) as engine:
+        try:
+            with closing(Network(engine, graph, with_sizes(graph, {}), timed=True)) as network:
+                network.run(())
+                return network.times()[0].type == "fully_connected_fp16"
+        except EngineError:
+            return False
+
+
 def _probe(library: ctypes.CDLL) -> None:
     def row(numbers: list[float]) -> Value:
         with_tail = np.array([numbers + [0] * binding.EXTRA_BYTES], np.float32)

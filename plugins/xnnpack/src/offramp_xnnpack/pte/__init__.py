@@ -18,9 +18,12 @@ class XnnpackPteWriter(PteWriter):
         return None
 
     def write(self, delegate: Delegate, sizes: Mapping[str, int]) -> PteDelegate:
+        from offramp_xnnpack.pte.overflow import nan_on_overflow
         from offramp_xnnpack.pte.payload import Payload
 
         graph = delegate.graph()
+        if delegate.options.fp16:
+            graph = nan_on_overflow(graph)
         payload = Payload(graph.inputs, graph.outputs, sizes)
         for op in graph.ops:
             if has_denormal_number(op):

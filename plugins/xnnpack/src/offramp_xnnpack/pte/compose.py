@@ -42,6 +42,7 @@ _WITH_ATTRIBUTES = {
     *("elu", "leaky_relu", "fully_connected", "batch_matrix_multiply", "concatenate"),
     *("convolution_2d", "deconvolution_2d", "average_pooling_2d", "max_pooling_2d"),
     *("static_resize_bilinear_2d", "static_transpose", "static_constant_pad"),
+    "global_average_pooling_2d",
 }
 # XNNPACK cuts a slice short at the end of its axis, so this size follows a dynamic one.
 _TO_THE_END = 2**30

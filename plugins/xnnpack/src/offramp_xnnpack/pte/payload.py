@@ -23,6 +23,7 @@ _INPUT, _OUTPUT = 1, 2
 _TRANSPOSE_B, _ALIGN_CORNERS, _KEEP_DIMS = 0x1, 0x8, 0x40
 _DATATYPES = {
     "f32": "fp32",
+    "f16": "fp16",
     "qs8": "qint8",
     "qu8": "quint8",
     "qd8": "qdint8",
@@ -162,7 +163,8 @@ def _use_of(op: Op) -> bytes:
         if qparams
         for part in (qparams.scale, qparams.zero_point)
     ]
-    return b"".join([repr((op.type, shapes, op.attributes)).encode(), *numbers])
+    kernel = f"{op.type}_fp16" if op.inputs[0].dtype == "float16" else op.type
+    return b"".join([repr((kernel, shapes, op.attributes)).encode(), *numbers])
 
 
 def _node(op: Op, ids: list[int], output: int) -> Any:

@@ -36,7 +36,7 @@ def _geometry(op: Op, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
 
 def _pays(op: Op, sizes: Mapping[str, int]) -> bool:
     """The answer is the same at all nonempty sizes, so that a weight is packed only once."""
-    if op.type != "convolution_2d" or op.inputs[1].quantization:
+    if op.type != "convolution_2d" or op.inputs[1].dtype != "float32":
         return False
     if 0 in evaluate(op.outputs[0].shape, sizes) or op.attributes["groups"] != 1:
         return False

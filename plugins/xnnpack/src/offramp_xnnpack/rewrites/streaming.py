@@ -71,7 +71,8 @@ def _pays(op: Op, sizes: Mapping[str, int]) -> bool:
     *batch, rows, depth = evaluate(x.shape, sizes)
     return (
         weight.is_constant
-        and not (x.is_constant or weight.quantization)
+        and weight.dtype == "float32"
+        and not x.is_constant
         and math.prod(batch) == 1
         and 0 < rows <= _MAX_ROWS
         and -rows % _COLUMNS <= rows // 16

@@ -5,6 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from offramp.sdk import Array, Delegate, OpTime, RunSettings, RuntimeAdapter, Subgraph
 from offramp_xnnpack.rewrites.patches import copy_patches
@@ -14,17 +15,30 @@ from offramp_xnnpack.rewrites.winograd import expand_winograd
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.hazards import Hazards
 from offramp_xnnpack.runtime.network import Network
-from offramp_xnnpack.selftest import tested_library
+from offramp_xnnpack.selftest import has_fp16_kernels, tested_library
 from offramp_xnnpack.sizing import check_types, with_sizes
+
+if TYPE_CHECKING:
+    from offramp_xnnpack.rewrites.fp16 import RangeChecks
 
 KEPT_NETWORKS = 64
 KEPT_BYTES = 128 << 20
 
 
 class XnnpackAdapter(RuntimeAdapter):
-    def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
+    # A call that leaves the range of fp16 runs again in float32.
+    has_full_range = True
+
+    def __init__(self, delegate: Delegate, settings: RunSettings, *, widen: bool = False) -> None:
+        """With `widen`, an fp16 payload runs in float32."""
         super().__init__(delegate, settings)
         self._payload = delegate.graph()
+        self._fp16_checks: RangeChecks | None = None
+        self._in_float32: XnnpackAdapter | None = None
+        if delegate.options.fp16:
+            from offramp_xnnpack.rewrites import fp16
+
+            self._payload, self._fp16_checks = fp16.take_checks(self._payload)
         self._graph = expand_winograd(self._payload)
         self._output_count = len(self._graph.outputs)
         check_types(self._graph)
@@ -35,6 +49,11 @@ class XnnpackAdapter(RuntimeAdapter):
         self._engine: Engine = settings.shared["engine"]
         try:
             self._engine.users.add(self)
+            # XNNPACK's own fallback converts weights into temporaries, whose addresses would
+            # collide in the weights cache.
+            if delegate.options.fp16 and (widen or not has_fp16_kernels()):
+                self._payload = fp16.to_float32(self._payload, self._engine.weights.widened)
+                self._graph, self._fp16_checks = expand_winograd(self._payload), None
             if not self._dynamic:
                 self._only = self._build((), {})
         except BaseException:
@@ -52,7 +71,11 @@ class XnnpackAdapter(RuntimeAdapter):
             results = network.run(inputs)
             if len(results) == self._output_count or math.isfinite(results.pop().item()):
                 return results
-        return self._run_reference(inputs, sizes)
+        if self._fp16_checks is None:
+            return self._run_reference(inputs, sizes)
+        if self._in_float32 is None:
+            self._in_float32 = XnnpackAdapter(self.delegate, self.settings, widen=True)
+        return self._in_float32.run(inputs, sizes)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
         network = self._network(sizes, timed=True)
@@ -62,6 +85,8 @@ class XnnpackAdapter(RuntimeAdapter):
             return network.times()
 
     def close(self) -> None:
+        if self._in_float32:
+            self._in_float32.close()
         while self._networks:
             self._networks.popitem()[1].close()
         self._engine.users.discard(self)
@@ -90,7 +115,7 @@ class XnnpackAdapter(RuntimeAdapter):
     @functools.cached_property
     def _hazards(self) -> Hazards:
         """Lazy, because `with_sizes` must validate the operations first."""
-        return Hazards(self._payload)
+        return Hazards(self._payload, self._fp16_checks)
 
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:
         networks = self._networks

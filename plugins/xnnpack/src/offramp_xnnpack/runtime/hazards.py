@@ -2,12 +2,16 @@
 
 XNNPACK flushes denormal numbers to zero, and a few kernels and rewrites mishandle NaN and infinity.
 The values at such places are summed into one more output, the alarm. Unless that is finite, the
-adapter runs the call again on `reference.py`. Most graphs need few checks or none.
+adapter runs the call again on `reference.py`. Most graphs need few checks or none. The limits of
+fp16 are checked in the same way, and such a call runs again on float32 kernels.
 """
+
+from __future__ import annotations
 
 import enum
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +20,16 @@ from offramp_xnnpack.rewrites import cpu
 from offramp_xnnpack.rewrites.writer import Writer, scalar_of
 from offramp_xnnpack.validation.shapes import PACKING, WINOGRAD
 
+if TYPE_CHECKING:
+    from offramp_xnnpack.rewrites.fp16 import RangeChecks
+
 _SMALLEST_NORMAL = 2.0**-126
 # Beside a number of this size, a lost denormal is a rounding error.
 _SAFE = 1e-30
 # A product of two numbers above this size is not denormal, and no factor below its inverse matters.
 _TINY = 1e-18
+# Arm flushes fp16 numbers below 2^-14 to zero, partial sums too. That shows below this RMS.
+_SMALLEST_FP16_RMS = 2.0**-6
 _MAX_SCANNED_CONSTANT = 1 << 20
 # A depthwise kernel of any other size is padded with zero weights, which turn infinity into NaN.
 _DEPTHWISE_TAPS = (1, 3, 4, 9, 25)
@@ -39,6 +48,7 @@ class Check(enum.Enum):
     FINITE = enum.auto()
     AWAY_FROM_ZERO = enum.auto()
     MODERATE_ANGLE = enum.auto()
+    LARGE_ENOUGH_FOR_FP16 = enum.auto()
 
 
 class _Underflow(enum.IntEnum):
@@ -52,9 +62,13 @@ class _Underflow(enum.IntEnum):
 class Hazards:
     """What must be checked in one graph."""
 
-    def __init__(self, graph: Subgraph) -> None:
+    def __init__(self, graph: Subgraph, fp16: RangeChecks | None = None) -> None:
         self._producers = {op.outputs[0]: op for op in graph.ops}
         self._checks: dict[tuple[Value, Check], Op] = {}
+        if fp16:
+            self._checks |= {(x, Check.FINITE): op for x, op in fp16.overflow.items()}
+            for value, op in fp16.underflow.items():
+                self._checks[value, Check.LARGE_ENOUGH_FOR_FP16] = op
         for op in graph.ops:
             for value in _must_be_finite(op):
                 self._checks[value, Check.FINITE] = op
@@ -132,7 +146,8 @@ class Hazards:
         if op is None:
             return _Underflow.OF_A_CONSTANT if _is_denormal_constant(value) else _Underflow.NEVER
         if _absorbs_denormals(op):
-            return _Underflow.BY_ARITHMETIC if op.type in PACKING else _Underflow.NEVER
+            rounds = op.type in PACKING or op.inputs[0].dtype == "float16"
+            return _Underflow.BY_ARITHMETIC if rounds else _Underflow.NEVER
         if has_denormal_number(op):
             return _Underflow.OF_A_CONSTANT
         own = _Underflow.BY_ARITHMETIC if op.type in _SHRINKING else _Underflow.NEVER
@@ -227,7 +242,16 @@ def _has_tiny(x: Array, limit: float) -> bool:
 
 def _summed(writer: Writer, x: Value, check: Check) -> Value:
     """One number, which is finite if every element passes the check."""
-    name = "reduce_sum"
+    name, whole = "reduce_sum", {"axes": tuple(range(x.rank)), "keep_dims": True}
+    if x.dtype == "float16":  # The kernel accumulates in float32, and a mean cannot overflow.
+        mean = Value("float16", (1,) * x.rank)
+        writer.ops.append(Op("reduce_mean", (x,), (mean,), whole, writer.op.origin))
+        return writer.reshape(writer.emit("convert", [mean]), (1,))
+    if check is Check.LARGE_ENOUGH_FOR_FP16:
+        x = writer.emit("reduce_mean_squared", [x], (1,) * x.rank, **whole) if x.rank else x
+        x = writer.emit("subtract", [writer.reshape(x, (1,)), writer.number(_SMALLEST_FP16_RMS**2)])
+        x = writer.emit("clamp", [x], output_min=0.0, output_max=1.0)
+        return writer.emit("divide", [writer.number(1), x])
     if check is Check.AWAY_FROM_ZERO:  # Overflows below 3e-31.
         x = writer.emit("divide", [writer.number(1e8), x], x.shape or (1,))
     elif check is Check.MODERATE_ANGLE:  # Overflows above 2e11.

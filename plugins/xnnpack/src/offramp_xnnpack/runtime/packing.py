@@ -72,6 +72,15 @@ class WeightsCache:
         # By a weight's address, then by how it is used: the array that XNNPACK gets.
         self._uses: dict[int, dict[Hashable, Array]] = {}
         self._newly_packed: list[Array] = []
+        self._widened: dict[Hashable, Array] = {}
+
+    def widened(self, data: Array) -> Array:
+        """An fp16 weight in float32. Each partition gets the same copy, so it is packed once."""
+        key = data.ctypes.data, data.shape
+        if key not in self._widened:
+            self._widened[key] = padded_bytes(4 * data.size).view(np.float32).reshape(data.shape)
+            self._widened[key][...] = data
+        return self._widened[key]
 
     def weight_of(self, op: Op) -> Array:
         """The data to give XNNPACK for the constant weight of `op`.
@@ -87,7 +96,7 @@ class WeightsCache:
             qparams and (qparams.scale.ctypes.data, qparams.scale.shape, qparams.zero_point.item(0))
             for qparams in quantizations
         ]
-        use = op.type, data.shape, data.dtype, repr(settings), *scales
+        use = op.type, op.inputs[0].dtype, data.shape, data.dtype, repr(settings), *scales
         uses = self._uses.setdefault(data.ctypes.data, {})
         if use not in uses:
             if uses:
@@ -105,7 +114,7 @@ class WeightsCache:
     def close(self) -> None:
         self._library.xnn_delete_weights_cache(self.handle)
         # The callbacks hold this object in a cycle, which would keep the memory until a collection.
-        del self._callbacks, self._packed, self._uses, self._reserved
+        del self._callbacks, self._packed, self._uses, self._reserved, self._widened
 
     def _look_up(self, _: int, key: Any) -> int:
         packed = self._packed.get(_identity(key.contents))

@@ -7,13 +7,17 @@ from typing import Any
 
 from offramp.sdk import EngineError, OpTime
 from offramp_xnnpack.sizing import SizedGraph
+from offramp_xnnpack.validation.shapes import BIASED
 
 _COUNT, _NAMES, _MICROSECONDS = range(3)
 _LONGEST_NAME = 256
 
 
 def read_times(library: ctypes.CDLL, runtime: c_void_p, sized: SizedGraph) -> list[OpTime]:
-    """With XNNPACK's optimizer off, its operators are our nodes, in their order."""
+    """With XNNPACK's optimizer off, its operators are our nodes, in their order.
+
+    The type of an fp16 operation ends in "_fp16". For a layer, XNNPACK's own name must say so.
+    """
 
     def read(what: int, into: c_size_t | ctypes.Array[Any]) -> None:
         needed = ctypes.byref(c_size_t())
@@ -36,7 +40,10 @@ def read_times(library: ctypes.CDLL, runtime: c_void_p, sized: SizedGraph) -> li
         if node.dynamic_axes and name.startswith(b"Convert"):
             times.append(OpTime(type="convert", origin=op.origin, seconds=elapsed / 1e6))
         else:
-            times.append(OpTime(type=op.type, origin=op.origin, seconds=elapsed / 1e6))
+            on_fp16 = op.inputs[0].dtype == op.outputs[0].dtype == "float16"
+            is_fp16 = b"F16" in name if op.type in BIASED else on_fp16
+            kind = f"{op.type}_fp16" if is_fp16 else op.type
+            times.append(OpTime(type=kind, origin=op.origin, seconds=elapsed / 1e6))
             waiting.popleft()
     if waiting or len(times) != count.value:
         raise EngineError("this build of XNNPACK rewrote the graph, so its profile cannot be read")

@@ -27,7 +27,7 @@ class Definer:
         qparams, kind = value.quantization, str(kind_of(value))
         address = value.data.ctypes.data if value.is_constant else None
         tensor = len(shape), binding.size_array(shape), address, external, flags
-        if kind == "f32":
+        if kind in ("f32", "f16"):
             return self._define("tensor_value", DATATYPE[kind], *tensor)
         encoding = (
             (0, 1.0) if qparams is None else (qparams.zero_point.item(), qparams.scale.item())
