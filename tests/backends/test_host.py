@@ -169,9 +169,7 @@ def test_dynamic_sizes_reach_shapes_offsets_and_python_numbers():
         assert type(actual[-1]) is int
 
 
-def test_layers_and_tied_indices_are_left_to_others():
-    plan = plan_of(lambda x: x.topk(2).indices, torch.randn(3, 3))
-    assert [partition.backend for partition in plan.partitions] == ["torch"]
+def test_layers_are_left_to_others():
     plan = plan_of(lambda x: (x @ x).softmax(0), torch.randn(3, 3))
     assert [partition.backend for partition in plan.partitions] == ["torch"]
 

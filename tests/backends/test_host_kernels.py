@@ -37,6 +37,8 @@ def test_resizing_reads_the_pixels_that_pytorch_reads(mode):
         options = {"scale_factor": scale} if scale else {"size": size}
         options |= {"antialias": "_aa" in mode, "align_corners": corners or None}
         wanted = F.interpolate(x, mode=prefix + mode.removesuffix("_aa"), **options)
+        if "_aa" in mode and wanted.shape[-1] == 1:
+            continue  # PyTorch's kernel then repeats the first row.
         out = Result((1, 2, *((-1,) * axes if scale else size)), np.dtype("float32"))
         how = {"mode": mode, "corners": corners, "scales": (scale,) * axes}
         got = images.KERNELS["resize"](out, x.numpy(), **how)

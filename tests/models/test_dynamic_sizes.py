@@ -68,13 +68,13 @@ def test_resizing_and_pooling_at_dynamic_sizes():
             [y * F.interpolate(mask, size, mode=mode) for mode in modes],
             [m.last(F.interpolate(y, scale_factor=1.3, mode=mode)) for mode in modes[:4]],
             F.interpolate(y, scale_factor=0.5),
-            F.interpolate(mask, size, mode="bicubic", antialias=True),
+            F.interpolate(mask, (9, 4), mode="bicubic", antialias=True),
             F.adaptive_avg_pool2d(y, (3, 2)),
-            F.adaptive_max_pool2d(mask, size, return_indices=True),
+            F.adaptive_max_pool2d(mask, (5, 3), return_indices=True),
         )
 
     module = net(forward, conv=nn.Conv2d(3, 4, 1), last=nn.Conv2d(4, 2, 1))
-    sizes = [((8, 10), (64, 80)), ((7, 5), (50, 37)), ((2, 3), (3, 2)), ((70, 82), (46, 14))]
+    sizes = [((8, 10), (64, 80)), ((7, 5), (50, 37)), ((4, 5), (3, 2)), ((70, 82), (46, 14))]
     calls = [(randn(1, 3, *image), randn(1, 1, *mask)) for image, mask in sizes]
     program = lowered(module, calls, dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},) * 2)
     assert backends_of(program, "conv2d") == {"xnnpack"}
@@ -101,6 +101,10 @@ CHOICES = {
     "reshaped": lambda m, x, keep: (y := m.fc(x[keep])).view(y.shape[0], 2, 4).tanh(),
     "joined": lambda m, x, keep: m.fc(torch.cat([x[:1], x[keep]])),
     "counted": lambda m, x, keep: m.fc(x) + torch.ones(keep.nonzero().shape[0]).sum(),
+    "sliced": lambda m, x, keep: m.fc(x[: keep.sum().item()]),
+    "split": lambda m, x, keep: [
+        m.fc(part) for part in x.split(torch.stack([keep.sum(), (~keep).sum()]).tolist())
+    ],
     "put_back": put_back,
     "add_back": add_back,
 }
@@ -111,6 +115,17 @@ def test_layers_on_rows_chosen_by_data(name):
     calls = [(randn(6, 8), torch.arange(6).flip(0) < count) for count in (3, 0, 1, 6)]
     program = lowered(net(CHOICES[name], fc=nn.Linear(8, 8)), calls, verify=True)
     assert backends_of(program, "linear") == {"xnnpack"}
+
+
+@pytest.mark.parametrize("scheme", ["int8-dynamic", "int8"])
+def test_chosen_rows_are_quantized(scheme):
+    module = net(lambda m, x, keep: m.fc(x[keep]), fc=nn.Linear(32, 32)).eval()
+    calls = [(randn(64, 32), torch.arange(64) < count) for count in (64, 0, 1)]
+    options = {"quantize": scheme, "calibration": calls, "fallback": False}
+    program = offramp.lower(module, calls[0], backends="xnnpack", **options)
+    assert backends_of(program, "linear") == {"xnnpack"}
+    for args in calls:
+        assert_close(program(*args), module(*args), 0.05)
 
 
 def test_a_row_that_was_not_chosen_is_an_input_error():

@@ -13,7 +13,7 @@ from offramp.sdk import Array, InputError
 
 # For each pixel of the result along one axis: the position that it reads, and the weight.
 _Taps = list[tuple[Array, Array]]
-# PyTorch has another kernel for 2-D and 3-D results whose sides add up to at most this.
+# PyTorch has another kernel for 2-D results whose sides add up to at most this.
 _SMALL_IMAGE = 128
 
 
@@ -74,7 +74,7 @@ def _resize(out: Result, x: Array, *, mode: str, corners: bool, scales: tuple[fl
     if 0 in (*sizes, *x.shape[2:]):
         raise InputError(f"an image of size {list(x.shape[2:])} cannot be resized to {sizes}")
     real: Any = np.float64 if x.dtype == np.float64 else np.float32
-    is_small = len(sizes) > 1 and sum(sizes) <= _SMALL_IMAGE
+    is_small = len(sizes) == 2 and sum(sizes) <= _SMALL_IMAGE
     for axis in reversed(range(2, x.ndim)):
         size, resized, scale = x.shape[axis], sizes[axis - 2], scales[axis - 2]
         ratio = real(1 / scale) if scale else real(size) / real(resized)

@@ -6,6 +6,7 @@ The same goes for `.item()` and for assertions. Other users still get the Python
 Where Python would raise, or would need more than 64 bits, an assertion fails.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from offramp._compiler.importer.calls import aten
@@ -71,6 +72,12 @@ def _is_number(item: Any) -> bool:
     return isinstance(item, Value) and item.dtype in SCALAR_DTYPES
 
 
+def _split_at(node: Node, cuts: Value, outputs: tuple[Value | None, ...]) -> Node:
+    """A slice or a split, as a split at the positions in a tensor."""
+    args = {"self": node.args["self"], "tensor_indices_or_sections": cuts, "dim": node.args["dim"]}
+    return Node("aten.tensor_split.tensor_indices_or_sections", args, outputs, node.origin)
+
+
 class _Rewriter:
     """Adds a tensor beside each Python number, and switches its users to that."""
 
@@ -96,6 +103,11 @@ class _Rewriter:
             return self.emitter.tensor(aten.full.default, result, origin, (), item, dtype=named)
         source = self._tensors.get(item, item)
         return self.emitter.tensor(aten._to_copy.default, result, origin, source, dtype=named)
+
+    def _vector(self, items: Sequence[Any], origin: Origin) -> Value:
+        tensors = tuple(self._tensor(item, "int64", origin) for item in items)
+        result = Value("int64", (len(tensors),))
+        return self.emitter.tensor(aten.stack.default, result, origin, tensors, 0)
 
     def _mirror(self, node: Node) -> None:
         """Compute the node's number as a tensor too."""
@@ -142,6 +154,15 @@ class _Rewriter:
             index = self._tensor(args["index"], "int64", origin)
             indices = (None,) * axis_of(args["dim"], x.rank) + (index,)
             return Node("aten.index.Tensor", {"self": x, "indices": indices}, node.outputs, origin)
+        if node.op == "aten.slice.Tensor" and args["step"] == 1:
+            end = args["self"].shape[args["dim"]] if args["end"] is None else args["end"]
+            cuts = self._vector([args["start"] or 0, end], origin)
+            return _split_at(node, cuts, (None, *node.outputs, None))
+        if node.op == "aten.split_with_sizes.default":
+            sizes = self._vector(args["split_sizes"], origin)
+            ends = Value("int64", sizes.shape)
+            ends = self.emitter.tensor(aten.cumsum.default, ends, origin, sizes, 0)
+            return _split_at(node, ends, (*node.outputs, None))
         if node.op not in _TENSOR_OVERLOADS:
             return None
         op, names = _TENSOR_OVERLOADS[node.op]
