@@ -29,6 +29,8 @@ from offramp._tools.methods import method_name, variant_for
 from offramp._tools.report.data import engines_here
 
 _MIN_TOLERANCE = 1e-4
+# Eager mode rounds every intermediate to 16 bits, and a program does not.
+_HALF_TOLERANCES = {"bfloat16": 0.05, "float16": 0.01}
 # With `quantize=`, other inputs may have this many times the calibration data's error.
 _UNSEEN_DATA_MARGIN = 1.5
 _MIN_QUANTIZED_TOLERANCE = 0.05
@@ -146,4 +148,7 @@ def _tolerance(variant: Executable) -> float:
     declared = [target.tolerance for target in targets_of(variant)]
     nodes = (node for partition in variant.summary.partitions for node in partition.nodes)
     rounds = any(node.op.startswith("quant.") for node in nodes)
+    crossing = (value for step in variant.main.steps for value in (*step.inputs, *step.outputs))
+    dtypes = {*(value.dtype for value in crossing), *variant.weights._narrowed.values()}
+    declared += [_HALF_TOLERANCES.get(dtype, 0) for dtype in dtypes]
     return max(QUANTIZED_TOLERANCE if rounds else _MIN_TOLERANCE, *declared, 0)

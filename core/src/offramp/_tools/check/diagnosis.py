@@ -126,7 +126,8 @@ class Diagnosis:
 
         self._call, self._targets = pytree.tree_map(own_tensor, call), targets_of(variant)
         imported = _imported(model, method, variant, self._call)
-        run_passes(imported.graph, excluded)
+        quantizing = summary.quantization is not None
+        run_passes(imported.graph, excluded, widen=bool(self._targets), quantizing=quantizing)
         self._float, self._batch = imported.graph, batch_of(imported, *self._call)
         report = summary.quantization
         self._l2 = report is not None
