@@ -228,7 +228,7 @@ def test_pte_files():
     assert owners(assert_runs(cnn(), randn(2, 3, 8, 8), **options)) == ["xnnpack"]
     more = [tokens(2), tokens(40, scale=1e6)]
     plan = assert_runs(transformer(), *tokens(5), more=more, dynamic_shapes=lengths(), **options)
-    assert not [refusal for refusal in plan.refusals if "linear" in refusal.op]
+    assert not [refusal for refusal in plan.refusals if "linear" in str(refusal.node)]
 
 
 @pytest.mark.slow

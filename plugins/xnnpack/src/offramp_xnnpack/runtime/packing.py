@@ -71,6 +71,7 @@ class WeightsCache:
         self._packed: dict[Hashable, Array] = {}
         # By a weight's address, then by how it is used: the array that XNNPACK gets.
         self._uses: dict[int, dict[Hashable, Array]] = {}
+        self._scales: dict[int, list[Array]] = {}
         self._newly_packed: list[Array] = []
         self._widened: dict[Hashable, Array] = {}
 
@@ -93,7 +94,7 @@ class WeightsCache:
         # Integer kernels pack the scales of all the operands, and the input's zero point, too.
         quantizations = [value.quantization for value in (*op.inputs, *op.outputs)]
         scales = [
-            qparams and (qparams.scale.ctypes.data, qparams.scale.shape, qparams.zero_point.item(0))
+            qparams and (self._scale_number(data, qparams.scale), qparams.zero_point.item(0))
             for qparams in quantizations
         ]
         use = op.type, op.inputs[0].dtype, data.shape, data.dtype, repr(settings), *scales
@@ -106,6 +107,15 @@ class WeightsCache:
             uses[use] = data
         return uses[use]
 
+    def _scale_number(self, weight: Array, scale: Array) -> int:
+        """The same number for equal scales. Each partition has its own copy of bfloat16 ones."""
+        known = self._scales.setdefault(weight.ctypes.data, [])
+        for number, other in enumerate(known):
+            if other is scale or np.array_equal(other, scale):
+                return number
+        known.append(scale)
+        return len(known) - 1
+
     def settle(self) -> None:
         """Release the newly packed weights again: reading one maps up to 2 MB of its neighbours."""
         while self._newly_packed:
@@ -114,7 +124,7 @@ class WeightsCache:
     def close(self) -> None:
         self._library.xnn_delete_weights_cache(self.handle)
         # The callbacks hold this object in a cycle, which would keep the memory until a collection.
-        del self._callbacks, self._packed, self._uses, self._reserved, self._widened
+        del self._callbacks, self._packed, self._uses, self._scales, self._reserved, self._widened
 
     def _look_up(self, _: int, key: Any) -> int:
         packed = self._packed.get(_identity(key.contents))
