@@ -101,6 +101,8 @@ CHOICES = {
     "reshaped": lambda m, x, keep: (y := m.fc(x[keep])).view(y.shape[0], 2, 4).tanh(),
     "joined": lambda m, x, keep: m.fc(torch.cat([x[:1], x[keep]])),
     "counted": lambda m, x, keep: m.fc(x) + torch.ones(keep.nonzero().shape[0]).sum(),
+    "filled": lambda m, x, keep: m.fc(torch.ones_like(x[keep]) + x[0].expand_as(x[keep])),
+    "twice": lambda m, x, keep: m.fc(x[keep][x[keep][:, 0] > 0]),
     "sliced": lambda m, x, keep: m.fc(x[: keep.sum().item()]),
     "split": lambda m, x, keep: [
         m.fc(part) for part in x.split(torch.stack([keep.sum(), (~keep).sum()]).tolist())

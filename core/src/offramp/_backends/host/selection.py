@@ -94,9 +94,9 @@ def _repeat(out: Result, x: Array, counts: Array, *, axis: int | None) -> Array:
     return np.repeat(x, counts.ravel(), axis)
 
 
-def _bincount(out: Result, x: Array, *weights: Array, minlength: int) -> Array:
+def _bincount(out: Result, x: Array, weights: Array | None = None, *, minlength: int) -> Array:
     _require_counts(x, "bincount")
-    return np.bincount(x, *weights, minlength=minlength).astype(out.dtype, copy=False)
+    return np.bincount(x, weights, minlength).astype(out.dtype, copy=False)
 
 
 def _one_hot(out: Result, x: Array, *, classes: int) -> Array:
@@ -145,7 +145,7 @@ def _scatter(
     if not index.size:
         return result
     check_range(index, x, axis, wraps=False)
-    grid = list(np.indices(index.shape, sparse=True))
+    grid: list[Array] = list(np.indices(index.shape, sparse=True))
     grid[axis] = index
     where = tuple(grid)
     source = source[tuple(map(slice, index.shape))] if source.ndim else source

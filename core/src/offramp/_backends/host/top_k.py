@@ -21,7 +21,8 @@ def _stable_order(x: Array, axis: int, descending: bool) -> Array:
     """The indices of a stable sort. NaN is the largest."""
     if not descending:
         return np.argsort(x, axis, kind="stable")
-    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    order = np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    return np.asarray(x.shape[axis] - 1 - order)
 
 
 def _has_ties(ordered: Array) -> Array:

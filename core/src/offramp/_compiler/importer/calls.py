@@ -1,14 +1,14 @@
 """Builds nodes from PyTorch calls, in canonical form. The importer and the tracer share it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from offramp._compiler.importer.symbols import NO_NAMES, depends_on_data, dim_of
+from offramp._compiler.importer.symbols import NO_NAMES, dim_of
 from offramp._errors import OfframpError
-from offramp._ir.dims import Dim
+from offramp._ir.dims import Dim, Shape
 from offramp._ir.graph import Named, Node, Origin, map_leaves
 from offramp._ir.values import BIT_DTYPES, NUMPY_DTYPES, Value
 from offramp._runtime.tensors import dtype_name
@@ -107,16 +107,23 @@ def is_identity(op: Any, args: Mapping[str, Any]) -> bool:
 
 
 def make_node(
-    op: Any, args: dict[str, Any], outputs: Sequence[Value | None], origin: Origin
+    op: Any,
+    args: dict[str, Any],
+    outputs: Sequence[Value | None],
+    origin: Origin,
+    is_known: Callable[[Shape], bool] = lambda shape: True,
 ) -> Node | Value:
-    """The node for a call with bound arguments, or its operand if it is an identity."""
+    """The node for a call with bound arguments, or its operand if it is an identity.
+
+    `is_known` says whether a shape can be computed before the node runs.
+    """
     first = next(iter(args.values()), None)
     if len(outputs) == 1 and (output := outputs[0]) is not None:
         if isinstance(first, Value) and (
             is_identity(op, args) or (schema_of(op).name in _CASTS and first.dtype == output.dtype)
         ):
             return first
-        op, args = _canonical(op, args, first, output)
+        op, args = _canonical(op, args, first, output, is_known(output.shape))
         args = bind(op, (), args)
     elif schema_of(op).name in _UNIQUES and args.get("dim") == -1:
         # PyTorch's fake kernel repeats the input's shape behind the new size.
@@ -135,10 +142,9 @@ def make_node(
 
 
 def _canonical(
-    op: Any, args: dict[str, Any], first: Any, output: Value
+    op: Any, args: dict[str, Any], first: Any, output: Value, shape_is_known: bool
 ) -> tuple[Any, dict[str, Any]]:
     name, dtype = schema_of(op).name, Named("dtype", output.dtype)
-    shape_is_known = not depends_on_data(output.shape)
     if name in _CASTS and isinstance(first, Value):
         return aten._to_copy.default, {"self": first, "dtype": dtype}
     if name in _RESHAPES and "dtype" not in args:

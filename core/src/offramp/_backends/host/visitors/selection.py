@@ -20,8 +20,9 @@ def _axis(dim: int, x: Value, graph: Builder) -> int:
 
 def _ordered(node: Any, kernel: str, axis: int, graph: Builder, **attributes: Any) -> None:
     """Compute the indices with `kernel`, and gather the values."""
-    x, (values, indices) = node["self"], (None, *node.outputs)[-2:]
-    indices = indices or graph.value(values.shape, "int64")
+    x, results = node["self"], [None, *node.outputs]
+    values: Any = results[-2]
+    indices = results[-1] or graph.value(values.shape, "int64")
     graph.add(kernel, [x], [indices], axis=axis, **attributes)
     if values:
         graph.add("gather_elements", [x, indices], [values], axis=axis)

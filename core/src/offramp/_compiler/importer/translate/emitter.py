@@ -59,7 +59,7 @@ class Emitter:
         # Batch norm gives two empty results, which no backend should have to compute.
         empty = [_empty_constant(value) if len(outputs) > 1 else None for value in outputs]
         computed = [None if known else value for known, value in zip(empty, outputs, strict=True)]
-        made = make_node(op, args, computed, origin)
+        made = make_node(op, args, computed, origin, lambda shape: self.keep_sizes(shape, origin))
         if isinstance(made, Value):
             return made
         results = zip(empty, self.add(made), strict=True)
@@ -67,7 +67,13 @@ class Emitter:
 
     def tensor(self, op: Any, result: Value, origin: Origin, /, *args: Any, **kwargs: Any) -> Value:
         """Add a call that is not in the export, and has one result."""
-        made = make_node(op, bind(op, args, kwargs), [result], origin)
+        made = make_node(
+            op,
+            bind(op, args, kwargs),
+            [result],
+            origin,
+            lambda shape: self.keep_sizes(shape, origin),
+        )
         value = made if isinstance(made, Value) else self.add(made)[0]
         assert value is not None
         return value
