@@ -133,8 +133,11 @@ def _fits(array: Array, result: Result) -> bool:
 
 def _failed(op: Op, why: str) -> FormatError | InputError:
     """No check before the call covers a size that depends on data."""
-    if op.type == "repeat" or data_sizes.in_shapes((*op.inputs, *op.outputs)):
-        return InputError(f"node {op.origin[:80]} fails at the sizes that the data gives: {why}")
+    if op.type in selection.SIZED_BY_DATA or data_sizes.in_shapes((*op.inputs, *op.outputs)):
+        return InputError(
+            f"node {op.origin[:80]} fails at the sizes that the data gives: {why}. "
+            "The inputs may break a torch._check, or another assumption of the export"
+        )
     return _damaged(op, why)
 
 

@@ -186,3 +186,17 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "piece": _piece,
     "matmul": lambda out, a, b: a @ b,
 }
+# The data decides the size of their results, even where a `torch._check` has fixed it.
+SIZED_BY_DATA = frozenset(
+    [
+        "nonzero",
+        "nonzero_axis",
+        "mask_index",
+        "masked_select",
+        "unique",
+        "repeat",
+        "bincount",
+        "one_hot",
+        "piece",
+    ]
+)
