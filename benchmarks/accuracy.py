@@ -1,4 +1,7 @@
-"""The section on the accuracy and size of quantized models. It is slow, untimed and cached."""
+"""The section on the accuracy and size of quantized models. It is slow, untimed and cached.
+
+`python -m benchmarks.accuracy [MODEL...]` measures only the accuracy targets, with no cache.
+"""
 
 import json
 import sys
@@ -12,6 +15,14 @@ from benchmarks import variants
 from benchmarks.measure import cost, worker
 from benchmarks.report import Run, Table, at_most
 from benchmarks.variants import BUDGET, LANGUAGE, VARIANTS, record_of, reduced
+
+# By model: a scheme, whether it is calibrated, and the most that it may lose, in percent. That is
+# the rise in perplexity, or the share of images whose top class changes.
+TARGETS = {
+    "distilgpt2": [("int8-dynamic", False, 2), ("int8-dynamic", True, 2)],
+    "smollm2": [("int8-dynamic", False, 2), ("int8-dynamic", True, 2), ("int4", True, 12)],
+    "resnet50": [("int8", True, 10)],
+}
 
 
 def _perplexity(inputs: list[Any], logits: np.ndarray) -> float:
@@ -111,6 +122,43 @@ def accuracy(run: Run) -> Iterator[Table]:
             rows,
             [at_most("error on unseen inputs", max(row["unseen"] for row in rows), 1.5 * BUDGET)],
         )
+    if targets := [model for model in run.models if model in TARGETS]:
+        with worker() as process:
+            rows = [row for model in targets for row in process.submit(losses, model).result()]
+        yield Table(
+            "Accuracy targets",
+            "The rise in perplexity over float's, or the share of 200 crops of photographs whose "
+            "top class is not float's, in percent. Calibration saw none of the inputs.",
+            rows,
+            [at_most(f"{r['model']}, {r['setting']}", r["loss"], r["target"]) for r in rows],
+        )
+
+
+def losses(model: str) -> list[dict[str, Any]]:
+    """A row for each of the model's `TARGETS`, measured on XNNPACK against eager."""
+    import torch
+
+    import offramp
+    from benchmarks.models import build
+    from benchmarks.samples import calibration_and_unseen, many_unseen_crops
+
+    calibration, unseen = calibration_and_unseen(model)
+    unseen = unseen if model in LANGUAGE else many_unseen_crops()
+    module, example = build(model)
+    exported, rows = torch.export.export(module, example), []
+    with torch.no_grad():
+        expected = torch.cat([module(*map(torch.from_numpy, x)) for x in unseen]).numpy()
+    for scheme, calibrated, target in TARGETS[model]:
+        data = calibration if calibrated else None
+        program = offramp.lower(exported, backends=["xnnpack"], quantize=scheme, calibration=data)
+        actual = np.concatenate([program(*inputs) for inputs in unseen])
+        if model in LANGUAGE:
+            loss = _perplexity(unseen, actual) / _perplexity(unseen, expected) - 1
+        else:
+            loss = float(np.mean(actual.argmax(1) != expected.argmax(1)))
+        setting = f"{scheme}, {'with' if calibrated else 'no'} calibration"
+        rows.append({"model": model, "setting": setting, "loss": 100 * loss, "target": target})
+    return rows
 
 
 def _budget_row(model: str, record: dict[str, Any]) -> dict[str, Any]:
@@ -124,3 +172,9 @@ def _budget_row(model: str, record: dict[str, Any]) -> dict[str, Any]:
         "unseen": record["error"],
         "seconds": record["cpu_s"],
     }
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or TARGETS:
+        for row in losses(name):
+            print("{model}, {setting}: loses {loss:.1f}% (target {target}%)".format(**row))

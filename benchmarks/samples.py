@@ -44,6 +44,18 @@ def calibration_and_unseen(model: str) -> tuple[list[Inputs], list[Inputs]]:
     )
 
 
+def many_unseen_crops() -> list[Inputs]:
+    """25 seeded crops of each of eight photographs that calibration does not see."""
+    data, random = skimage.data, np.random.default_rng(0)
+    crops = [(*random.random(2), random.uniform(0.5, 1)) for _ in range(25)]
+    flower, motorcycle = (
+        sklearn.datasets.load_sample_images().images[1],
+        data.stereo_motorcycle()[0],
+    )
+    photographs = [data.cat(), flower, data.rocket(), data.camera(), data.coins(), motorcycle]
+    return _crops([*photographs, data.brick(), data.clock()], crops)
+
+
 def _crops(photographs: list[np.ndarray], crops: list[tuple[float, float, float]]) -> list[Inputs]:
     def crop(photo: Image.Image, across: float, down: float, share: float) -> Inputs:
         side = share * min(photo.size)

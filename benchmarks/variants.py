@@ -80,7 +80,7 @@ def quantize_offramp(exported: Any, variant: str, path: Path, calibration: list[
         exported,
         backends=["xnnpack"],
         quantize=scheme,
-        calibration=calibration if budget or scheme == "int8" else None,
+        calibration=calibration if budget or scheme != "int8-dynamic" else None,
         max_error=budget,
     )
     program.save(path)
@@ -94,7 +94,7 @@ def rebuild_offramp(folder: Path, variants: Iterable[str]) -> float:
     """
     import torch
 
-    from offramp import Program
+    from offramp import Program, load
     from offramp._compiler.importer.entry import import_model
     from offramp._compiler.options import Options
     from offramp._compiler.passes import run_passes
@@ -108,11 +108,12 @@ def rebuild_offramp(folder: Path, variants: Iterable[str]) -> float:
     run_passes(model.graph, options.excluded)
     for variant in variants:
         report = QuantizationReport(**json.loads(record_of(folder, variant).read_text())["report"])
-        graph = quantized_layers(model.graph, report, options.vendors, options.excluded).graph()
+        path = folder / VARIANTS[variant].file
+        stored = load(path)._instance.weights if path.exists() else None
+        layers = quantized_layers(model.graph, report, options.vendors, options.excluded, stored)
+        graph = layers.graph()
         plan = partition_model(dataclasses.replace(model, graph=graph), options)
-        Program(*build_program(Planned([plan], options), None)[1]).save(
-            folder / VARIANTS[variant].file
-        )
+        Program(*build_program(Planned([plan], options), None)[1]).save(path)
     return _largest_live_set(model.graph) / 2**20
 
 

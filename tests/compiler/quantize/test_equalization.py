@@ -41,9 +41,12 @@ GRAPHS = {
     "gate": (1, lambda m, x: m.c(F.silu(m.a(x)) * m.b(x))),
     "last token": (1, lambda m, x: m.a(m.norm(x)[:, -1])),
     "residual": (1, residual),
-    "transposed twice": (1, lambda m, x: m.b(m.a(x).mT.relu().mT)),
-    "transposed": (0, lambda m, x: m.b(m.a(x).mT)),
-    "regrouped": (0, lambda m, x: m.b(m.a(x).reshape(8, 2, 8, 4, 8).mT.reshape(8, 8, 8, 8))),
+    "transposed twice": (1, lambda m, x: m.b(m.a(x).transpose(-1, -2).relu().transpose(-1, -2))),
+    "transposed": (0, lambda m, x: m.b(m.a(x).transpose(-1, -2))),
+    "regrouped": (
+        0,
+        lambda m, x: m.b(m.a(x).reshape(8, 2, 8, 4, 8).transpose(-1, -2).reshape(8, 8, 8, 8)),
+    ),
     "square": (0, lambda m, x: m.b((y := m.a(x)) * y)),
     "relu6": (0, lambda m, x: m.b(F.relu6(m.a(x)))),
     "plus one": (0, lambda m, x: m.b(m.a(x) + 1)),
@@ -64,7 +67,7 @@ def test_any_scales_leave_the_results_as_they_were(name):
     nn.init.normal_(model.norm.weight), nn.init.normal_(model.norm.bias)
     graph = graph_of(model, x)
     views = views_of([graph], nothing_excluded)
-    found = find_layers(views, Scheme("int8"))
+    found = find_layers(views, Scheme(activations="int8"))
     groups = find_groups([graph], views, found)
     assert len(groups) == count
     exponents = {group: np.random.default_rng(0).integers(-9, 9, 8) for group in groups}
@@ -136,3 +139,36 @@ def test_bias_correction_removes_the_mean_error():
         model.weight.fill_(0.003)[:, 0] = 1
     program = offramp.lower(model, (x,), backends=["xnnpack"], quantize="int8", calibration=[(x,)])
     assert relative_l2(program(x), model(x).detach()) < 0.01
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_gptq_corrects_the_first_convolution_and_check_replays_it(rank):
+    convolution = (nn.Conv1d, nn.Conv2d)[rank - 1]
+    first = convolution(2, 8, 7, stride=2, padding=3, dilation=2)
+    # A large second layer leaves room in the report for the first one's corrections.
+    model = net(
+        lambda m, x: (m.first(x), m.large(x.flatten(1)[:, :64])),
+        first=first,
+        large=nn.Linear(64, 512),
+    ).eval()
+    smooth = ("linear", "bilinear")[rank - 1]
+    x = F.interpolate(randn(16, 2, *[3] * rank), [64] * rank, mode=smooth)
+    program = offramp.lower(model, (x,), backends=["xnnpack"], quantize="int8", calibration=[(x,)])
+    report, targets = reloaded(program).plan.quantization, [target_of("xnnpack")]
+    graph = quantized_layers(graph_of(model, x), report, targets, nothing_excluded).graph()
+    weights = (v for node in graph.nodes for v in node.values() if v.quantization and v.is_constant)
+    integers = next(weights)
+    actual = torch.from_numpy(integers.quantization.dequantize(integers.data))
+    scale = torch.from_numpy(integers.quantization.scale)
+    real = first.weight.detach()
+    errors = [
+        first._conv_forward(x, w - real, None) for w in (actual, (real / scale).round() * scale)
+    ]
+    assert errors[0].norm() < 0.8 * errors[1].norm()
+
+
+def test_a_budget_is_not_met_by_overfitting_a_few_rows():
+    model, x = nn.Linear(256, 64).eval(), randn(8, 256)
+    options = {"quantize": "int4", "calibration": [(x,)], "max_error": 0.05}
+    program, unseen = offramp.lower(model, (x,), backends=["xnnpack"], **options), randn(8, 256)
+    assert relative_l2(program(unseen), model(unseen).detach()) < 0.05

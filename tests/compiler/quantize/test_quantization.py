@@ -90,7 +90,7 @@ def test_one_dimensional_convolutions_are_quantized(backend, scheme):
 def test_the_budget_keeps_the_sensitive_layer_in_float():
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))).eval()
     # No scale passes this activation, so equalization cannot help.
-    model[2] = nn.Sequential(model[2], nn.GELU())
+    model[2] = nn.Sequential(model[2], nn.GELU()).eval()
     with torch.no_grad():
         # One huge channel, which the next layer scales back, swamps the others' share of 8 bits.
         model[2][0].bias[0] = 500
@@ -249,7 +249,7 @@ def test_neither_a_common_offset_nor_a_mask_hides_the_error(mask):
         lambda m, x: (m.head(x) - 100).masked_fill(masked, mask) if mask else m.head(x) - 100,
         head=nn.Linear(64, 40),
     ).eval()
-    x = randn(16, 64)
+    x = randn(256, 64)
     options = {"backends": ["xnnpack"], "quantize": "int4", "calibration": [(x,)]}
     kept = slice(32 if mask else None)
     actual, expected = offramp.lower(model, (x,), **options)(x), model(x).detach()

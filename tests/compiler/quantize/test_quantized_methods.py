@@ -179,7 +179,7 @@ def test_a_metric_gets_methods_and_fresh_state():
     expected = expected_of(model)
 
     def metric(run):
-        assert relative_l2(run.methods["decode"](X), model.decode(X)) < 0.3
+        assert relative_l2(run.methods["decode"](X), model.decode(X).detach()) < 0.3
         return -relative_l2(translated(run), expected)
 
     program = lower_translator(model, quantize="int4", metric=metric, max_drop=0.001)

@@ -34,7 +34,9 @@ class Weight:
     # The smallest scale of each output channel at which its bias fits 32 bits.
     min_scale: Array | None = None
     integers: Value | None = None
-    # If GPTQ chose the integers: the checksum of the nearest ones, and theirs.
+    # If GPTQ chose 8-bit integers: how they differ from the nearest ones.
+    corrections: Array | None = None
+    # If it chose 4-bit integers: the checksum of the nearest ones, and theirs.
     checksums: Array | None = None
 
 

@@ -32,8 +32,12 @@ from offramp._ir.values import Array, Value
 from offramp._ir.views.layers import Conv, Linear
 from offramp._progress import tracked
 
-# About how many rows of each layer's input are held for GPTQ.
-_SAMPLED_ROWS = 4096
+# The first convolutions get GPTQ, up to this share of all the weights. Neighbouring pixels are
+# alike, so they gain the most, and the report holds about 1.5 bits for each corrected weight.
+_CORRECTED_SHARE = 0.05
+# With fewer rows than this, GPTQ fits the calibration data so closely that a `max_error` that holds
+# on them says little about other inputs.
+_ROWS_PER_COLUMN = 4
 
 
 class NothingToQuantize(OfframpError):
@@ -66,7 +70,7 @@ class Quantizer:
     def __init__(self, models: Sequence[Model], options: Options) -> None:
         self._models, name = models, str(options.quantize)
         self._scheme = scheme = options.vendors[0].plugin.backend.schemes[name]
-        self.is_static = is_static(scheme)
+        self.is_static, self._has_budget = is_static(scheme), options.max_error is not None
         graphs = [model.graph for model in models]
         self._views = views_of(graphs, options.excluded)
         self._use(graphs, find_layers(self._views, scheme))
@@ -113,10 +117,9 @@ class Quantizer:
         watchers: dict[Value, list[Callable[[Any], None]]] = defaultdict(list)
         for (value, _), statistics in seen.items():
             watchers[value].append(statistics.observe)
-        samples = {slot: _Sample(len(rounds)) for slot in seen if self._scheme.weight_bits == 4}
-        for (value, axis), sample in samples.items():
-            if axis == value.rank - 1:
-                watchers[value].append(sample.observe)
+        samples = self._samples(len(rounds))
+        for value, sample in dict.fromkeys(pair for own in samples.values() for pair in own):
+            watchers[value].append(sample.observe)
 
         def observe(value: Value, x: Any) -> None:
             for watch in watchers.get(value, ()):
@@ -130,9 +133,8 @@ class Quantizer:
             for weight, own in inputs.items():
                 _set_input_mean(weight, [seen[slot] for slot in own])
             self._make_room_for_biases()
-        elif samples:
-            for weight in tracked(list(inputs), "Correcting rounding errors"):
-                self._correct(weight, [x for slot in inputs[weight] for x in samples[slot].rows])
+        for weight in tracked(list(samples), "Correcting rounding errors"):
+            self._correct(weight, [rows for _, sample in samples[weight] for rows in sample.rows])
         return expected
 
     def _run(self, rounds: list[Round], observe: Observe, doing: str) -> list[list[Any]]:
@@ -174,28 +176,41 @@ class Quantizer:
                     earlier = 0 if weight.min_scale is None else weight.min_scale
                     weight.min_scale, weight.integers = np.maximum(needed, earlier), None
 
+    def _samples(self, rounds: int) -> dict[Weight, list[tuple[Value, gptq.Sample]]]:
+        """The weights that get GPTQ, each with the inputs to sample for it."""
+        samples: dict[Weight, list[tuple[Value, gptq.Sample]]] = defaultdict(list)
+        shared: dict[Value, gptq.Sample] = {}
+        room = _CORRECTED_SHARE * sum(int(weight.value.numel) for weight in self.weights)
+        for node, weight in self._layers.items():
+            view, size = self._views[node], int(weight.value.numel)
+            if weight in self.kept or weight.is_tied:
+                continue
+            if isinstance(view, Linear) and self._scheme.weight_bits == 4:
+                sample = shared.setdefault(view.input, gptq.Sample(view, rounds))
+                samples[weight].append((view.input, sample))
+            elif (
+                isinstance(view, Conv) and view.groups == 1 and (weight in samples or size <= room)
+            ):
+                room -= 0 if weight in samples else size
+                samples[weight].append((view.input, gptq.Sample(view, rounds)))
+        return samples
+
     def _correct(self, weight: Weight, rows: list[torch.Tensor]) -> None:
         nearest = integers_of(weight, self._scheme)
-        if rows and nearest.quantization and nearest.quantization.bits == 4:
-            inputs = torch.cat(rows).float()
-            if weight.exponents is not None:
-                inputs /= torch.from_numpy(scales_of(weight.exponents))
-            weight.integers = gptq.corrected(weight.value, nearest, inputs)
+        is_packed = nearest.quantization is not None and nearest.quantization.bits == 4
+        if not rows or not (is_packed or nearest.rank > 2):
+            return
+        inputs = torch.cat(rows).float()
+        if self._has_budget and len(inputs) < _ROWS_PER_COLUMN * inputs.shape[1]:
+            return
+        if weight.exponents is not None:
+            scales = scales_of(weight.exponents)
+            inputs /= torch.from_numpy(scales.repeat(inputs.shape[1] // len(scales)))
+        weight.integers = gptq.corrected(weight.value, nearest, inputs)
+        if is_packed:
             weight.checksums = np.array([gptq.checksum(v.data) for v in (nearest, weight.integers)])
-
-
-class _Sample:
-    """Evenly spaced rows of an activation from each round, normalized and in 16 bits."""
-
-    def __init__(self, rounds: int) -> None:
-        self._per_call = max(1, _SAMPLED_ROWS // rounds)
-        self.rows: list[torch.Tensor] = []
-
-    def observe(self, x: torch.Tensor) -> None:
-        if x.numel():
-            rows = x.reshape(-1, x.shape[-1])
-            rows = rows[:: -(-len(rows) // self._per_call)].nan_to_num(0, 0, 0)
-            self.rows.append(torch.nn.functional.normalize(rows).bfloat16())
+        else:
+            weight.corrections = weight.integers.data - nearest.data
 
 
 def _set_input_mean(weight: Weight, seen: list[ChannelStatistics]) -> None:

@@ -33,7 +33,7 @@ from offramp._ir.weights import Weights
 from offramp._plugin.backend import Scheme
 
 # The attributes of a `Weight` that the report holds.
-_RECORDED = ("exponents", "input_mean", "min_scale", "checksums", "is_tied")
+_RECORDED = ("exponents", "input_mean", "min_scale", "corrections", "checksums", "is_tied")
 
 
 class QuantizedLayers:
@@ -124,6 +124,9 @@ def _fits(weight: Weight, view: View | None) -> bool:
 def _restore_integers(weight: Weight, scheme: Scheme, stored: Weights | None) -> None:
     """GPTQ's integers depend on the calibration data, so they are read from the program."""
     nearest = integers_of(weight, scheme)
+    if weight.corrections is not None and weight.corrections.shape == nearest.shape:
+        data = nearest.data + weight.corrections.astype(np.int8)
+        weight.integers = Value("int8", nearest.shape, data, quantization=nearest.quantization)
     if weight.checksums is None or weight.checksums[0] != checksum(nearest.data):
         return  # If the checksums differ, the model's weight has changed since.
     if stored is None or (index := stored._known.get(int(weight.checksums[1]))) is None:

@@ -8,7 +8,7 @@ from offramp._compiler.quantize.equalize import STEPS_PER_OCTAVE, Group, gain_of
 from offramp._compiler.quantize.layers import Views, by_group
 from offramp._ir.values import Array
 
-K = dict(static=(0.5, 0.5, 0.1), dyn=(0.5, 0.5, 0.1), free=0.5)
+K = dict(static=(0.5, 0.5, 0.1), dyn=(0.5, 0.5, 0.1), free=0.75)
 # Channels that are within this factor of each other have no outlier, and are left alone.
 _EVEN = 2.0
 _MAX_OCTAVES = 6
@@ -57,8 +57,10 @@ def from_gains(group: Group, views: Views) -> Array | None:
         return None
     vectors = [value.data.reshape(-1) for node in group.gains for value in gain_of(views[node])]
     size = np.sqrt(np.square(vectors, dtype=np.float64).sum(0))
+    # A small gain often belongs to a channel that is huge before it, so none is scaled up.
+    size = np.maximum(size, np.median(size)) + 1e-30
     # Powers of two leave every float result exactly as it was.
-    return _exponents(_floored(size, 0.1) ** K["free"], STEPS_PER_OCTAVE)
+    return _exponents(size ** K["free"], STEPS_PER_OCTAVE)
 
 
 def _floored(size: Array, share: float) -> Array:
