@@ -22,6 +22,7 @@ from offramp._compiler.targets import HOST_TARGET, Target
 from offramp._errors import OfframpError, Refused
 from offramp._ir import data_sizes
 from offramp._ir.graph import Graph, Node
+from offramp._ir.half import HALF_DTYPES
 from offramp._ir.liveness import live_steps
 from offramp._ir.values import SCALAR_DTYPES, Value
 from offramp._plugin.discovery import TORCH
@@ -128,7 +129,8 @@ class _Placer:
                 return []
             own = [target for target in vendors if target.name == placed.name] or [placed]
             # Masks, indices and embedding lookups stay with `host`, as they would without `place`.
-            is_host_work = host_rules.reads_only_masks(node, self._state.on_host)
+            is_stored = any(value.dtype in HALF_DTYPES for value in node.results())
+            is_host_work = is_stored or host_rules.reads_only_masks(node, self._state.on_host)
             return [HOST_TARGET, *own] if is_host_work and not self._whole_graph else own
         if obstacle:
             names = [target.name for target in vendors or [HOST_TARGET]]
