@@ -172,7 +172,10 @@ def test_submodules_and_their_methods_go_by_dotted_names():
     inner = Counter()
     model = nn.ModuleDict({"outer": nn.ModuleDict({"inner": inner})}).eval()
     functions = {"outer.inner": inner, "outer.inner.peek": inner.peek}
-    program = reloaded(lower_pair(model, functions, place={"outer.inner": "xnnpack"}))
+    program = reloaded(lower_pair(model, functions, place={Counter: "torch"}))
+    assert {(p.backend, n.module) for p in program.plan.partitions for n in p.nodes} == {
+        ("torch", "outer.inner")
+    }
     assert list(program.get_state()) == ["outer.inner.count"]
     assert_follows(program, functions)
 

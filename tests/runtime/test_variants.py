@@ -160,7 +160,9 @@ def test_a_plugin_reads_each_sizes_range_and_example():
     seen = {}
 
     def watching(kind, name):
-        def method(self, *args, original=getattr(kind, name), **kwargs):
+        original = getattr(kind, name)
+
+        def method(self, *args, **kwargs):
             seen[kind] = self.symbols
             return original(self, *args, **kwargs)
 

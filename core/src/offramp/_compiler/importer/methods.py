@@ -115,8 +115,14 @@ class _AsForward(torch.nn.Module):
         self.training = False
         self.self = model
         method: Any = model
-        for part in name.split("."):
+        # The innermost submodule on the way to the method, and the classes of those on the way.
+        self.owner = ""
+        self.classes: tuple[str, ...] = ()
+        for depth, part in enumerate(parts := name.split("."), 1):
             method = getattr(method, part, None)
+            if isinstance(method, torch.nn.Module):
+                self.owner = ".".join(parts[:depth])
+                self.classes += (f"{type(method).__module__}.{type(method).__qualname__}",)
         if not callable(method):
             raise OfframpError(f"{type(model).__name__} has no method or submodule {name!r}")
 
@@ -144,5 +150,9 @@ def _import_method(
             model.weights = {key.removeprefix(_PREFIX): v for key, v in model.weights.items()}
             for node in model.graph.walk():
                 module = f"{node.origin.module}.".removeprefix(_PREFIX)[:-1]
-                node.origin = dataclasses.replace(node.origin, module=module)
+                # Export names only the modules that were called, not those whose methods were.
+                outer = tuple(c for c in source.classes if c not in node.origin.classes)
+                node.origin = dataclasses.replace(
+                    node.origin, module=module or source.owner, classes=outer + node.origin.classes
+                )
     return models
