@@ -1,6 +1,6 @@
 """Describes the inputs and the results of a method."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from offramp._ir import dims
@@ -36,7 +36,7 @@ def output_specs(variants: Sequence[Executable]) -> list[TensorSpec]:
 
 
 def _specs(
-    names: Sequence[str], variants: Sequence[Executable], values: Sequence[Sequence[Value]]
+    names: Iterable[str], variants: Sequence[Executable], values: Sequence[Sequence[Value]]
 ) -> list[TensorSpec]:
     """An axis that differs among the variants is dynamic."""
     specs = []
