@@ -15,8 +15,8 @@ demo: $(VENV)/.demo
 	@$(BIN)/python examples/classify_photo.py
 
 demo-text: $(VENV)/.demo
-	@$(BIN)/python examples/lower_chat.py $(ARGS)
-	@$(BIN)/python examples/chat.py
+	$(BIN)/offramp lower hf:HuggingFaceTB/SmolLM2-135M-Instruct -o build/smol $(ARGS)
+	$(BIN)/offramp generate build/smol "Why is the sky blue?"
 
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)

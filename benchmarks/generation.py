@@ -1,6 +1,5 @@
-"""The section on generation: the chat example against transformers' `generate`."""
+"""The section on generation: `generate` on a lowered model against the original."""
 
-import itertools
 import sys
 import time
 from collections.abc import Iterator
@@ -11,8 +10,10 @@ from benchmarks.accuracy import records
 from benchmarks.measure import in_new_process
 from benchmarks.report import Run, Table, at_least
 from benchmarks.running import contenders, on_threads
+from benchmarks.tasks import whole_tasks
 from benchmarks.variants import VARIANTS
 
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Write a long story about a lighthouse keeper."
 TOKENS = 64
 SCHEMES = {"fp32": None, "int8": "int8-dynamic", "int4": "int4"}
@@ -22,42 +23,29 @@ _answer: list[Any] = []
 
 
 def _lower(folder: Path) -> list[int]:
-    """Write a file for each scheme, and return the prompt's tokens."""
-    from transformers import AutoTokenizer
+    """Write a folder for each scheme, and return the prompt's tokens."""
+    import offramp.transformers
 
-    import offramp
-    from examples import chat, lower_chat
-
-    # Each lowering would otherwise rewrite the cache's updates again, which is most of its time.
-    exported = lower_chat.export(lower_chat.pretrained()).run_decompositions({})
     for name, scheme in SCHEMES.items():
-        offramp.lower(exported, backends=["xnnpack"], quantize=scheme).save(
-            folder / f"{name}.offramp"
-        )
-    return chat.encode(AutoTokenizer.from_pretrained(lower_chat.NAME).backend_tokenizer, PROMPT)
+        model = offramp.transformers.lower(NAME, backends=["xnnpack"], quantize=scheme)
+        model.save_pretrained(folder / name)
+    messages = [{"role": "user", "content": PROMPT}]
+    return model.processor.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
-def _open_ours(path: Path, prompt: list[int], threads: int) -> None:
-    import offramp
-    from examples import chat
+def _open(folder: Path | None, prompt: list[int], threads: int) -> None:
+    """Open a lowered model, or else the original."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    import offramp.transformers
 
     _answer.clear()
-    program = offramp.load(path, threads=threads)
-
-    def answer() -> list[tuple[int, float]]:
-        tokens = itertools.islice(chat.generate(program, prompt), TOKENS)
-        return [(token, time.perf_counter()) for token in tokens]
-
-    _answer.append(answer)
-
-
-def _open_eager(prompt: list[int], threads: int) -> None:
-    import torch
-
-    from examples import lower_chat
-
-    torch.set_num_threads(threads)
-    model = lower_chat.pretrained()
+    torch.set_num_threads(1 if folder else threads)
+    if folder:
+        model = offramp.transformers.load(folder, threads=threads)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
     class Stream(list):
         def put(self, tokens: torch.Tensor) -> None:
@@ -87,6 +75,7 @@ def _time() -> dict[str, Any]:
 
 
 def generation(run: Run) -> Iterator[Table]:
+    yield from whole_tasks(run)
     if "smollm2" not in run.models:
         return
     folder, rounds = run.cache.folder / "chat", max(2, run.rounds // 3)
@@ -96,9 +85,9 @@ def generation(run: Run) -> Iterator[Table]:
     accuracy = records(Run(run.cache, ["smollm2"], ["offramp"], run.threads, run.rounds))["smollm2"]
     with contenders(["eager", *SCHEMES]) as field:
         for threads in run.threads:
-            field["eager"].do(_open_eager, prompt, threads)
+            field["eager"].do(_open, None, prompt, threads)
             for name in SCHEMES:
-                field[name].do(_open_ours, folder / f"{name}.offramp", prompt, threads)
+                field[name].do(_open, folder / name, prompt, threads)
             turns = [{name: one.do(_time) for name, one in field.items()} for _ in range(rounds)]
             yield _table(turns, accuracy, len(prompt), threads)
 

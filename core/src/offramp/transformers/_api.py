@@ -55,7 +55,7 @@ def lower(
             wrapper = _encoder.Encoder(model)
             methods = {"forward": _encoder.example(model, model.config, processor, inputs)}
             description = _describe(model, methods["forward"])
-            description["output"] = type(wrapper.outputs(methods["forward"].kwargs or {})).__name__
+            description["output"] = type(wrapper.outputs(methods["forward"].args[0])).__name__
         if options.get("calibration") is not None:
             calls = _eager.calibration_calls(
                 wrapper, description, processor, options["calibration"]
@@ -107,7 +107,7 @@ def to_pte(
     # The runner reads a prompt in chunks of get_max_seq_len, or else one token at a time.
     chunk = 1 if limits.chunk else min(128, limits.max_length - 1)
     example = torch.zeros(1, min(chunk, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
-    shapes = ({1: Dim("tokens", min=1, max=chunk)}, None) if chunk > 1 else None
+    shapes = ({1: Dim.DYNAMIC(min=1, max=chunk)}, None) if chunk > 1 else None
     ends = model.generation_config.eos_token_id
     constants = {
         "get_max_seq_len": chunk if chunk > 1 else limits.max_length,
@@ -144,7 +144,7 @@ def _generator(
     description = _describe(model, source)
     description["limits"] = dataclasses.asdict(Limits(length, slots, vocabulary, chunk))
     with _serving(model):
-        first = {name: x[:1] for name, x in (source.kwargs or {}).items()} if source else {}
+        first = {name: x[:1] for name, x in source.args[0].items()} if source else {}
         wrapper = Generator(model, slots, first)
         _eager.require_same_logits(wrapper, description, source)
     return wrapper, wrapper.examples(source), description
@@ -164,7 +164,7 @@ def _serving(model: Any) -> Iterator[None]:
 
 
 def _describe(model: Any, example: Example | None) -> dict[str, Any]:
-    inputs = (example and example.kwargs) or {}
+    inputs = example.args[0] if example else {}
     kinds = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")]
     own = kinds[0] if kinds[0].__module__.startswith("transformers.models.") else type(model)
     return {

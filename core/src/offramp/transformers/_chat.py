@@ -104,7 +104,7 @@ class Chat:
     def _encode(self, prompt: list[int]) -> list[int]:
         """Run the encoder, and give the tokens that the decoder starts with."""
         methods, tokens = self._program.methods, np.array([prompt])
-        hidden = methods["encode"](input_ids=tokens, attention_mask=np.ones_like(tokens))
+        hidden = methods["encode"]({"input_ids": tokens, "attention_mask": np.ones_like(tokens)})
         source = np.zeros(tokens.shape, np.float32), *methods["project"](hidden)
         self._row, self._tokens = self._decoder.start(source), []
         start = self._defaults.get("decoder_start_token_id", self._defaults.get("bos_token_id"))

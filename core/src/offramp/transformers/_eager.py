@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from offramp import OfframpError
 from offramp.transformers._attention import Unsupported, attention
@@ -22,17 +21,20 @@ class EagerProgram:
             n: functools.partial(self._call, n) for n in ("forward", "encode", "project")
         }
 
-    def _call(self, name: str, *args: Any, **kwargs: Tensor) -> Any:
-        args = tuple(
-            tuple(map(torch.as_tensor, x)) if isinstance(x, tuple) else torch.as_tensor(x)
-            for x in args
-        )
-        self.calls.setdefault(name, []).append(args or kwargs)
+    def _call(self, name: str, *args: Any) -> Any:
+        args = tuple(map(_tensors, args))
+        self.calls.setdefault(name, []).append(args)
         with torch.no_grad():
-            result = getattr(self._wrapper, name)(*args, **kwargs)
-        if kwargs:
+            result = getattr(self._wrapper, name)(*args)
+        if isinstance(args[0], dict):
             return result
         return [x.numpy() for x in result] if isinstance(result, list) else result.numpy()
+
+
+def _tensors(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_tensors, argument))
+    return argument if isinstance(argument, dict) else torch.as_tensor(argument).contiguous()
 
 
 def require_same_logits(wrapper: Any, description: Mapping[str, Any], source: Any) -> None:

@@ -28,7 +28,7 @@ class Wrapper(nn.Module):
 
 
 class Encoder(Wrapper):
-    def forward(self, **inputs: Tensor) -> dict[str, Any]:
+    def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return dict(self.outputs(inputs))
 
     def outputs(self, inputs: Mapping[str, Tensor]) -> Any:
@@ -74,7 +74,7 @@ def example(model: Any, config: Any, processor: Any, given: Mapping[str, Any] | 
             shapes[name] = {0: Dim.AUTO if "input_ids" in inputs else batch}
             if not hasattr(getattr(config, "vision_config", config), "patch_size"):
                 shapes[name] |= {x.ndim - 2: Dim.AUTO, x.ndim - 1: Dim.AUTO}
-    return Example((), inputs, dynamic_shapes={"inputs": shapes})
+    return Example((inputs,), dynamic_shapes=(shapes,))
 
 
 def _made_up(model: Any, config: Any, processor: Any) -> dict[str, Tensor]:

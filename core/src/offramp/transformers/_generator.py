@@ -1,6 +1,7 @@
 """Models that generate, as methods that take and give only tensors, with the KV cache as state."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Generator(Wrapper):
         super().__init__(model)
         _require_kv_cache(model, slots)
         self.slots, self.biased = slots, False
-        self.hidden = self.encode(**source) if source else None
+        self.hidden = self.encode(source) if source else None
         probe = self._probe(None if self.hidden is None else self.hidden[:1])
         if not probe.new:
             raise Unsupported(_OWN_ATTENTION)
@@ -32,7 +33,7 @@ class Generator(Wrapper):
             empty = torch.zeros(states.shape[0], slots + 1, states.shape[2])
             self.kv_cache.register_buffer(f"{'values' if n % 2 else 'keys'}_{n // 2}", empty)
 
-    def encode(self, **inputs: Tensor) -> Tensor:
+    def encode(self, inputs: Mapping[str, Tensor]) -> Tensor:
         model = self.wrapped
         with attention(model):
             hidden: Tensor = model.get_encoder()(**cast(inputs, model.dtype))[0]
@@ -98,7 +99,7 @@ class Generator(Wrapper):
             prefix, inputs = "decoder_", {"encoder_outputs": BaseModelOutput(encoded)}
         given = {f"{prefix}input_ids": tokens, f"{prefix}position_ids": positions}
         takes = {name: x for name, x in given.items() if name in parameters(model)}
-        with attention(model, step):
+        with attention(model, step), _fixed_rope(model, self.slots):
             outputs = model.forward(
                 **takes, **inputs, cache=cache, use_cache=True, return_dict=True
             )
@@ -112,7 +113,7 @@ class Generator(Wrapper):
         )
         methods, cross, cross_shapes = {}, [], []
         if source and self.hidden is not None:
-            fixed = "input_ids" not in (source.kwargs or {})
+            fixed = "input_ids" not in source.args[0]
             axis = {} if fixed else {1: Dim("length", min=1)}
             hidden = self.hidden[:1].clone()
             methods = {"encode": source, "project": Example((hidden,), dynamic_shapes=(axis,))}
@@ -160,8 +161,30 @@ def _require_kv_cache(model: Any, max_length: int) -> None:
             f"its chunked attention needs max_length={config.attention_chunk_size} or less"
         )
     if others := kinds - {"full_attention", "sliding_attention", "chunked_attention", "attention"}:
-        raise Unsupported(f"its {', '.join(sorted(others))} layers need more than a KV cache")
+        raise Unsupported(f"its {', '.join(sorted(others))} layers keep recurrent or other state")
     if not model._can_set_attn_implementation():
         raise Unsupported(_OWN_ATTENTION)
     if model.get_output_embeddings() is None:
         raise Unsupported("it has no language modeling head")
+
+
+@contextlib.contextmanager
+def _fixed_rope(model: nn.Module, max_length: int) -> Iterator[None]:
+    """Skip the branch on positions in RoPE that rescales past a length, which is never reached."""
+    modules: list[Any] = [
+        m for m in model.modules() if getattr(m, "rope_type", None) in ("dynamic", "longrope")
+    ]
+    for module in modules:
+        limit = module.original_max_seq_len
+        if module.rope_type == "longrope":
+            limit = module.config.rope_parameters["original_max_position_embeddings"]
+        if max_length > limit:
+            raise Unsupported(f"its RoPE changes after {limit} tokens: pass max_length={limit}")
+    kinds = [module.rope_type for module in modules]
+    try:
+        for module in modules:
+            module.rope_type = "default"
+        yield
+    finally:
+        for module, kind in zip(modules, kinds, strict=True):
+            module.rope_type = kind

@@ -65,7 +65,7 @@ class LoweredModel:
             if inputs[name] is None:
                 raise InputError(f"{name} is missing; the model was lowered for {list(inputs)}")
             inputs[name] = torch.as_tensor(inputs[name]).detach().to(getattr(torch, dtype))
-        return self.program.methods[method](**inputs)
+        return self.program.methods[method](inputs)
 
     def _refuse(self, given: Mapping[str, Any]) -> None:
         """An argument that the program does not take must not be dropped silently."""

@@ -1,0 +1,72 @@
+"""Encoders, classifiers, vision models, and encoder-decoder models."""
+
+import pytest
+import torch
+
+import offramp.transformers
+from offramp import InputError
+from tiny_transformers import (
+    assert_one_partition_a_method,
+    assert_same_tokens,
+    hf,
+    lower,
+    padded,
+    tiny,
+    tokenizer,
+)
+
+
+def reloaded(model, folder, **options):
+    lower(model, **options).save_pretrained(folder)
+    return offramp.transformers.load(folder, threads=1)
+
+
+@torch.no_grad()
+def test_a_classifier_takes_any_batch_and_length_and_fits_a_pipeline(tmp_path):
+    model = tiny("bert", "AutoModelForSequenceClassification", num_hidden_layers=1)
+    lowered = reloaded(model, tmp_path)
+    for inputs in padded(), padded(1, 1, slice(0)), {"input_ids": padded(5, 40)["input_ids"]}:
+        actual, expected = lowered(**inputs), model(**inputs)
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    expected, actual = (
+        hf.pipeline("text-classification", model=each, tokenizer=tokenizer())("w5 w9")[0]
+        for each in (model, lowered)
+    )
+    assert actual == {"label": expected["label"], "score": pytest.approx(expected["score"], 1e-4)}
+    with pytest.raises(InputError, match="does not take position_ids"):
+        lowered(**inputs, position_ids=torch.arange(40)[None])
+    assert "xnnpack" in {part.backend for part in lowered.program.plan.partitions}
+
+
+@torch.no_grad()
+def test_a_vision_model_takes_any_batch():
+    model = tiny("vit", "AutoModel", num_hidden_layers=1, image_size=16, patch_size=8)
+    lowered = lower(model)
+    for batch in 1, 3:
+        x = torch.randn(batch, 3, 16, 16)
+        torch.testing.assert_close(dict(lowered(x)), dict(model(x)), atol=1e-4, rtol=1e-4)
+    assert "torch" not in {part.backend for part in lowered.program.plan.partitions}
+
+
+LAYERS = {"decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.3}
+LAYERS |= {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "decoder_start_token_id": 1}
+T5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("t5", T5 | {"initializer_factor": 3.0}),
+        pytest.param("bart", LAYERS, marks=pytest.mark.slow),
+    ],
+)
+def test_an_encoder_decoder_gives_the_originals_tokens(kind, settings, tmp_path):
+    model = tiny(kind, "AutoModelForSeq2SeqLM", **settings, num_hidden_layers=1)
+    lowered, inputs = reloaded(model, tmp_path, max_length=32), padded(side=slice(4, 7))
+    for options in {}, {"num_beams": 3}, {"do_sample": True}:
+        assert_same_tokens(model, lowered, inputs, **options)
+    inputs["decoder_input_ids"] = padded(3, 20)["input_ids"]
+    expected = model(**inputs).logits.detach()
+    assert (lowered(**inputs).logits - expected).norm() < 1e-3 * expected.norm()
+    assert_one_partition_a_method(lowered)
