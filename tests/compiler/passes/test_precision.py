@@ -257,7 +257,7 @@ def test_pte():
 
 def test_check():
     model, x = conv_net().bfloat16(), randn(1, 16, 8, 8).bfloat16()
-    assert offramp.check(model, lower(model, x), (x,), tolerance=0.05).ok
+    assert offramp.check(model, lower(model, x), (x,)).ok
 
 
 @pytest.mark.parametrize("autocast", [False, True])
