@@ -35,11 +35,21 @@ class Scheme:
         weight_bits: 8 or 4.
         block: With 4 bits, matrices whose rows split into runs of this length have a scale per run,
             exact in bfloat16. Other weights keep 8 bits.
+        symmetric_activations: Calibrated activations have the middle of their dtype as zero point.
+        per_tensor_weights: A weight has one scale, not one for each output channel.
+        shared_scales: The operands and the result of a concatenation or an addition have one scale.
+        fixed_ranges: The results of sigmoid, softmax and tanh have those functions' whole range.
+        integer_only: Every op between the inputs and the outputs is quantized, not only the layers.
     """
 
     activations: str | None = None
     weight_bits: int = 8
     block: int | None = None
+    symmetric_activations: bool = False
+    per_tensor_weights: bool = False
+    shared_scales: bool = False
+    fixed_ranges: bool = False
+    integer_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,10 @@ class Backend:
             depend on either.
         schemes: The values of `quantize=` that it takes, and what each means.
         verify: The default of `lower(verify=...)`.
-        availability: Says quickly, and without importing torch, what works on this machine.
+        availability: Says quickly, and without importing torch, what works on this machine. If it
+            takes an argument, that is the run options.
+        run_options: A dataclass like `options`, for settings of the machine that runs a program,
+            such as a device or a cache folder. They are never saved.
     """
 
     name: str
@@ -91,4 +104,5 @@ class Backend:
     propagates_nan: bool = True
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     verify: bool = False
-    availability: Callable[[], Availability] = Availability
+    availability: Callable[..., Availability] = Availability
+    run_options: type = NoOptions
