@@ -58,7 +58,10 @@ nav:
       - docs/guide.md
       - docs/calling.md
       - docs/models.md
+      - docs/methods.md
+      - docs/precision.md
       - docs/quantization.md
+      - docs/torchao.md
       - docs/debugging.md
       - docs/deploy.md
       - docs/executorch.md

@@ -87,7 +87,10 @@ def test_function(name, options):
 
 
 def test_autocast_in_the_model():
-    assert_behaves(under_autocast, randn(4, 4))
+    x = randn(4, 4)
+    assert_behaves(under_autocast, x, backends=[])  # PyTorch alone gives eager's bits.
+    y, z = offramp.lower(as_module(under_autocast), (x,), backends=["xnnpack"], fallback=False)(x)
+    assert_close((y, z), (z.bfloat16(), x @ x))
 
 
 @pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), torch.inference_mode])

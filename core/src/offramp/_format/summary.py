@@ -54,7 +54,16 @@ def pack_summary(summary: Summary) -> schema.Summary:
     if q := summary.quantization:
         activations = tuple(schema.Activation(*activation) for activation in q._ranges)
         report = schema.QuantizationReport(
-            q.scheme, q.layers, q.float_layers, q.error, q.max_error, activations
+            q.scheme,
+            q.layers,
+            q.float_layers,
+            q.error,
+            q.max_error,
+            activations,
+            q.score,
+            q.float_score,
+            q.max_drop,
+            q._adjustments,
         )
     return schema.Summary(tables, partitions, refusals, report)
 
@@ -101,7 +110,16 @@ def unpack_summary(table: schema.Summary) -> Summary:
     if q := table.quantization:
         ranges = tuple((a.node, a.scale, a.zero_point) for a in q.activations)
         report = QuantizationReport(
-            q.scheme, q.layers, q.float_layers, q.error, q.max_error, ranges
+            q.scheme,
+            q.layers,
+            q.float_layers,
+            q.error,
+            q.max_error,
+            ranges,
+            q.score,
+            q.float_score,
+            q.max_drop,
+            q.adjustments,
         )
     return Summary(partitions, refusals, report)
 
