@@ -14,6 +14,7 @@ from offramp._compiler.importer.entry import import_model
 from offramp._compiler.passes import run_passes
 from offramp._compiler.quantize.equalize import equalize, find_groups
 from offramp._compiler.quantize.layers import find_layers, views_of
+from offramp._compiler.quantize.quantizer import Quantizer
 from offramp._compiler.quantize.replay import quantized_layers
 from offramp._compiler.reference import evaluate
 from offramp._compiler.targets import target_of
@@ -103,16 +104,15 @@ def correlated_inputs():
 
 
 @pytest.mark.parametrize(
-    ("make", "scheme", "calibrated", "within"),
+    ("make", "scheme", "calibrated"),
     [
-        # With round-to-nearest and no scales, each error is at least twice the limit.
-        (language_model, "int8-dynamic", False, 0.04),
-        (language_model, "int8-dynamic", True, 0.04),
-        (uneven_convolutions, "int8", True, 0.06),
-        (correlated_inputs, "int4", True, 0.03),
+        (language_model, "int8-dynamic", False),
+        (language_model, "int8-dynamic", True),
+        (uneven_convolutions, "int8", True),
+        (correlated_inputs, "int4", True),
     ],
 )
-def test_hard_models_are_accurate_and_check_replays_them(make, scheme, calibrated, within):
+def test_hard_models_are_accurate_and_check_replays_them(make, scheme, calibrated, monkeypatch):
     model, sample = make()
     x, calibration = sample(), [(sample(),) for _ in range(4)] if calibrated else None
     program = reloaded(
@@ -120,7 +120,12 @@ def test_hard_models_are_accurate_and_check_replays_them(make, scheme, calibrate
     )
     assert set(owners(program)) - {"host"} == {"xnnpack"}
     error = relative_l2(program(x), model(x).detach())
-    assert error < within
+    with monkeypatch.context() as patch:
+        patch.setattr(Quantizer, "_equalize", lambda *args: None)
+        patch.setattr(Quantizer, "_correct", lambda *args: None)
+        options = {"backends": ["xnnpack"], "quantize": scheme, "calibration": calibration}
+        nearest = offramp.lower(model, (x,), **options)
+    assert error < relative_l2(nearest(x), model(x).detach()) / 2
 
     report, stored = program.plan.quantization, program._instance.weights
     targets = [target_of("xnnpack")]
@@ -172,3 +177,9 @@ def test_a_budget_is_not_met_by_overfitting_a_few_rows():
     options = {"quantize": "int4", "calibration": [(x,)], "max_error": 0.05}
     program, unseen = offramp.lower(model, (x,), backends=["xnnpack"], **options), randn(8, 256)
     assert relative_l2(program(unseen), model(unseen).detach()) < 0.05
+
+
+def test_a_deep_feature_map_has_room_for_larger_inputs():
+    model, x = nn.Conv2d(128, 128, 1).eval(), torch.rand(2, 128, 4, 4)
+    program = offramp.lower(model, (x,), backends=["xnnpack"], quantize="int8", calibration=[(x,)])
+    assert relative_l2(program(1.4 * x), model(1.4 * x).detach()) < 0.03

@@ -122,7 +122,7 @@ def _links(
         if node in layers:
             yield (view.input, channel_axis(view)), (layers[node], "in")
             yield (result, channel_axis(view)), (layers[node], "out")
-    elif gain_of(view):
+    elif (gain := gain_of(view)) and set(gain).issubset(node.values()):
         yield (result, result.rank - 1), (node, "gain")
     elif isinstance(view, Binary):
         sides = [side for side in (view.left, view.right) if side.shape == result.shape]
@@ -145,8 +145,10 @@ def _kept_axes(view: View) -> list[tuple[int, int]]:
         isinstance(view, Clamp) and not view.minimum and not view.maximum
     ):
         return [(i, i) for i in range(view.input.rank)]
-    if isinstance(view, Pool | AdaptiveAvgPool):
-        return [(1, 1)]
+    if isinstance(view, Pool):
+        return [(i, i) for i in range(view.input.rank - len(view.kernel))]
+    if isinstance(view, AdaptiveAvgPool):
+        return [(i, i) for i, size in enumerate(view.input.shape) if size == view.output.shape[i]]
     if isinstance(view, Permute):
         return [(before, after) for after, before in enumerate(view.axes)]
     if isinstance(view, Pad) and not view.value:

@@ -127,7 +127,7 @@ class Quantizer:
 
         expected = self._run(rounds, observe, "Calibrating")[:count]
         found = {group: [seen[s] for s in group.activations if s in seen] for group in groups}
-        self._equalize({g: from_statistics(g, found[g], self.is_static) for g in groups})
+        self._equalize({g: from_statistics(g, found[g]) for g in groups})
         if self.is_static:
             self._observe_ranges(rounds)
             for weight, own in inputs.items():
@@ -157,7 +157,12 @@ class Quantizer:
     def _observe_ranges(self, rounds: list[Round]) -> None:
         places = {v: n.origin.module or n.origin.name for n in self._views for v in n.results()}
         observers = {v: Observer(places.get(v, "an input")) for v in self._activations()}
-        self._run(rounds, lambda v, x: v in observers and observers[v].observe(x), "Finding ranges")
+
+        def observe(value: Value, x: Any) -> None:
+            if value in observers:
+                observers[value].observe(x)
+
+        self._run(rounds, observe, "Finding ranges")
         dtype = str(self._scheme.activations)
         self.ranges = {v: each.quantization(dtype, v.rank) for v, each in observers.items()}
 

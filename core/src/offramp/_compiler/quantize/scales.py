@@ -8,7 +8,6 @@ from offramp._compiler.quantize.equalize import STEPS_PER_OCTAVE, Group, gain_of
 from offramp._compiler.quantize.layers import Views, by_group
 from offramp._ir.values import Array
 
-K = dict(static=(0.5, 0.5, 0.1), dyn=(0.5, 0.5, 0.1), free=0.75)
 # Channels that are within this factor of each other have no outlier, and are left alone.
 _EVEN = 2.0
 _MAX_OCTAVES = 6
@@ -16,11 +15,11 @@ _SAMPLED_ROWS = 256
 
 
 class ChannelStatistics:
-    """The mean, peak and relative RMS of each channel of one activation."""
+    """The mean and the relative RMS of each channel of one activation."""
 
     def __init__(self, axis: int) -> None:
         self._axis, self.count = axis, 0
-        self.total = self.peak = self._squares = torch.zeros(())
+        self.total = self._squares = torch.zeros(())
 
     def rows(self, x: Tensor) -> Tensor:
         return x.movedim(self._axis, -1).reshape(-1, x.shape[self._axis])
@@ -30,7 +29,6 @@ class ChannelStatistics:
         if len(rows):
             self.count += len(rows)
             self.total = self.total + rows.sum(0)
-            self.peak = self.peak.maximum(rows.abs().amax(0))
             # Every row counts alike: a language model's first token can dwarf all the others.
             self._squares = self._squares + torch.nn.functional.normalize(rows).square().sum(0)
 
@@ -39,16 +37,15 @@ class ChannelStatistics:
         return self._squares.sqrt()
 
 
-def from_statistics(group: Group, seen: list[ChannelStatistics], is_static: bool) -> Array | None:
+def from_statistics(group: Group, seen: list[ChannelStatistics]) -> Array | None:
     """Splits each channel's magnitude between the activations and the weights that read them."""
-    sizes = [(each.peak if is_static else each.rms).numpy() for each in seen if each.count]
+    sizes = [each.rms.numpy() for each in seen if each.count]
     sizes = [size / size.max() for size in sizes if 0 < size.max() < np.inf]
     if not sizes:
         return None
-    a, b, floor = K["static" if is_static else "dyn"]
     activations = np.max(sizes, 0)
     weights = np.sqrt(sum(_column_squares(w.value.data, group.channels) for w in group.consumers))
-    return _exponents(_floored(activations, floor) ** a / _floored(weights, 0.1) ** b, 1)
+    return _exponents(np.sqrt(_floored(activations) / _floored(weights)), 1)
 
 
 def from_gains(group: Group, views: Views) -> Array | None:
@@ -60,12 +57,12 @@ def from_gains(group: Group, views: Views) -> Array | None:
     # A small gain often belongs to a channel that is huge before it, so none is scaled up.
     size = np.maximum(size, np.median(size)) + 1e-30
     # Powers of two leave every float result exactly as it was.
-    return _exponents(size ** K["free"], STEPS_PER_OCTAVE)
+    return _exponents(size**0.75, STEPS_PER_OCTAVE)
 
 
-def _floored(size: Array, share: float) -> Array:
+def _floored(size: Array) -> Array:
     """A channel that looks dead may not be so on other inputs."""
-    floored: Array = size + share * size.mean() + 1e-30
+    floored: Array = size + 0.1 * size.mean() + 1e-30
     return floored
 
 
