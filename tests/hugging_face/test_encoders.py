@@ -62,7 +62,7 @@ T5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 
     ],
 )
 def test_an_encoder_decoder_gives_the_originals_tokens(kind, settings, tmp_path):
-    model = tiny(kind, "AutoModelForSeq2SeqLM", **settings, num_hidden_layers=1)
+    model = tiny(kind, "AutoModelForSeq2SeqLM", **settings)
     lowered, inputs = reloaded(model, tmp_path, max_length=32), padded(side=slice(4, 7))
     for options in {}, {"num_beams": 3}, {"do_sample": True}:
         assert_same_tokens(model, lowered, inputs, **options)

@@ -23,6 +23,7 @@ REFERENCE = {
     "offramp.sdk.ops": "ops",
     "offramp.sdk.kernels": "kernels",
     "offramp.testing": "testing",
+    "offramp.transformers": "transformers",
 }
 
 

@@ -31,6 +31,7 @@ MODULES = [
     "offramp.sdk.kernels",
     "offramp.sdk.ops",
     "offramp.testing",
+    "offramp.transformers",
 ]
 BUNDLED = ["enn", "host", "mps", "qnn", "torch", "xnnpack"]
 # Only Offramp makes these, so their constructors may change.

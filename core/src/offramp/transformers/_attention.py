@@ -121,10 +121,10 @@ class Step:
 
         # The query heads of each KV head become rows, so that the keys are not repeated.
         groups = keys[0].shape[0]
-        rows = query.float().transpose(0, 1).reshape(groups, -1, size)
+        rows = _as(query).transpose(0, 1).reshape(groups, -1, size)
         scaling = size**-0.5 if scaling is None else scaling
         rows = rows if scaling == 1 else rows * scaling
-        parts = [rows @ each.mT for each in keys]
+        parts = [rows.bmm(each.mT) for each in keys]
         scores = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
         if softcap is not None:
             scores = (scores / softcap).tanh() * softcap
@@ -135,11 +135,11 @@ class Step:
             scores = torch.cat([scores, sinks.reshape(groups, -1, 1)], -1)
         weights, width = scores.softmax(-1), keys[0].shape[1]
         whole = len(keys) == 1 and s_aux is None
-        mixed = (weights if whole else weights[..., :width]) @ values[0]
+        mixed = (weights if whole else weights[..., :width]).bmm(values[0])
         if len(keys) > 1:
-            mixed = mixed + weights[..., width : width + batch * count] @ values[1]
+            mixed = mixed + weights[..., width : width + batch * count].bmm(values[1])
         mixed = mixed.view(heads, batch, count, values[0].shape[-1]).permute(1, 2, 0, 3)
-        return mixed.contiguous().to(query.dtype)
+        return _as(mixed.contiguous(), query.dtype)
 
     def _self_operands(self, key: Tensor, value: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         first, window = len(self.new), self.indices.shape[0]
@@ -174,8 +174,13 @@ class Step:
         return self._folded[id(tensor), tag][1]
 
 
+def _as(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Even a cast that changes nothing takes time to trace."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def _by_head(states: Tensor) -> Tensor:
-    return states.float().transpose(0, 1).reshape(states.shape[1], -1, states.shape[3])
+    return _as(states).transpose(0, 1).reshape(states.shape[1], -1, states.shape[3])
 
 
 class StepCache(transformers.DynamicCache):

@@ -90,7 +90,8 @@ class Chat:
         ends = np.atleast_1d(self._defaults.get("eos_token_id")).tolist()
         if self._has_encoder:
             prompt = self._encode(prompt)
-        shared = len(os.path.commonprefix([self._tokens, prompt[:-1]]))  # type: ignore[type-var]
+        same = [a == b for a, b in zip(self._tokens, prompt[:-1], strict=False)]
+        shared = [*same, False].index(False)
         self._row, self._tokens = self._row.cropped(shared), prompt[:shared]
         new = prompt[shared:]
         while True:

@@ -76,11 +76,12 @@ class Generator(Wrapper):
             hidden = torch.zeros(tokens.shape[0], 1, self.hidden.shape[-1])
         head = self.wrapped.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, x: (select @ x[0].float()).to(x[0].dtype)):
-            logits = self._run(step, tokens, positions, hidden)
+            logits = self._run(step, tokens, positions, hidden).float()
+        # The writes come last, so that the importer need not trace the graph again.
         slots = slots.reshape(-1)
         for buffer, states in zip(stored, step.new, strict=True):
             buffer.index_copy_(1, slots, states)
-        return logits.float()
+        return logits
 
     def _probe(self, hidden: Tensor | None) -> Step:
         token, none = torch.zeros(1, 1, dtype=torch.long), torch.zeros(0, dtype=torch.long)

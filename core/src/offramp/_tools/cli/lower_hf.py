@@ -1,6 +1,6 @@
 """`offramp lower hf:NAME`."""
 
-import sys
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,13 @@ def lower_hf(
         raise OfframpError("name a model or a folder after hf:, as in hf:distilbert/distilgpt2")
     output = output or Path(f"{Path(name).resolve().name}-offramp")
     as_pte = output.suffix.lower() == ".pte"
-    if not as_pte and output.exists() and not (output / PROGRAM).is_file():
-        if not output.is_dir() or any(output.iterdir()):
-            raise OfframpError(f"{output} exists and is not a lowered model; name another with -o")
+    in_use = any(output.iterdir()) if output.is_dir() else output.exists()
+    if in_use and not as_pte and not (output / PROGRAM).is_file():
+        raise OfframpError(f"{output} exists and is not a lowered model; name another with -o")
     options["calibration"] = _texts(options.get("calibration") or ()) or None
-    # transformers imports torchao if it is installed, which prints warnings. Nothing here needs it.
-    if "transformers" not in sys.modules:
-        sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
+    # transformers imports torchao if it is installed, and that logs warnings about its own build.
+    for logger in "torchao", "torch.utils._pytree":
+        logging.getLogger(logger).setLevel(logging.ERROR)
     with working(f"Lowering {name}"):
         import transformers
 
