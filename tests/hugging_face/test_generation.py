@@ -158,3 +158,18 @@ def test_a_model_that_looks_at_earlier_tokens_outside_attention_is_refused():
     model.model.norm.register_forward_hook(lambda module, inputs, x: x.cumsum(1))
     with pytest.raises(OfframpError, match="logits change"):
         lower(model)
+
+
+def test_plain_lower_points_here_when_it_meets_a_cache():
+    with pytest.raises(OfframpError, match=r"offramp\.transformers\.lower"):
+        offramp.lower(tiny("llama", num_hidden_layers=1), (padded()["input_ids"],))
+
+
+@pytest.mark.slow
+def test_quantization_takes_the_tokenizers_output_and_the_models_paths():
+    model, inputs = tiny("llama", **GROUPED, num_hidden_layers=1), padded(side=slice(0))
+    options = {"calibration": [inputs], "keep_float": ["lm_head"], "max_error": 0.03}
+    lowered = lower(model, max_length=32, quantize="int8-dynamic", **options)
+    assert lowered.program.plan.quantization.layers
+    expected = model(**inputs).logits
+    assert (lowered(**inputs).logits - expected).norm() < 0.04 * expected.norm()

@@ -95,7 +95,7 @@ def to_pte(
 
     `model` and `max_length` are as for `lower`, and the options are those of `offramp.to_pte`.
     """
-    model, _ = _pretrained.resolve(model)
+    model, processor = _pretrained.resolve(model)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise OfframpError(
             f"ExecuTorch's LLM runner takes decoder-only models, and {type(model).__name__} is none"
@@ -108,6 +108,13 @@ def to_pte(
     chunk = 1 if limits.chunk else min(128, limits.max_length - 1)
     example = torch.zeros(1, min(chunk, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
     shapes = ({1: Dim.DYNAMIC(min=1, max=chunk)}, None) if chunk > 1 else None
+    if options.get("calibration") is not None:
+        options["calibration"] = [
+            (part[None], torch.tensor([n * chunk]))
+            for sample in _eager.encoded_samples(options["calibration"], processor)
+            for row in sample["input_ids"]
+            for n, part in enumerate(row[: limits.max_length].split(chunk))
+        ]
     ends = model.generation_config.eos_token_id
     constants = {
         "get_max_seq_len": chunk if chunk > 1 else limits.max_length,

@@ -1,7 +1,7 @@
 """Runs a wrapper in PyTorch as if it were the program, to check it and to record calibration."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -80,14 +80,7 @@ def calibration_calls(
     """The calls of each method that the samples make."""
     program = EagerProgram(wrapper)
     model = build(wrapper.wrapped, program, description)
-    for sample in [samples] if isinstance(samples, str | Mapping) else samples:
-        if isinstance(sample, str) and processor is not None:
-            sample = processor(text=sample, return_tensors="pt")
-        if not isinstance(sample, Mapping):
-            raise OfframpError(
-                "calibration takes outputs of the tokenizer or processor, with "
-                'return_tensors="pt", or texts if the model is given by name'
-            )
+    for sample in encoded_samples(samples, processor):
         inputs = cast(sample, torch.float32)
         # One sequence at a time, since the wrapper has one pool of slots.
         for n in range(len(next(iter(inputs.values())))):
@@ -101,3 +94,15 @@ def calibration_calls(
     for buffer in wrapper.kv_cache.buffers() if "limits" in description else ():
         buffer.zero_()
     return program.calls
+
+
+def encoded_samples(samples: Iterable[Any], processor: Any) -> Iterator[Mapping[str, Any]]:
+    for sample in [samples] if isinstance(samples, str | Mapping) else samples:
+        if isinstance(sample, str) and processor is not None:
+            sample = processor(text=sample, return_tensors="pt")
+        if not isinstance(sample, Mapping):
+            raise OfframpError(
+                "calibration takes outputs of the tokenizer or processor, with "
+                'return_tensors="pt", or texts if the model is given by name'
+            )
+        yield sample

@@ -102,7 +102,12 @@ def own_tensor(leaf: Any) -> Any:
 def _explanation(error: Exception, dynamic: bool) -> str:
     cause = "\n".join(str(error).strip().splitlines()[:_MAX_LINES])
     advice = "Change the model until torch.export.export accepts it with these inputs"
-    if isinstance(error, DATA_DEPENDENT_ERRORS):
+    if "transformers.cache_utils." in str(error):
+        advice = (
+            "The model takes or returns a transformers cache. Lower it with "
+            "offramp.transformers.lower(model), or pass use_cache=False"
+        )
+    elif isinstance(error, DATA_DEPENDENT_ERRORS):
         advice += "; a branch on a tensor's value needs torch.cond"
     elif dynamic:
         advice += (

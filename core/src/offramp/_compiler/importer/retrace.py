@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from offramp._compiler.importer.calls import aten, is_identity
+from offramp._compiler.importer.final_writes import with_final_writes_as_outputs
 from offramp._compiler.importer.fx_nodes import (
     all_nodes,
     arguments_of,
@@ -46,6 +47,8 @@ def without_mutation(exported: ExportedProgram) -> ExportedProgram:
     nodes, wrappers = all_nodes(exported.graph_module), _wrapper_weights(exported)
     if not wrappers and not any(map(needs_retracing, nodes)):
         return exported
+    if not wrappers and (rewritten := with_final_writes_as_outputs(exported)):
+        return rewritten
     # Retracing trusts the schema of each op that it keeps whole, so these run their C++ kernels.
     decompositions: Any = {n.target: composite_kernel(n.target) for n in nodes if _hides_effects(n)}
     prepared = _constants_as_buffers(exported)
