@@ -1,5 +1,6 @@
 """The exceptions that Offramp raises."""
 
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 RefusalKind: TypeAlias = Literal[
@@ -32,7 +33,17 @@ class PluginError(OfframpError):
 
 
 class EngineError(OfframpError):
-    """A vendor's library is missing, rejected its work, crashed or ran out of time."""
+    """A vendor's library is missing, rejected its work, crashed or ran out of time.
+
+    `origins` names the nodes at fault, by the `origin` of their operations. While lowering, just
+    those move to the next backend. Without it, the core searches the partition for them.
+    """
+
+    origins: tuple[str, ...] = ()
+
+    def __init__(self, *args: object, origins: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.origins = (origins,) if isinstance(origins, str) else tuple(origins)
 
 
 class Refused(OfframpError):

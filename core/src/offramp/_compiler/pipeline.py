@@ -15,6 +15,7 @@ from offramp._compiler.passes import run_passes
 from offramp._compiler.quantize.program import ProgramQuantizer
 from offramp._compiler.variants import variants_of
 from offramp._compiler.verify.partitions import Verification
+from offramp._compiler.verify.verdicts import Verdicts
 from offramp._errors import EngineError
 from offramp._ir.executable import Executable, Step
 from offramp._ir.half import Widened
@@ -90,10 +91,37 @@ def partition_model(model: Model, options: Options) -> Partitioned:
     symbols = {symbol.name: symbol for symbol in model.signature.symbols}
     vendors = [dataclasses.replace(target, symbols=symbols) for target in options.vendors]
     options = dataclasses.replace(options, vendors=vendors)
-    region = partition_graph(model.graph, options, model.sizes)
-    if not options.fallback:
-        require_no_fallback(region, model.sizes)
-    return Partitioned(model, options, region)
+    return _reviewed(
+        Partitioned(model, options, partition_graph(model.graph, options, model.sizes))
+    )
+
+
+def _reviewed(plan: Partitioned) -> Partitioned:
+    """The plan once its backends accept every partition."""
+    accepted: set[Part] = set()
+    while True:
+        verdicts = Verdicts(plan.region)
+        for part in plan.region.partitions():
+            if part not in accepted:
+                verdicts.review(part)
+                accepted.add(part)
+        if (revised := _revised(plan, verdicts)) is None:
+            break
+        plan = revised
+    if not plan.options.fallback:
+        require_no_fallback(plan.region, plan.model.sizes)
+    return plan
+
+
+def _revised(plan: Partitioned, verdicts: Verdicts) -> Partitioned | None:
+    """None if there is nothing to change. Refusals go first, since they reshape the partitions."""
+    if vetoes := verdicts.vetoes():
+        options = dataclasses.replace(plan.options, vetoes={**plan.options.vetoes, **vetoes})
+        region = partition_graph(plan.model.graph, options, plan.model.sizes)
+        return Partitioned(plan.model, options, region)
+    if verdicts.cuts:
+        return dataclasses.replace(plan, region=plan.region.split(verdicts.cuts))
+    return None
 
 
 def build_program(plan: Planned, verify: bool | None) -> tuple[Planned, list[Executable]]:
@@ -131,17 +159,16 @@ def _build_without_faults(
 ) -> tuple[Partitioned, Executable]:
     """Nodes that a backend fails to compile, or gets wrong, move to the next backend.
 
+    A partition that it rejects only as a whole is split.
     The executable's weights extend `earlier`, which are those of the variants before it.
     """
     while True:
         weights, verification = earlier._copy(), Verification(plan.model, plan.region, verify)
         steps = _build_steps(plan, weights, verification)
-        vetoes = verification.vetoes()
-        if not vetoes:
+        if (revised := _revised(plan, verification.verdicts)) is None:
             summary = plan.summary(verification.notes)
             return plan, assemble(plan.model, plan.region, steps, weights, summary)
-        options = dataclasses.replace(plan.options, vetoes={**plan.options.vetoes, **vetoes})
-        plan = partition_model(plan.model, options)
+        plan = _reviewed(revised)
 
 
 def _build_steps(

@@ -82,6 +82,9 @@ class Backend:
         propagates_nan: Whether NaN and infinities behave as in PyTorch. If not, the core raises
             `EngineError` for a NaN input, and the conformance kit leaves out the elements that
             depend on either.
+        whole_graph: Whether it is also offered what `host` takes otherwise: masks, integer
+            arithmetic on the inputs, and partitions that only move data. Or a function from the
+            options to that.
         schemes: The values of `quantize=` that it takes, and what each means.
         verify: The default of `lower(verify=...)`.
         availability: Says quickly, and without importing torch, what works on this machine. If it
@@ -102,6 +105,7 @@ class Backend:
     max_rank: int | None = None
     dynamic_shapes: bool = False
     propagates_nan: bool = True
+    whole_graph: bool | Callable[[Any], bool] = False
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     verify: bool = False
     availability: Callable[..., Availability] = Availability

@@ -9,10 +9,11 @@ import pluggy
 
 if TYPE_CHECKING:
     from offramp._ir.executable import Compiled
-    from offramp._ir.subgraph import Op
+    from offramp._ir.subgraph import Op, Subgraph
     from offramp._plugin.backend import Backend
     from offramp._plugin.delegate import Delegate, RuntimeAdapter, Serializer
     from offramp._plugin.pte import PteWriter
+    from offramp._plugin.review import Review
     from offramp._plugin.visitor import NodeVisitor
 
 hookspec = pluggy.HookspecMarker("offramp")
@@ -49,12 +50,22 @@ def offramp_validate_op(op: Op, options: Any) -> str | None:
 
 
 @hookspec(firstresult=True)
+def offramp_review_partition(graph: Subgraph, options: Any) -> Review | None:
+    """Optional. Accept a partition with None, or return a `Review` to split it or refuse nodes.
+
+    `graph` is what the serializer would get. This runs while partitioning, perhaps several times
+    for the same nodes, so it must work without the engine and should not read constants' `data`.
+    """
+
+
+@hookspec(firstresult=True)
 def offramp_compile(delegate: Delegate) -> Compiled | str | None:
     """Optional. Compile a payload ahead of time; the result is saved beside it.
 
     Return a sentence for the plan instead if compiling has to wait for another machine. Raise
     `EngineError` if the compiler rejects the partition or crashes: the nodes at fault then move to
-    the next backend. Any other `OfframpError` stops the lowering.
+    the next backend, or the partition is split if its parts compile. Any other `OfframpError` stops
+    the lowering.
     """
 
 

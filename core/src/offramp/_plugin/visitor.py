@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_type_hints, overload
 
 from offramp._errors import PluginError
@@ -27,6 +27,8 @@ class NodeVisitor:
         quantized: Receive only the views in which some value has a `quantization`; others receive
             none of those. Any operand or result may be integer or float, but a bias is float.
             Refuse the mixes that the engine lacks: the node is then offered in float.
+        pattern: In place of a target: two or more op views or op names, for nodes that each read a
+            result of the one before. The visitor gets them as a `Chain`, and takes all or none.
 
     A visitor may run more than once for a node, and must change nothing outside its builder.
     Visitors with one target are tried in order until one accepts.
@@ -35,6 +37,7 @@ class NodeVisitor:
     target: VisitorTarget | tuple[VisitorTarget, ...] = ()
     channels_last: bool = False
     quantized: bool = False
+    pattern: Sequence[VisitorTarget] = ()
 
     def define_node(self, node: Any, graph: Builder) -> None:
         """Refuse through `graph.require`, or add operations that write all the node's results."""
@@ -57,6 +60,7 @@ def register_node_visitor(
     target: VisitorTarget | tuple[VisitorTarget, ...] = (),
     channels_last: bool = False,
     quantized: bool = False,
+    pattern: Sequence[VisitorTarget] = (),
 ) -> Callable[[_T], _T]: ...
 def register_node_visitor(
     visitor: Any = None,
@@ -65,6 +69,7 @@ def register_node_visitor(
     target: VisitorTarget | tuple[VisitorTarget, ...] = (),
     channels_last: bool = False,
     quantized: bool = False,
+    pattern: Sequence[VisitorTarget] = (),
 ) -> Any:
     """Mark a `NodeVisitor` class, or a function `(node, graph)`, for `visitors_in` to find.
 
@@ -74,17 +79,43 @@ def register_node_visitor(
 
     def mark(marked: Any) -> Any:
         made: NodeVisitor = marked() if isinstance(marked, type) else _FunctionVisitor(marked)
-        made.target = target or made.target or _annotated_target(marked)
         made.channels_last = channels_last or made.channels_last
         made.quantized = quantized or made.quantized
+        made.target, made.pattern = target or made.target, pattern or made.pattern
+        if made.pattern:
+            made.target = _pattern_target(made, marked.__qualname__)
+        made.target = made.target or _annotated_target(marked)
         marked._offramp_visitors = [*vars(marked).get("_offramp_visitors", ()), made]
         return marked
 
     return mark if visitor is None else mark(visitor)
 
 
+def _pattern_target(visitor: NodeVisitor, name: str) -> type[View]:
+    from offramp._ir.views.base import Call, View
+    from offramp._ir.views.chain import Chain
+    from offramp._ir.views.layers import Rotary
+
+    def is_one_node(step: object) -> bool:
+        is_view = isinstance(step, type) and issubclass(step, View)
+        return isinstance(step, str) or (is_view and step not in (View, Call, Chain, Rotary))
+
+    steps = visitor.pattern
+    if not isinstance(steps, list | tuple) or len(steps) < 2 or not all(map(is_one_node, steps)):
+        raise PluginError(
+            f"the pattern of visitor {name} must list two or more op views or op names, each for "
+            f"one node, such as [ops.Linear, ops.Unary]; it is {steps!r}"
+        )
+    if visitor.target not in ((), Chain) or visitor.channels_last or visitor.quantized:
+        raise PluginError(
+            f"visitor {name} has a pattern, so it cannot set target, channels_last or quantized"
+        )
+    return Chain
+
+
 def _annotated_target(function: Any) -> tuple[VisitorTarget, ...]:
     from offramp._ir.views.base import View
+    from offramp._ir.views.chain import Chain
 
     hint = next(iter(get_type_hints(function).values()), None)
     views: tuple[Any, ...] = get_args(hint) or (hint,)
@@ -93,6 +124,8 @@ def _annotated_target(function: Any) -> tuple[VisitorTarget, ...]:
             f"visitor {function.__qualname__} has no target: set `target`, or annotate its first "
             "parameter with an op view"
         )
+    if Chain in views:
+        raise PluginError(f"visitor {function.__qualname__} takes a Chain, so it needs a `pattern`")
     return views
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from offramp._ir.quantization import Quantization, pack_int4
     from offramp._ir.subgraph import Op, Subgraph
     from offramp._ir.values import Array, Value
+    from offramp._ir.views.chain import Chain
     from offramp._ir.weights import Weights
     from offramp._plugin.backend import Availability, Backend, Scheme
     from offramp._plugin.builder import Builder
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
     from offramp._plugin.hookspecs import hookimpl
     from offramp._plugin.pte import PteDelegate, PteWriter
+    from offramp._plugin.review import Review
     from offramp._plugin.tensor import Tensor
     from offramp._plugin.visitor import NodeVisitor, register_node_visitor, visitors_in
     from offramp.sdk import hookspecs, kernels, ops
@@ -32,6 +34,7 @@ __all__ = [
     "Availability",
     "Backend",
     "Builder",
+    "Chain",
     "ChildProcess",
     "Compiled",
     "Delegate",
@@ -47,6 +50,7 @@ __all__ = [
     "PteWriter",
     "Quantization",
     "Refused",
+    "Review",
     "RunSettings",
     "RuntimeAdapter",
     "Scheme",
@@ -77,6 +81,7 @@ _MODULES = {
     "_ir.quantization": ("Quantization", "pack_int4"),
     "_ir.subgraph": ("Op", "Subgraph"),
     "_ir.values": ("Array", "Value"),
+    "_ir.views.chain": ("Chain",),
     "_ir.weights": ("Weights",),
     "_plugin.backend": ("Availability", "Backend", "Scheme"),
     "_plugin.builder": ("Builder",),
@@ -84,6 +89,7 @@ _MODULES = {
     "_plugin.delegate": ("Delegate", "OpTime", "RunSettings", "RuntimeAdapter", "Serializer"),
     "_plugin.hookspecs": ("hookimpl",),
     "_plugin.pte": ("PteDelegate", "PteWriter"),
+    "_plugin.review": ("Review",),
     "_plugin.tensor": ("Tensor",),
     "_plugin.visitor": ("NodeVisitor", "register_node_visitor", "visitors_in"),
 }

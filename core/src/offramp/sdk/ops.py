@@ -33,6 +33,7 @@ from offramp._ir.views.layers import (
     MaxPool,
     Resize,
     RmsNorm,
+    Rotary,
 )
 from offramp._ir.views.movement import (
     Arange,
@@ -96,6 +97,7 @@ __all__ = [
     "Reshape",
     "Resize",
     "RmsNorm",
+    "Rotary",
     "Select",
     "Slice",
     "SliceScatter",

@@ -1,6 +1,7 @@
 """Claims: a backend's statement that it runs one node or several, with the ops that do so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from offramp._backends.torch.payload import op_for_node
@@ -8,8 +9,11 @@ from offramp._compiler.partition.recording import Recording, record, validate
 from offramp._compiler.targets import TORCH_TARGET, Target
 from offramp._errors import Refused
 from offramp._ir.graph import Node
+from offramp._ir.quantized_nodes import QUANTIZE
 from offramp._ir.values import Value
 from offramp._ir.views.base import View, call_of
+from offramp._ir.views.chain import Chain
+from offramp._ir.views.layers import Rotary
 
 # The owner of control flow, which the runtime runs itself.
 CONTROL = "control"
@@ -46,6 +50,26 @@ class Claim:
     @property
     def backend(self) -> str:
         return CONTROL if self.node.bodies else self.target.name
+
+    @property
+    def is_pattern(self) -> bool:
+        return isinstance(self.view, Chain | Rotary)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.node.op == QUANTIZE or (bool(self.node.members) and not self.is_pattern)
+
+    @property
+    def parts(self) -> "tuple[Claim, ...]":
+        """For a pattern, a claim for each of its nodes, to describe it by. Otherwise itself."""
+        return self._members if self.is_pattern else (self,)
+
+    @cached_property
+    def _members(self) -> "tuple[Claim, ...]":
+        return tuple(
+            replace(self, node=n, root=n, view=None, operands=n.operands(), results=n.results())
+            for n in self.node.members
+        )
 
 
 class NodeRefusal(NamedTuple):

@@ -19,6 +19,12 @@ from offramp._ir.views.elementwise import Where
 _LOOKUPS = (movement.Gather, movement.GatherElements, movement.Index)
 
 
+def takes_whole_graph(target: Target) -> bool:
+    """Whether the backend goes before `host` even for this work."""
+    declared = target.plugin.backend.whole_graph
+    return target.whole_graph or bool(declared(target.options) if callable(declared) else declared)
+
+
 def is_discrete(value: Value) -> bool:
     return not is_float(value.dtype) and value.quantization is None
 
@@ -53,7 +59,7 @@ def owners_of_piece(node: Node, target: Target, on_host: Mapping[Value, bool]) -
     """Who may run an op of a decomposition: `target`, or `host` for a mask that needs no engine."""
     if not target.is_vendor:
         return [target]
-    if not target.whole_graph and prefers_host(node, on_host):
+    if not takes_whole_graph(target) and prefers_host(node, on_host):
         return [HOST_TARGET, target]
     operands = node.operands()
     needs_no_engine = all(value in on_host for value in operands)

@@ -23,7 +23,7 @@ _MIN_SCALE = 1 / 256
 def with_masks(claims: Sequence[Claim], outputs: Sequence[Value]) -> list[Claim]:
     """The claims, in their topological order, each with its `masks` filled in."""
     exact = set(outputs)
-    for claim in reversed(claims):
+    for claim in reversed([each for whole in claims for each in whole.parts]):
         harmless = _harmless(claim, passes_on=exact.isdisjoint(claim.results))
         exact.update(value for value in claim.operands if value not in harmless)
     return [

@@ -16,8 +16,10 @@ from offramp._compiler.partition.candidates import (
 )
 from offramp._compiler.partition.claims import Claim, Match, NodeRefusal, claim_node, fallback_claim
 from offramp._compiler.partition.masks import with_masks
+from offramp._compiler.partition.patterns import Group, PatternFinder, has_patterns
 from offramp._compiler.partition.quantized_groups import QuantizedGroups, float_substitute
 from offramp._compiler.partition.shared_pieces import Decomposed
+from offramp._compiler.partition.weight_range import require_weights_in_range
 from offramp._compiler.targets import HOST_TARGET, Target
 from offramp._errors import OfframpError, Refused
 from offramp._ir import data_sizes
@@ -26,6 +28,9 @@ from offramp._ir.half import HALF_DTYPES
 from offramp._ir.liveness import live_steps
 from offramp._ir.values import SCALAR_DTYPES, Value
 from offramp._plugin.discovery import TORCH
+
+# Identifies a node, whatever its operands were replaced with.
+_Outputs = tuple[Value | None, ...]
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,23 @@ def place_nodes(graph: Graph, options: Options, sizes: Mapping[str, int]) -> Pla
 class _Placer:
     def __init__(self, graph: Graph, options: Options, sizes: Mapping[str, int]) -> None:
         self._graph, self._options = graph, options
-        self._whole_graph = any(target.whole_graph for target in options.vendors)
-        self._finder = CandidateFinder(sizes, skip_no_ops=not self._whole_graph)
+        # The conformance kit tests a backend's visitors even on nodes that change nothing.
+        self._keeps_no_ops = any(target.whole_graph for target in options.vendors)
+        self._finder = CandidateFinder(sizes, skip_no_ops=not self._keeps_no_ops)
+        whole = [target for target in options.vendors if host_rules.takes_whole_graph(target)]
+        self._for_masks = [*whole, HOST_TARGET, *(t for t in options.vendors if t not in whole)]
+        self._with_patterns = [target for target in options.vendors if has_patterns(target)]
+        self._patterns = PatternFinder(graph) if self._with_patterns else None
+        # By a node's outputs: the vendors that may take it in a pattern, and the pattern it is in.
+        self._open_to: dict[_Outputs, Sequence[Target]] = {}
+        self._in_pattern: dict[_Outputs, set[_Outputs]] = {}
+        # By a node's outputs: the error for a `place=` that only a pattern can still fulfil.
+        self._misplaced: dict[_Outputs, OfframpError] = {}
         self._groups = QuantizedGroups(graph)
         self._limited_range = any(target.max_magnitude is not None for target in options.vendors)
         self._norms = written_out(graph, options.excluded) if self._limited_range else {}
         # By a node's outputs: the last node of the written-out norm that it is part of.
-        self._norm_roots: dict[tuple[Value | None, ...], Node] = {}
+        self._norm_roots: dict[_Outputs, Node] = {}
         self._state = Assignment()
         self._refusals: list[NodeRefusal] = []
         self._decomposed: list[Decomposed] = []
@@ -74,10 +89,12 @@ class _Placer:
                 continue
             matches = list(self._groups.matches(node, state.substitutes))
             if current := self._finder.substituted(node, state):
-                self._place(current, matches, self._groups.is_quantized(node))
+                self._place(node, current, matches)
             for value in node.results() if self._has_data_sizes else ():
                 for name, _ in data_sizes.bindings(value):
                     self._binders.setdefault(name, state.current(value))
+        for error in self._misplaced.values():
+            raise error
         outputs = list(map(state.current, self._graph.outputs))
         claims = live_steps(
             state.new_claims(),
@@ -96,19 +113,38 @@ class _Placer:
         binders = list(self._binders.values())
         return Placement(claims, outputs, self._refusals, self._decomposed, binders)
 
-    def _place(self, node: Node, matches: Sequence[Match], is_quantized: bool) -> None:
-        placed = self._options.placed_on(node)
-        for target in self._targets_for(node, placed):
+    def _place(self, original: Node, node: Node, matches: Sequence[Match]) -> None:
+        """`node` is the graph's `original` on its current operands."""
+        placed, is_quantized = self._options.placed_on(node), self._groups.is_quantized(original)
+        targets = self._targets_for(node, placed)
+        may_join = self._with_patterns and self._may_join_pattern(node, is_quantized)
+        for position, target in enumerate(targets):
+            unfused: list[str] = []
+            if may_join:
+                self._open_to[node.outputs] = targets[: position + 1]
+                if target in self._with_patterns and self._claim_pattern(original, target, unfused):
+                    return
             try:
                 candidate = self._candidate(node, matches, is_quantized, target)
-            except Refused as refusal:
+            except Refused as alone:
+                is_explained = (
+                    not unfused or (node.origin.name, target.name) in self._options.vetoes
+                )
+                refusal = (
+                    alone if is_explained else Refused(f"{alone}; {unfused[0]}", kind=alone.kind)
+                )
                 if placed and target.name == placed.name:
-                    raise _refused_placement(node, target, refusal) from None
+                    error = _refused_placement(node, target, refusal)
+                    if target is targets[-1] and not may_join:
+                        raise error from None
+                    self._misplaced[node.outputs] = error
                 # What `host` lacks is news only if there is no vendor's refusal to show.
                 if target is not HOST_TARGET or not self._options.vendors:
                     self._refusals.append(NodeRefusal(node, target.name, refusal))
             else:
-                return self._state.accept(candidate)
+                self._misplaced.pop(node.outputs, None)
+                self._state.accept(candidate)
+                return
         self._state.add(node, fallback_claim(node, node))
 
     def _targets_for(self, node: Node, placed: Target | None) -> list[Target]:
@@ -131,14 +167,66 @@ class _Placer:
             # Masks, indices and embedding lookups stay with `host`, as they would without `place`.
             is_stored = any(value.dtype in HALF_DTYPES for value in node.results())
             is_host_work = is_stored or host_rules.reads_only_masks(node, self._state.on_host)
-            return [HOST_TARGET, *own] if is_host_work and not self._whole_graph else own
+            if not is_host_work or self._keeps_no_ops:
+                return own
+            is_first = host_rules.takes_whole_graph(own[0])
+            return [*own, HOST_TARGET] if is_first else [HOST_TARGET, *own]
         if obstacle:
             names = [target.name for target in vendors or [HOST_TARGET]]
             self._refusals += [NodeRefusal(node, name, obstacle) for name in names]
             return []
-        if not self._whole_graph and host_rules.prefers_host(node, self._state.on_host):
-            return [HOST_TARGET, *vendors]
+        if host_rules.prefers_host(node, self._state.on_host):
+            return self._for_masks
         return [*vendors, HOST_TARGET]
+
+    def _claim_pattern(self, node: Node, target: Target, refusals: list[str]) -> bool:
+        """Claim a group that ends at the node, or add to `refusals`.
+
+        Its other nodes already have claims of their own. Nothing reads those now, so they die.
+        """
+        assert self._patterns is not None
+        for group in self._patterns.ending_at(node, target):
+            try:
+                self._require_available(group, target)
+                self._patterns.require_private(group)
+                match = group.match(self._state.current)
+                for member in match.node.members:
+                    require_weights_in_range(member, target)
+                self._state.accept(self._finder.fused(match, target, self._state))
+            except Refused as refusal:
+                others = ", ".join(member.origin.name for member in group.nodes[:-1])
+                refusals.append(f"not fused with {others}: {refusal}")
+                continue
+            taken = {member.outputs for member in group.nodes}
+            names = [vendor.name for vendor in self._options.vendors]
+            earlier = names[: names.index(target.name)]
+            self._in_pattern |= dict.fromkeys(taken, taken)
+            self._misplaced = {k: v for k, v in self._misplaced.items() if k not in taken}
+            self._decomposed = [d for d in self._decomposed if d.node.outputs not in taken]
+            self._refusals = [
+                r for r in self._refusals if r.node.outputs not in taken or r.backend in earlier
+            ]
+            for member in group.nodes[:-1]:
+                self._open_to[member.outputs] = [target]
+            return True
+        return False
+
+    def _require_available(self, group: Group, target: Target) -> None:
+        """A pattern takes no node from an earlier backend, and all of another pattern or none."""
+        members = {node.outputs for node in group.nodes}
+        for node in group.nodes:
+            name = node.origin.name
+            if veto := self._options.vetoes.get((name, target.name)):
+                raise Refused(f"{name} is refused: {veto}")
+            if target not in self._open_to.get(node.outputs, ()):
+                raise Refused(f"{name} has to run elsewhere, or on its own")
+            if not self._in_pattern.get(node.outputs, members) <= members:
+                raise Refused(f"{name} is part of another pattern")
+
+    def _may_join_pattern(self, node: Node, is_quantized: bool) -> bool:
+        needs_formula = any(value in self._norms for value in node.results())
+        has_data_sizes = self._has_data_sizes and data_sizes.in_node(node)
+        return not (node.ordered or is_quantized or needs_formula or has_data_sizes)
 
     def _candidate(
         self, node: Node, matches: Sequence[Match], is_quantized: bool, target: Target

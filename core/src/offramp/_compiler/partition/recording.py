@@ -13,6 +13,7 @@ from offramp._ir.subgraph import Op
 from offramp._ir.values import Value, permuted, reshaped
 from offramp._ir.views import layers, movement
 from offramp._ir.views.base import Call, View
+from offramp._ir.views.chain import Chain
 from offramp._ir.views.elementwise import Cast, Where
 from offramp._ir.views.movement import Permute, PixelShuffle, Reshape
 from offramp._plugin.builder import Builder
@@ -56,6 +57,8 @@ def record(target: Target, view: View, origin: str) -> Recording:
     kind = view.op if isinstance(view, Call) else type(view)
     quantized = any(value.quantization for value in (*view._operands(), *view._results()))
     visitors = [v for v in target.plugin.visitors.get(kind, ()) if v[0].quantized == quantized]
+    if isinstance(view, Chain):
+        visitors = [v for v in visitors if tuple(v[0].pattern) == view._pattern()]
     if not visitors:
         raise Refused(
             f"no visitor for {'quantized ' * quantized}{getattr(kind, '__name__', kind)}",

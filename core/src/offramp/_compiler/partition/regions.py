@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from offramp._compiler.options import Options
 from offramp._compiler.partition.claims import Claim, NodeRefusal, claim_node, fallback_claim
+from offramp._compiler.partition.host_rules import takes_whole_graph
 from offramp._compiler.partition.placement import place_nodes
 from offramp._compiler.partition.schedule import schedule
 from offramp._compiler.partition.shared_pieces import Decomposed
@@ -22,6 +25,17 @@ from offramp._ir.views.movement import Expand, Permute, Reshape, Select, Slice, 
 _DATA_MOVEMENT = (Reshape, Permute, Slice, Select, Split, Expand)
 
 
+# How the note on each piece of a split partition starts.
+SPLIT_NOTE = "split from a larger partition: "
+
+
+class Cuts(NamedTuple):
+    """The positions of the claims that each start a new partition, in order, and why they do."""
+
+    starts: Sequence[int]
+    reason: str
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """One partition, or one control flow node with its bodies."""
@@ -29,6 +43,7 @@ class Part:
     claims: Sequence[Claim]
     outputs: tuple[Value, ...]
     bodies: tuple[Region, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def target(self) -> Target:
@@ -43,6 +58,24 @@ class Part:
         written = {value for claim in self.claims for value in claim.results}
         read = (value for claim in self.claims for value in claim.operands)
         return tuple(dict.fromkeys(value for value in read if value not in written))
+
+    def outputs_of(self, span: range) -> tuple[Value, ...]:
+        """What these claims would have to give as a partition of their own."""
+        later = {*self.outputs, *(v for claim in self.claims[span.stop :] for v in claim.operands)}
+        claims = self.claims[span.start : span.stop]
+        return tuple(value for claim in claims for value in claim.results if value in later)
+
+    def split(self, cuts: Mapping[Part, Cuts]) -> list[Part]:
+        """Claims are in topological order, so consecutive runs of them cannot form a cycle."""
+        if self.bodies:
+            return [dataclasses.replace(self, bodies=tuple(b.split(cuts) for b in self.bodies))]
+        if self not in cuts:
+            return [self]
+        starts, reason = cuts[self]
+        return [
+            Part(self.claims[a:b], self.outputs_of(range(a, b)), (), (SPLIT_NOTE + reason,))
+            for a, b in itertools.pairwise((0, *starts, len(self.claims)))
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +102,9 @@ class Region:
                 yield part
             for body in part.bodies:
                 yield from body.partitions()
+
+    def split(self, cuts: Mapping[Part, Cuts]) -> Region:
+        return dataclasses.replace(self, parts=[p for part in self.parts for p in part.split(cuts)])
 
     def graph(self) -> Graph:
         """The claimed nodes as a graph that PyTorch can run. Decomposed nodes are in pieces."""
@@ -119,7 +155,7 @@ def partition_graph(graph: Graph, options: Options, sizes: Mapping[str, int]) ->
 def _only_moves_data(claims: Sequence[Claim], options: Options) -> bool:
     target = claims[0].target
     moves = (isinstance(c.view, _DATA_MOVEMENT) and not c.node.members for c in claims)
-    is_wanted = target.whole_graph or any(options.placed_on(claim.root) for claim in claims)
+    is_wanted = takes_whole_graph(target) or any(options.placed_on(claim.root) for claim in claims)
     return target.is_vendor and all(moves) and not is_wanted
 
 

@@ -43,7 +43,8 @@ def summarize(
     region: Region, sizes: Mapping[str, int], notes: Mapping[Part, Sequence[str]]
 ) -> Summary:
     parts = list(region.partitions())
-    sizes = expected_sizes((claim.node for part in parts for claim in part.claims), sizes)
+    claims = {part: [each for claim in part.claims for each in claim.parts] for part in parts}
+    sizes = expected_sizes((claim.node for part in parts for claim in claims[part]), sizes)
 
     def example(dim: Dim) -> int:
         return evaluate(dim, {name: sizes.get(name, 1) for name in symbols([dim])})
@@ -52,7 +53,7 @@ def summarize(
     # A node is listed where its last piece on a vendor's engine runs, or else its last piece.
     listed: dict[Node, tuple[Part, Claim]] = {}
     for part in parts:
-        for claim in part.claims:
+        for claim in claims[part]:
             flops[claim.root] += example(_work(claim, example))
             if not claim.target.is_host or listed.get(claim.root, (part, claim))[1].target.is_host:
                 listed[claim.root] = part, claim
@@ -72,7 +73,7 @@ def summarize(
 
     def partition(part: Part) -> Partition:
         members: list[PlanNode] = []
-        for claim in part.claims:
+        for claim in claims[part]:
             root, package = claim.root, claim.recording.package
             if listed[root][1] is claim:
                 members += [nodes[root], *(describe(o.op, o, 0, package) for o in root.absorbed)]
@@ -86,7 +87,7 @@ def summarize(
             ),
             tuple(map(crossing, part.inputs)),
             tuple(map(crossing, part.outputs)),
-            tuple(map(without_folders, notes.get(part, ()))),
+            tuple(map(without_folders, (*part.notes, *notes.get(part, ())))),
         )
 
     named = {node.name: node for node in nodes.values()}

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from offramp._compiler.importer.model import Model
-from offramp._compiler.partition.claims import Claim
-from offramp._compiler.partition.regions import Part, Region
-from offramp._compiler.partition.shared_pieces import pieces_in_use
-from offramp._compiler.verify.verifier import Fault, Verifier, reference_values
+from offramp._compiler.partition.regions import Cuts, Part, Region
+from offramp._compiler.verify.splitting import accepted_runs
+from offramp._compiler.verify.verdicts import Verdicts
+from offramp._compiler.verify.verifier import Verifier, reference_values
 from offramp._errors import EngineError, Refused
 from offramp._ir.data_sizes import measured
 from offramp._ir.executable import Step
@@ -23,7 +23,7 @@ class Verification:
 
     def __init__(self, model: Model, region: Region, verify: bool | None) -> None:
         self._model, self._region, self._verify = model, region, verify
-        self._faults: dict[Claim, Fault] = {}
+        self.verdicts = Verdicts(region)
         self.notes: dict[Part, list[str]] = defaultdict(list)
 
     def check(self, part: Part, step: Step, weights: Weights) -> None:
@@ -39,7 +39,7 @@ class Verification:
         where = "" if here.native else f" on the {here.stand_in}"
         notes.append(f"verified{where}: within {error:.1e} of PyTorch's largest output")
         if error > verifier.tolerance:
-            self._faults |= verifier.find_faults(error)
+            self._search(verifier, error)
             notes.append(
                 "no node is wrong on PyTorch's inputs to it: this is rounding that builds up"
                 + ", and it changes an integer or bool result" * math.isinf(error)
@@ -53,22 +53,30 @@ class Verification:
                 break
 
     def blame(self, part: Part, failure: EngineError) -> None:
-        """Find the nodes for which the vendor's compiler or engine failed."""
+        """Find the nodes for which the vendor's compiler or engine failed, or where to split."""
+        refusal = Refused(str(failure), kind="engine_error")
+        if self.verdicts.refuse_named(part, failure.origins, refusal):
+            return
         can_run = self._is_wanted(part) and not self._obstacle(part)
         sizes = self._sizes if can_run else self._model.sizes
         verifier = Verifier(part, self._reference if can_run else None, sizes)
-        self._faults |= verifier.find_faults(failure)
+        # No split brings a value into the engine's range.
+        if any(map(verifier.overflow_in, part.claims)):
+            return self._search(verifier, failure)
+        count = len(part.claims)
 
-    def vetoes(self) -> dict[tuple[str, str], Refused]:
-        """The nodes that have a faulty claim, or share one, by their name and the backend's."""
-        faults = self._faults
-        blamed = [(claim.root, claim) for claim in faults]
-        for region in self._region.walk() if faults else ():
-            claims = [claim for part in region.parts for claim in part.claims]
-            blamed += [
-                pair for pair in pieces_in_use(region.decomposed, claims) if pair[1] in faults
-            ]
-        return {(node.origin.name, claim.backend): faults[claim].refusal for node, claim in blamed}
+        def rejection(span: range) -> Refused | None:
+            return refusal if len(span) == count else verifier.rejection(span)
+
+        runs, rejected = accepted_runs(count, lambda span: rejection(span) is None)
+        for i in rejected:
+            self.verdicts.refused[part.claims[i]] = rejection(range(i, i + 1)) or refusal
+        if not rejected:
+            self.verdicts.cuts[part] = Cuts([run.start for run in runs[1:]], str(failure))
+
+    def _search(self, verifier: Verifier, outcome: EngineError | float) -> None:
+        faults = verifier.find_faults(outcome)
+        self.verdicts.refused |= {claim: fault.refusal for claim, fault in faults.items()}
 
     def _is_wanted(self, part: Part) -> bool:
         wanted = part.target.plugin.backend.verify if self._verify is None else self._verify

@@ -18,7 +18,6 @@ from offramp._compiler.reference import evaluate
 from offramp._errors import EngineError, Refused
 from offramp._ir.executable import Step
 from offramp._ir.half import HALF_DTYPES, widen
-from offramp._ir.quantized_nodes import QUANTIZE
 from offramp._ir.values import Array, Value, is_float
 from offramp._ir.weights import Weights
 from offramp._plugin.discovery import blame
@@ -63,10 +62,8 @@ class Verifier:
     ) -> None:
         self.part, self.target, self.reference, self.sizes = part, part.target, reference, sizes
         self.tolerance = part.target.tolerance
-        if any(c.node.members or c.node.op == QUANTIZE for c in part.claims):
+        if any(claim.is_quantized for claim in part.claims):
             self.tolerance = max(self.tolerance, QUANTIZED_TOLERANCE)
-        self._last_read = {v: i for i, claim in enumerate(part.claims) for v in claim.operands}
-        self._last_read |= dict.fromkeys(part.outputs, len(part.claims))
         self._masks = {value for claim in part.claims for value in claim.masks}
         self._tried: dict[range, tuple[float, Refused]] = {}
 
@@ -117,9 +114,14 @@ class Verifier:
                 self._remember(span, failure)
         return self._tried[span]
 
+    def rejection(self, span: range) -> Refused | None:
+        """Why the compiler or the engine fails on these claims alone, if it does."""
+        refusal = self._trial(span)[1]
+        return refusal if refusal.kind == "engine_error" else None
+
     def _error_of_span(self, span: range) -> float:
         claims = self.part.claims[span.start : span.stop]
-        outputs = [v for c in claims for v in c.results if self._last_read.get(v, -1) >= span.stop]
+        outputs = self.part.outputs_of(span)
         weights = Weights()
         return self.error_of(build_step(claims, outputs, weights)[0], weights) if outputs else 0.0
 

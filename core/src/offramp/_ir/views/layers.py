@@ -231,3 +231,25 @@ class Attention(View):
     mask: Value | None = None
     causal: bool = False
     group_size: int = 1
+
+
+class Rotary(View):
+    """A rotary position embedding: `input * cos + rotated * sin`, all of one float dtype.
+
+    The last axis, of a fixed size `2 * n`, holds pairs of features: `i` and `i + n`, or `2 * i` and
+    `2 * i + 1` if `interleaved`. Where the input has the pair `(a, b)`, `rotated` has `(-b, a)`.
+
+    `cos` and `sin` broadcast to the input. With `half_tables` their last axis has size `n`, one
+    entry for each pair. `shared_angles` says that both features of a pair are known to have the
+    same entry, as they always do with `half_tables`.
+
+    The model writes this as several nodes. If it is refused, or has no visitor, those are offered.
+    """
+
+    input: Value
+    cos: Value
+    sin: Value
+    shared_angles: bool
+    output: Value
+    interleaved: bool = False
+    half_tables: bool = False
