@@ -11,6 +11,8 @@ from offramp._compiler.request import Request, forward_example
 from offramp._compiler.targets import Backends
 from offramp._example import Example
 from offramp._format.program import metadata_text
+from offramp._plugin import run_options
+from offramp._plugin.discovery import checked_run_options
 from offramp._program import Plan, Program
 from offramp._runtime.steps import check_threads
 
@@ -108,6 +110,7 @@ def lower(
     simulate: bool = False,
     verify: bool | None = None,
     metadata: Mapping[str, Any] | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Program:
     """Turn a model into a program that is called like it.
 
@@ -115,6 +118,7 @@ def lower(
     """
     check_threads(threads)
     metadata_text(metadata or {})
+    options = checked_run_options(options)
     request = Request(
         model=model,
         forward=forward_example(args, kwargs, dynamic_shapes),
@@ -132,5 +136,6 @@ def lower(
         metric=metric,
         max_drop=max_drop,
     )
-    _, executables = build_program(request.plan()[0], verify)
-    return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
+    with run_options.using(options):
+        _, executables = build_program(request.plan()[0], verify)
+        return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)

@@ -18,6 +18,8 @@ from offramp._format.container import PathLike
 from offramp._ir.executable import FORWARD, Executable
 from offramp._ir.merge import merged
 from offramp._ir.summary import variant_label
+from offramp._plugin import run_options
+from offramp._plugin.discovery import checked_run_options
 from offramp._runtime.instance import Instance
 from offramp._runtime.native import export_native
 from offramp._runtime.specs import TensorSpec as TensorSpec
@@ -42,6 +44,7 @@ def load(
     threads: int | None = None,
     simulate: bool = False,
     check_weights: bool = True,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Program:
     """Open a saved program. Its plugins must be installed; only calling it needs their engines.
 
@@ -51,9 +54,14 @@ def load(
         threads: How many threads an engine may use. None means one per usable CPU, up to 8.
         simulate: Let a backend whose engine is not here run on its simulator or emulator.
         check_weights: Compare the weights with their checksums. All else is always checked.
+        options: Run options by backend, such as a device or a cache folder. They are settings of
+            this machine, and are never saved. `offramp backends` lists them.
     """
+    options = checked_run_options(options)
     executables, metadata = container.read(path, check_weights)
-    return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
+    return Program(
+        *executables, threads=threads, simulate=simulate, metadata=metadata, options=options
+    )
 
 
 class Method:
@@ -94,7 +102,9 @@ class Method:
     @functools.cached_property
     def plan(self) -> Plan:
         """What runs where in this method, and why."""
-        return Plan._of_executables([variant.executable for variant in self._dispatcher.variants])
+        executables = [variant.executable for variant in self._dispatcher.variants]
+        with run_options.using(self._instance.session.options):
+            return Plan._of_executables(executables)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time this call by partition and, where the engine reports it, by operator and module.
@@ -106,9 +116,8 @@ class Method:
         leaves = self._dispatcher.general.convention.leaves(args, kwargs)
         variant, session = self._dispatcher.choose(leaves), self._instance.session
         arrays, sizes, _ = variant.convention.arrays(leaves)
-        with session.lock, self._instance.weights._unchanged():
-            inputs = [*arrays, *variant.current_state()]
-            return profile_call(variant.executable, session, inputs, sizes)
+        with session.lock, self._instance.weights._unchanged(), run_options.using(session.options):
+            return profile_call(variant, arrays, sizes)
 
     def _described(self) -> list[Executable]:
         """The variant for any sizes, or else all the static ones."""
@@ -137,9 +146,12 @@ class Program:
         threads: int | None = None,
         simulate: bool = False,
         metadata: Mapping[str, Any] | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         self._executables, self._threads, self._simulate = executables, threads, simulate
-        self._instance = instance = Instance(executables, threads, simulate)
+        self._options = checked_run_options(options)
+        with run_options.using(self._options):
+            self._instance = instance = Instance(executables, threads, simulate)
         self.methods: Mapping[str, Method] = _Methods(
             {n: Method(instance, n) for n in instance.methods}
         )
@@ -166,7 +178,8 @@ class Program:
     @functools.cached_property
     def plan(self) -> Plan:
         """What runs where, and why, in all the methods."""
-        return Plan._of_executables(self._executables)
+        with run_options.using(self._options):
+            return Plan._of_executables(self._executables)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """`Method.profile` of the method "forward"."""
@@ -212,6 +225,7 @@ class Program:
             threads=self._threads,
             simulate=self._simulate,
             metadata=self.metadata,
+            options=self._options,
         )
         twin._instance.state.update(self.get_state())
         return twin
@@ -251,6 +265,7 @@ class Plan:
 
     def __init__(self, summary: Summary, variants: Sequence[_VariantPlan] = ()) -> None:
         self._summary, self._variants = summary, variants
+        self._options = run_options.current()  # Reports say what can run here with these.
         self._planned: tuple[Planned, WeightChecksums] | None = None
 
     @classmethod
@@ -281,7 +296,8 @@ class Plan:
     def methods(self) -> dict[str, Plan]:
         """The part of the plan for each method."""
         names = dict.fromkeys(method for method, _, _ in self._variants)
-        return {n: Plan._of_variants([v for v in self._variants if v[0] == n]) for n in names}
+        with run_options.using(self._options):
+            return {n: Plan._of_variants([v for v in self._variants if v[0] == n]) for n in names}
 
     @property
     def partitions(self) -> list[Partition]:
@@ -308,6 +324,7 @@ class Plan:
         simulate: bool = False,
         verify: bool | None = None,
         metadata: Mapping[str, Any] | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> Program:
         """Serialize and compile the partitions. The program takes its own copy of the weights.
 
@@ -317,6 +334,7 @@ class Plan:
             verify: Compare each partition with PyTorch on the example inputs, and move nodes that
                 are wrong to the next backend. None leaves it to each backend.
             metadata: Your own JSON data, such as labels, which is saved with the program.
+            options: Run options by backend, as for `load`. Verification uses them too.
         """
         if self._planned is None:
             raise OfframpError(
@@ -326,14 +344,16 @@ class Plan:
 
         planned, checksums = self._planned
         checksums.require_unchanged()
-        _, executables = build_program(planned, verify)
-        return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
+        with run_options.using(checked_run_options(options)):
+            _, executables = build_program(planned, verify)
+            return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole plan as plain data, for JSON."""
         from offramp._tools.report.data import plan_data
 
-        return plan_data(self._summary)
+        with run_options.using(self._options):
+            return plan_data(self._summary)
 
     def to_html(self, path: PathLike | None = None, *, profile: Profile | None = None) -> str:
         """The plan as one page that needs no network, which is also written to `path`.
@@ -344,7 +364,8 @@ class Plan:
         from offramp._tools.report.files import write_text
         from offramp._tools.report.page import page
 
-        text = page(self._summary, profile)
+        with run_options.using(self._options):
+            text = page(self._summary, profile)
         if path is not None:
             write_text(path, text, PAGE)
         return text
@@ -357,6 +378,7 @@ class Plan:
     def __str__(self) -> str:
         from offramp._tools.report.text import render
 
-        return render(self._summary)
+        with run_options.using(self._options):
+            return render(self._summary)
 
     __repr__ = __str__

@@ -36,14 +36,14 @@ def program(example):
     return offramp.lower(example[0], backends=["qnn"], simulate=True)
 
 
-def with_step(program, path, change):
+def with_step(program, path, change, **settings):
     """The program, saved with its one step changed, and loaded again."""
     program.save(path)
     executable = container.read(path).executables[0]
     (step,) = executable.main.steps
     main = dataclasses.replace(executable.main, steps=(dataclasses.replace(step, **change(step)),))
     container.write(container.Contents([dataclasses.replace(executable, main=main)]), path)
-    return offramp.load(path, simulate=True)
+    return offramp.load(path, simulate=True, **settings)
 
 
 def test_the_emulator_runs_only_when_asked(program, example):
@@ -82,6 +82,31 @@ def test_an_unreadable_binary_is_compiled_again(damage, program, example, tmp_pa
         return {"compiled": dataclasses.replace(step.compiled, data=damage(step.compiled.data))}
 
     assert_close(with_step(program, tmp_path / "a", spoil)(example[1]), example[2], TOLERANCE)
+
+
+def test_a_cache_folder_keeps_what_is_compiled_at_load(program, example, tmp_path, monkeypatch):
+    def compilations(program, expected, folder=tmp_path / "new" / "cache"):
+        compiled.clear()
+        options = {"qnn": {"cache": folder}}
+        loaded = with_step(program, tmp_path / "a", lambda _: {"compiled": None}, options=options)
+        assert_close(loaded(x), expected, TOLERANCE)
+        return len(compiled)
+
+    _, x, y = example
+    compiled, compile = [], runtime.compile_delegate
+    monkeypatch.setattr(runtime, "compile_delegate", lambda d: compiled.append(d) or compile(d))
+    assert [compilations(program, y) for _ in range(2)] == [1, 0]
+    (entry,) = (tmp_path / "new" / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert [compilations(program, y) for _ in range(2)] == [1, 0]
+
+    # The same graph with other weights has the same payload.
+    torch.manual_seed(1)
+    retrained = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AvgPool2d(2)).eval()
+    other = offramp.lower(retrained, (x,), backends=["qnn"], verify=False)
+    assert compilations(other, retrained(x)) == 1
+    with pytest.warns(UserWarning, match="cannot write to QNN's cache folder"):
+        assert compilations(program, y, folder=entry) == 1
 
 
 @pytest.mark.parametrize("failure", ["crash", "call"])

@@ -83,11 +83,13 @@ class RunSettings:
         threads: How many the engine may use.
         simulate: Use the stand-in, since the user allows it and the engine is not here.
         shared: One dict for all of this backend's adapters in a program, for pools and caches.
+        options: The backend's `run_options`, as the user gave them on this machine.
     """
 
     threads: int
     simulate: bool
     shared: dict[str, Any]
+    options: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +105,38 @@ class OpTime:
     type: str
     origin: str
     seconds: float
+
+
+class DeviceBuffer:
+    """Memory of the engine's that holds one state. `RuntimeAdapter.allocate_state` makes it.
+
+    Any of the backend's adapters in the program may get it, in any method.
+
+    Attributes:
+        in_place: Set it to True if `run_into` can take this buffer as an input and as an output of
+            one call. That saves a second buffer, but a failed call then loses the state.
+    """
+
+    in_place: bool = False
+
+    def read(self) -> Array:
+        """A copy of the contents, with the state's dtype and shape."""
+        raise NotImplementedError
+
+    def write(self, array: Array) -> None:
+        """Replace the contents with a copy of `array`, which is like an input of `run`."""
+        raise NotImplementedError
+
+    def extremes(self) -> tuple[float, float] | None:
+        """Optional. The smallest and the largest element, or NaN if any element is NaN.
+
+        The check of `max_magnitude` and `propagates_nan` uses it. Without it, that check reads the
+        whole buffer in each call.
+        """
+        return None
+
+    def close(self) -> None:
+        """Release the memory. It is called at most once, before the adapters are closed."""
 
 
 class RuntimeAdapter:
@@ -133,6 +167,24 @@ class RuntimeAdapter:
         `sizes` gives `evaluate` the value of each dynamic size.
         """
         raise NotImplementedError
+
+    def run_into(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Mapping[str, int]
+    ) -> None:
+        """Optional, and called in place of `run`. Write every element of `outputs`.
+
+        Each output is an uninitialized, C-contiguous array with its shape in this call. Do not use
+        it after the call. An input or output that is state may be a `DeviceBuffer` instead.
+        """
+        raise NotImplementedError
+
+    def allocate_state(self, name: str, value: Value) -> DeviceBuffer | None:
+        """Optional, with `run_into`. An uninitialized buffer for a state of this type.
+
+        The core asks for up to two for each state that only this backend reads and writes in a
+        method. None declines, and the state then comes and goes as an array.
+        """
+        return None
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
         """Optional. Run once more, and give the engine's time for each operation, in order."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import os
 import typing
 import warnings
 from collections.abc import Iterator, Mapping
@@ -16,9 +18,10 @@ import pluggy
 from importlib_metadata import EntryPoint
 
 from offramp._errors import OfframpError, PluginError
-from offramp._plugin import hookspecs, metadata
-from offramp._plugin.backend import Availability, Backend
+from offramp._plugin import hookspecs, metadata, run_options
+from offramp._plugin.backend import Availability, Backend, NoOptions
 from offramp._plugin.delegate import RuntimeAdapter, Serializer
+from offramp._plugin.run_options import RunOptions
 from offramp._plugin.visitor import NodeVisitor, VisitorTarget
 
 BACKENDS = "offramp.backends.v1"
@@ -99,8 +102,11 @@ class Plugin:
         return table
 
     def availability(self) -> Availability:
+        """What works here, with the run options in effect."""
         with blame(self.package, "checking what this machine has"):
-            here = self.backend.availability()
+            ask: Any = self.backend.availability
+            takes_options = self.backend.run_options is not NoOptions and _takes_argument(ask)
+            here = ask(self.run_options()) if takes_options else ask()
             if not isinstance(here, Availability):
                 raise TypeError(f"availability must return an Availability, not {here!r}")
         return here
@@ -121,13 +127,32 @@ class Plugin:
 
     def options(self, given: Mapping[str, Any]) -> Any:
         """The backend's options dataclass, filled from `given` and checked."""
-        with blame(self.package, "reading its options"):
-            known = [field.name for field in dataclasses.fields(self.backend.options)]
-            hints = typing.get_type_hints(self.backend.options)
+        options = self._filled(self.backend.options, given, "option")
+        for name in _fields(self.backend.options):
+            if not isinstance(value := getattr(options, name), int | float | str | None):
+                raise OfframpError(
+                    f"option {name!r} of backend {self.name!r} is {value!r}, but only a bool, a "
+                    "number, a string or None can be saved with a program"
+                )
+        return options
+
+    def run_options(self, given: Mapping[str, Any] | None = None) -> Any:
+        """The backend's run options dataclass, filled from `given` or from those in effect."""
+        if given is None:
+            given = run_options.current().get(self.name, {})
+        if not given and self.backend.run_options is NoOptions:
+            return NoOptions()
+        return self._filled(self.backend.run_options, given, "run option")
+
+    def _filled(self, kind: type, given: Mapping[str, Any], noun: str) -> Any:
+        with blame(self.package, f"reading its {noun}s"):
+            known, hints = _fields(kind), typing.get_type_hints(kind)
         for name, value in given.items():
             if name not in known:
-                offer = f"its options are {', '.join(known)}" if known else "it takes none"
-                raise OfframpError(f"backend {self.name!r} has no option {name!r}; {offer}")
+                offer = f"its {noun}s are {', '.join(known)}" if known else "it takes none"
+                raise OfframpError(
+                    f"backend {self.name!r} has no {noun} {name!r}; {offer}{self._where(name)}"
+                )
             if not _fits(value, hints[name]):
                 wanted = (
                     getattr(hints[name], "__name__", "")
@@ -135,20 +160,37 @@ class Plugin:
                     else hints[name]
                 )
                 raise OfframpError(
-                    f"option {name!r} of backend {self.name!r} must be {wanted}, not {value!r}"
+                    f"{noun} {name!r} of backend {self.name!r} must be {wanted}, not {value!r}"
                 )
-        with blame(self.package, "making its options"):
+        with blame(self.package, f"making its {noun}s"):
             try:
-                options = self.backend.options(**given)
+                return kind(**given)
             except (TypeError, ValueError) as error:
                 raise OfframpError(f"backend {self.name!r}: {error}") from error
-        for name in known:
-            if not isinstance(value := getattr(options, name), int | float | str | None):
-                raise OfframpError(
-                    f"option {name!r} of backend {self.name!r} is {value!r}, but only a bool, a "
-                    "number, a string or None can be saved with a program"
+
+    def _where(self, name: str) -> str:
+        """Advice for a run option that was given as a saved one, or the other way round."""
+        with blame(self.package, "reading its options"):
+            if name in _fields(self.backend.options):
+                return f". {name!r} is saved with the program: set it in `backends` when you lower"
+            if name in _fields(self.backend.run_options):
+                return (
+                    f". {name!r} is a run option: pass options={{{self.name!r}: {{...}}}} "
+                    "to load or lower, or --run-option on the command line"
                 )
-        return options
+        return ""
+
+
+def _fields(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _takes_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def _fits(value: Any, hint: Any) -> bool:
@@ -220,13 +262,33 @@ def backend(name: str, /, **options: Any) -> ConfiguredBackend:
     return ConfiguredBackend(name, plugin(name).options(options))
 
 
+def checked_run_options(given: RunOptions | None) -> RunOptions:
+    """A checked copy of a user's `options=`, with paths as strings. None means those in effect."""
+    if given is None:
+        return run_options.current()
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and isinstance(own, Mapping) for name, own in given.items()
+    ):
+        raise OfframpError(
+            'options must be a dict for each backend, as in {"BACKEND": {"OPTION": value}}, '
+            f"not {given!r}"
+        )
+    options = {
+        name: {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in own.items()}
+        for name, own in given.items()
+    }
+    for name, own in options.items():
+        plugin(name).run_options(own)
+    return options
+
+
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
     """An installed backend, and what it can do on this machine.
 
     `can_run` is about the real engine; `stand_in` is "simulator", "emulator" or None. `reason` says
-    what is missing, or why the plugin does not load. `options` are the defaults, and `extensions`
-    the packages that add visitors to it.
+    what is missing, or why the plugin does not load. `options` and `run_options` are the
+    defaults, and `extensions` the packages that add visitors to it.
     """
 
     name: str
@@ -238,6 +300,7 @@ class BackendInfo:
     stand_in: str | None = None
     reason: str = ""
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    run_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     extensions: tuple[str, ...] = ()
 
 
@@ -251,6 +314,7 @@ def _describe(name: str) -> BackendInfo:
         found = plugin(name)
         here = found.availability()
         options = dataclasses.asdict(found.options({}))
+        defaults = dataclasses.asdict(found.run_options({}))
     except OfframpError as error:
         package = metadata.package(_entries("backends", name)[0])
         return BackendInfo(name=name, package=package, reason=str(error))
@@ -264,5 +328,6 @@ def _describe(name: str) -> BackendInfo:
         stand_in=here.stand_in,
         reason=here.reason,
         options=options,
+        run_options=defaults,
         extensions=tuple(map(metadata.package, _entries("extensions", name))),
     )

@@ -49,9 +49,18 @@ def empty(value: Value, sizes: Mapping[str, int]) -> Array:
 
 
 class Boundary:
-    """Checks arrays against the types of `values`, since the next engine does not."""
+    """Checks arrays against the types of `values`, since the next engine does not.
 
-    def __init__(self, values: Sequence[Value], error: Callable[[str], OfframpError]) -> None:
+    Instances of the classes in `passes` stand for state on a device, and are not checked.
+    """
+
+    def __init__(
+        self,
+        values: Sequence[Value],
+        error: Callable[[str], OfframpError],
+        passes: tuple[type, ...] = (),
+    ) -> None:
+        self._passes = passes
         self._values = values
         self._error = error
         self._dtypes = [
@@ -84,6 +93,8 @@ class Boundary:
         return checked
 
     def _conform(self, position: int, item: Any, shape: CallShape) -> Any:
+        if isinstance(item, self._passes):
+            return item
         value, dtype = self._values[position], self._dtypes[position]
         found = type(item).__name__
         if isinstance(item, np.ndarray | np.generic):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import hashlib
 import json
 import sys
 import types
@@ -71,7 +70,13 @@ def is_digest(text: str) -> bool:
 
 def digest(item: Any) -> str:
     """Equal for objects of equal types and contents. Raises `TypeError` if those are hidden."""
-    return hashlib.sha256(_describe(item, ()).encode(errors="replace")).hexdigest()[:32]
+    return _sha256(_describe(item, ()).encode(errors="replace")).hex()[:32]
+
+
+def _sha256(data: bytes) -> bytes:
+    import hashlib  # It takes 3 ms to import, and few programs need it.
+
+    return hashlib.sha256(data).digest()
 
 
 def _describe(item: Any, within: tuple[int, ...]) -> str:
@@ -111,7 +116,7 @@ def _parts(item: Any) -> Any:
         flat = item.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
         return str(item.dtype), tuple(item.shape), flat.view(torch.uint8).numpy(force=True)
     if isinstance(item, np.ndarray):
-        data = item.tolist() if item.dtype.hasobject else hashlib.sha256(item.tobytes()).digest()
+        data = item.tolist() if item.dtype.hasobject else _sha256(item.tobytes())
         return item.dtype.str, item.shape, data
     # What pickle would store. Nothing is ever built from it.
     reduced = item.__reduce_ex__(4)

@@ -14,7 +14,7 @@ from offramp._errors import EngineError
 from offramp._ir.executable import Step
 from offramp._ir.values import Array, Value, is_float
 from offramp._plugin import discovery
-from offramp._plugin.delegate import RuntimeAdapter
+from offramp._plugin.delegate import DeviceBuffer, RuntimeAdapter
 
 _checking = ContextVar("checking", default=True)
 
@@ -33,6 +33,14 @@ def _floats(value: Value, array: Array) -> Array:
     if value.dtype == "bfloat16":
         return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return array
+
+
+def _extremes(value: Value, buffer: DeviceBuffer) -> Array:
+    """Elements of the buffer that are in range only if all of them are."""
+    extremes = buffer.extremes()
+    if extremes is not None and all(map(math.isfinite, extremes)):
+        return np.array(extremes)
+    return _floats(value, buffer.read())
 
 
 class RangeCheck:
@@ -63,9 +71,12 @@ class RangeCheck:
         finite = True
         for position, value, is_mask in self._floats:
             array = arrays[position - start] if 0 <= position - start < len(arrays) else None
-            if not isinstance(array, np.ndarray | np.generic) or not array.size:
+            if isinstance(array, np.ndarray | np.generic) and array.size:
+                array = _floats(value, np.asarray(array))
+            elif isinstance(array, DeviceBuffer):
+                array = _extremes(value, array)
+            else:
                 continue
-            array = _floats(value, np.asarray(array))
             high = float(array.max())
             low = 0.0 if is_mask or self._limit is None else float(array.min())
             worst = low if -low > high else max(high, 0.0)

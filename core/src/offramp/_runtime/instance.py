@@ -35,10 +35,11 @@ class Instance:
         self.session = Session(self.weights, threads, simulate)
         weakref.finalize(self, self.session.close)
         self.initial = {name: value for each in executables for name, value in each.state.items()}
-        self.state = {name: constant(value) for name, value in self.initial.items()}
+        self.state = self.session.state
+        self.reset()
         variants: dict[str, list[Variant]] = {}
         for each in executables:
-            variants.setdefault(each.method, []).append(Variant(each, self.session, self.state))
+            variants.setdefault(each.method, []).append(Variant(each, self.session))
         self.methods = {name: Dispatcher(group) for name, group in variants.items()}
 
     def reset(self) -> None:
@@ -47,7 +48,7 @@ class Instance:
 
     def get_state(self) -> dict[str, Array]:
         with self.session.lock, self.weights._unchanged():
-            return {name: array.copy() for name, array in self.state.items()}
+            return {name: self.session.device.array(name).copy() for name in self.state}
 
     def set_state(self, given: Mapping[str, Any]) -> None:
         if not isinstance(given, Mapping):

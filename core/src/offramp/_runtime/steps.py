@@ -6,14 +6,18 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from offramp._errors import EngineError, OfframpError, PluginError
 from offramp._ir import data_sizes
 from offramp._ir.executable import Step
+from offramp._ir.values import Value, storage_dtype
 from offramp._ir.weights import Weights
 from offramp._plugin import discovery
-from offramp._plugin.delegate import Delegate, RunSettings, RuntimeAdapter
+from offramp._plugin.delegate import Delegate, DeviceBuffer, RunSettings, RuntimeAdapter
 from offramp._plugin.discovery import Plugin, blame
 from offramp._runtime.arrays import Boundary, empty
+from offramp._runtime.device_state import overrides
 from offramp._runtime.float_range import checked
 
 MAX_THREADS = 1024
@@ -52,7 +56,10 @@ def settings_for(
         offer = f". Pass simulate=True to run on its {here.stand_in}" if here.stand_in else ""
         raise EngineError(f"backend {plugin.name!r} cannot run on this machine{reason}{offer}")
     return RunSettings(
-        threads=threads or default_threads(), simulate=not here.native, shared=shared
+        threads=threads or default_threads(),
+        simulate=not here.native,
+        shared=shared,
+        options=plugin.run_options(),
     )
 
 
@@ -88,21 +95,56 @@ def open_step(step: Step, weights: Weights, settings: RunSettings) -> RuntimeAda
         return plugin.adapter()(delegate, settings)
 
 
-class StepRunner:
-    """Calls an adapter, and checks what it returns."""
+class _Allocating(RuntimeAdapter):
+    """Gives an adapter's `run_into` its outputs, and returns them as `run` would."""
 
-    def __init__(self, step: Step, adapter: RuntimeAdapter) -> None:
+    def __init__(
+        self,
+        adapter: RuntimeAdapter,
+        values: Sequence[Value],
+        boundary: Boundary,
+        destinations: dict[Value, DeviceBuffer],
+    ) -> None:
+        self._adapter, self._boundary, self._destinations = adapter, boundary, destinations
+        self._types = [(value, storage_dtype(value.dtype)) for value in values]
+        self.has_full_range = adapter.has_full_range
+
+    def run(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> Sequence[Any]:
+        shapes: Any = self._boundary.shapes(sizes)
+        destinations = self._destinations
+        outputs = tuple(
+            destinations.pop(value) if value in destinations else np.empty(shape, dtype)
+            for (value, dtype), shape in zip(self._types, shapes, strict=True)
+        )
+        self._adapter.run_into(inputs, outputs, sizes)
+        return outputs
+
+
+class StepRunner:
+    """Calls an adapter, and checks what it returns. `destinations` is a `DeviceState`'s."""
+
+    def __init__(
+        self,
+        step: Step,
+        adapter: RuntimeAdapter,
+        destinations: dict[Value, DeviceBuffer] | None = None,
+    ) -> None:
         plugin = discovery.plugin(step.backend)
         self._step = step
         self._package = package = plugin.package
-        self._adapter = checked(step, adapter)
+        writes_into = overrides(adapter, "run_into")
         self._outputs = Boundary(
             step.outputs,
             lambda problem: PluginError(
                 f"{package} returned {problem} from partition {step.partition}. Either that "
                 "plugin has a fault, or the program's file was edited"
             ),
+            passes=(DeviceBuffer,) if writes_into else (),
         )
+        if writes_into:
+            destinations = {} if destinations is None else destinations
+            adapter = _Allocating(adapter, step.outputs, self._outputs, destinations)
+        self._adapter = checked(step, adapter)
         # A vendor's engine never gets an empty batch. Statically empty tensors are refused earlier.
         self._may_be_empty = (
             plugin.is_vendor

@@ -10,21 +10,22 @@ from offramp._runtime import undo
 from offramp._runtime.arrays import Boundary, make_private
 from offramp._runtime.blocks import inconsistent
 from offramp._runtime.calling import Convention
+from offramp._runtime.device_state import OnDevice
 from offramp._runtime.session import Session
 
 
 class Variant:
-    """Runs an `Executable`. `state` is the whole program's, and is updated in place."""
+    """Runs an `Executable`. The session's state is the whole program's."""
 
-    def __init__(self, executable: Executable, session: Session, state: dict[str, Any]) -> None:
-        self.executable, self.session, self._state = executable, session, state
+    def __init__(self, executable: Executable, session: Session) -> None:
+        self.executable, self.session, self._state = executable, session, session.state
         self.convention = Convention(executable)
         self._main, self._state_names = executable.main, list(executable.state)
         self._weights = executable.weights
         self._result_count = len(executable.results)
         self._mutated = [executable.arguments[i] for i in executable.signature.mutated]
         updated = [*self._mutated, *executable.state_inputs.values()]
-        self._updated = Boundary(updated, inconsistent) if updated else None
+        self._updated = Boundary(updated, inconsistent, (OnDevice,)) if updated else None
 
     def call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: Sequence[Any] = ()
@@ -62,7 +63,10 @@ class Variant:
         token = undo.active_log.set(log)
         try:
             with self._weights._unchanged():
-                outputs = session.runner(self._main)([*arrays, *self.current_state()], sizes)
+                run = session.runner(self._main)
+                outputs = run([*arrays, *self.state_inputs()], sizes)
+                if session.uses_device:
+                    session.device.finish(self.executable, outputs)
                 results = outputs[: self._result_count]
                 new = updated.check(outputs[self._result_count :], sizes)
                 make_private(new, arrays)
@@ -77,6 +81,8 @@ class Variant:
                 undo.roll_back(log)
             raise
         finally:
+            if session.uses_device:
+                session.device.end()
             undo.active_log.reset(token)
         return result
 
@@ -85,5 +91,8 @@ class Variant:
         if targets:
             self.convention.write_back(leaves, targets, new[: len(targets)])
 
-    def current_state(self) -> list[Any]:
+    def state_inputs(self) -> list[Any]:
+        """The state for one call, after which the caller calls `session.device.end`."""
+        if self.session.uses_device:
+            return self.session.device.begin(self.executable, self.session.adapter)
         return list(map(self._state.__getitem__, self._state_names))

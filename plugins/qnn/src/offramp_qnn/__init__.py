@@ -22,7 +22,7 @@ from offramp.sdk import (
     visitors_in,
 )
 from offramp_qnn.installation import availability
-from offramp_qnn.options import QnnOptions
+from offramp_qnn.options import QnnOptions, QnnRunOptions
 
 if TYPE_CHECKING:
     from offramp.sdk import Compiled
@@ -34,6 +34,7 @@ def offramp_backend() -> Backend:
         "qnn",
         description="Qualcomm's Hexagon NPU, in fp16 or on integers",
         options=QnnOptions,
+        run_options=QnnRunOptions,
         # Rounding an input of 8 to 16 to fp16 alone moves exp or sin by up to 4e-3.
         tolerance=1e-2,
         max_magnitude=FLOAT16_MAX,

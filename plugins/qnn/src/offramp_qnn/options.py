@@ -30,3 +30,14 @@ class QnnOptions:
                 f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, "
                 f"not {self.timeout}"
             )
+
+
+@dataclass(frozen=True)
+class QnnRunOptions:
+    """`cache` is a folder that keeps the context binaries that must be compiled at load time."""
+
+    cache: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.cache is not None and (not self.cache or "\0" in self.cache):
+            raise ValueError(f"cache must be the path of a folder, or None, not {self.cache!r}")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +11,7 @@ import numpy as np
 from offramp.sdk import Array, Delegate, EngineError, OfframpError, RunSettings, RuntimeAdapter
 from offramp_qnn import indices, installation, worker
 from offramp_qnn.binding.htp import ContextBinary, UnreadableBinaryError
-from offramp_qnn.compiler import CHILD, compile_delegate, device, stored_binary
+from offramp_qnn.compiler import CHILD, compile_delegate, device, stored_binary, to_compiled
 from offramp_qnn.options import SOCS
 
 _keys = itertools.count()
@@ -59,16 +60,32 @@ class QnnRuntime(RuntimeAdapter):
         return CHILD.call(worker.execute, self._key, inputs, timeout=self._timeout)
 
     def _load(self) -> None:
-        """Load the binary, or compile the payload again if this SDK cannot read it."""
-        if self._binary is not None:
-            with contextlib.suppress(UnreadableBinaryError):
-                return self._load_binary(self._binary)
-        self._binary = compile_delegate(self.delegate)
+        """Load the saved binary if this SDK can read it, else the cached one, else compile."""
+        if self._try_to_load(self._binary):
+            return
+        from offramp_qnn import cache
+
+        delegate, soc = self.delegate, self.delegate.options.soc
+        folder = self.settings.options.cache
+        entry = cache.entry_for(folder, delegate) if folder else None
+        if entry and (cached := cache.read(entry)):
+            self._binary = stored_binary(dataclasses.replace(delegate, compiled=cached))
+            if self._try_to_load(self._binary):
+                return
+        self._binary = compile_delegate(delegate)
         try:
             self._load_binary(self._binary)
         except EngineError as error:
-            soc = self.delegate.options.soc
             raise EngineError(f"cannot load a context binary for {soc} here: {error}") from error
+        if entry:
+            cache.write(entry, to_compiled(self._binary, soc))
+
+    def _try_to_load(self, binary: ContextBinary | None) -> bool:
+        if binary is not None:
+            with contextlib.suppress(UnreadableBinaryError):
+                self._load_binary(binary)
+                return True
+        return False
 
     def _load_binary(self, binary: ContextBinary) -> None:
         where = device(self.delegate.options)

@@ -46,6 +46,7 @@ _MIN_CALLS = 3
 @options.method_option
 @options.threads_option
 @options.simulate_option
+@options.run_option
 @options.import_option
 @options.json_option
 def bench(

@@ -40,11 +40,19 @@ _STDOUT = "offramp.stdout"
 
 def parse_backend(text: str) -> ConfiguredBackend:
     """A backend with checked options, from "NAME" or "NAME:OPTION=VALUE,OPTION=VALUE"."""
-    from offramp._plugin.discovery import backend, plugin
+    from offramp._plugin.discovery import backend
+
+    name, options = _parse_settings(text, "options")
+    return backend(name, **options)
+
+
+def _parse_settings(text: str, field: str) -> tuple[str, dict[str, Any]]:
+    """A backend's name, and values for the dataclass in that field of its `Backend`."""
+    from offramp._plugin.discovery import plugin
 
     name, _, settings = text.partition(":")
     with stdout_to_stderr():  # A plugin may print as it is imported.
-        hints = typing.get_type_hints(plugin(name).backend.options)
+        hints = typing.get_type_hints(getattr(plugin(name).backend, field))
     options = {}
     for setting in filter(None, settings.split(",")):
         option, equals, value = (part.strip() for part in setting.partition("="))
@@ -53,7 +61,25 @@ def parse_backend(text: str) -> ConfiguredBackend:
         if option in options:
             raise OfframpError(f"the option {option!r} is given twice in {text}")
         options[option] = _parse_value(value, hints.get(option))
-    return backend(name, **options)
+    return name, options
+
+
+def _use_run_options(context: click.Context, _o: click.Parameter, texts: Sequence[str]) -> None:
+    """Put the run options into effect for the whole command."""
+    if not texts:
+        return
+    from offramp._plugin import discovery, run_options
+
+    given: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        name, options = _parse_settings(text, "run_options")
+        if not options:
+            raise click.BadParameter(f"{text!r} is not of the form BACKEND:OPTION=VALUE.")
+        if repeated := options.keys() & given.setdefault(name, {}).keys():
+            raise click.BadParameter(f"{name}:{min(repeated)} is given twice.")
+        given[name] |= options
+    # The root context is closed even if a later argument is invalid.
+    context.find_root().with_resource(run_options.using(discovery.checked_run_options(given)))
 
 
 def _parse_value(text: str, hint: Any) -> Any:
@@ -259,6 +285,15 @@ threads_option = click.option(
     type=click.IntRange(1),
     metavar="N",
     help="The threads that an engine may use. The default is one for each CPU, up to 8.",
+)
+run_option = click.option(
+    "--run-option",
+    metavar="BACKEND:OPTION=VALUE,...",
+    multiple=True,
+    expose_value=False,
+    callback=_use_run_options,
+    help="A backend's setting for this machine, such as a device or a cache folder. It is never "
+    "saved. `offramp backends` lists them. Repeatable.",
 )
 simulate_option = click.option(
     "--simulate", is_flag=True, help="Allow a simulator or emulator where the engine is absent."

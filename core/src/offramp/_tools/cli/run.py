@@ -32,6 +32,7 @@ from offramp._tools.report.text import one_line, stand_ins
 @options.method_option
 @options.threads_option
 @options.simulate_option
+@options.run_option
 @options.import_option
 @options.json_option
 def run(

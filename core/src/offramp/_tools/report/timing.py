@@ -5,27 +5,35 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from offramp._ir.executable import Executable, Step
-from offramp._plugin.delegate import OpTime
+from offramp._ir.executable import Step
+from offramp._plugin.delegate import DeviceBuffer, OpTime
 from offramp._plugin.discovery import blame
 from offramp._runtime.blocks import Runner, runner_for
-from offramp._runtime.session import Session
+from offramp._runtime.device_state import OnDevice
+from offramp._runtime.variant import Variant
 from offramp._tools.report.profile import Profile, Span
 
 _MAX_SAMPLES = 9
 _ENOUGH_SECONDS = 0.5
 
 
-def profile_call(
-    executable: Executable, session: Session, inputs: Sequence[Any], sizes: Mapping[str, int]
-) -> Profile:
-    """`inputs` include the state. The caller holds the session's lock."""
+def profile_call(variant: Variant, arrays: Sequence[Any], sizes: Mapping[str, int]) -> Profile:
+    """The caller holds the session's lock. No call's update of the state is committed."""
+    executable, session = variant.executable, variant.session
+    # An engine may overwrite its state, which is then uploaded again before the next call.
+    session.device.back_up(executable.state)
 
     def call(run: Runner) -> tuple[float, float]:
-        own = [copy.copy(item) for item in inputs]
-        start = time.perf_counter()
-        run(own, sizes)
-        return start, time.perf_counter() - start
+        try:
+            own = [
+                item if isinstance(item, DeviceBuffer | OnDevice) else copy.copy(item)
+                for item in (*arrays, *variant.state_inputs())
+            ]
+            start = time.perf_counter()
+            run(own, sizes)
+            return start, time.perf_counter() - start
+        finally:
+            session.device.end()
 
     spans: list[Span] = []
     operators: list[tuple[int, Sequence[OpTime]]] = []
@@ -45,7 +53,10 @@ def profile_call(
         run = session.open_step(step)
 
         def run_and_profile(inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
-            before = [copy.copy(item) for item in inputs]  # The host updates caches in place.
+            before = [  # A cache may be updated in place.
+                session.device.contents(x, value) if isinstance(x, DeviceBuffer) else copy.copy(x)
+                for x, value in zip(inputs, step.inputs, strict=True)
+            ]
             outputs = run(inputs, sizes)
             # An engine is not called for an empty batch.
             if any(getattr(output, "size", 1) for output in outputs):
