@@ -53,19 +53,20 @@ class Step:
     indices: Tensor
     stored: Sequence[Tensor] = ()
     source: Sequence[Tensor] = ()
-    # Whether the model adds a position bias, whose width it takes from the keys.
-    biased: bool = False
+    # The heads of the model's position bias, or 0. It takes the bias's width from the keys.
+    bias_heads: int = 0
     masks_source: bool = False
     # Keys and values in turn, as (KV heads, tokens, head size).
     new: list[Tensor] = field(default_factory=list)
     projected: list[Tensor] = field(default_factory=list)
     _cross: bool = False
+    _bias_by_slot: bool = False
     _updated: tuple[Tensor, ...] = ()
     _folded: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def update(self, key: Tensor, value: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
         self._cross, self._updated = cross, (key, value)
-        if cross or not self.biased:
+        if cross or not self.bias_heads:
             return key, value
         width = self.indices.shape[0] + key.shape[2]
         return key[:, :, :1].expand(-1, -1, width, -1), value[:, :, :1].expand(-1, -1, width, -1)
@@ -75,6 +76,11 @@ class Step:
         batch, count = self.mask.shape
         new = (self.past + torch.arange(count)).expand(batch, count)
         return torch.cat([self.indices, new.reshape(-1)])
+
+    def look_up_by_slot(self, table: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        """A hook for a table of biases. Reordering its result instead would split the partition."""
+        self._bias_by_slot = True
+        return inputs[0].index_select(-1, self.key_indices())
 
     def make_mask(self, rule: Callable[..., Tensor]) -> Tensor:
         """`rule` is the model's own: causal, with a sliding window, and so on."""
@@ -103,13 +109,13 @@ class Step:
         if unknown := [name for name in unknown if name not in _IGNORED]:
             raise Unsupported(f"its attention takes {', '.join(unknown)}")
         batch, heads, count, size = query.shape
-        terms = []
+        terms: list[Tensor]
         if self._cross:
             keys, values, terms = self._cross_operands(key, value, mask)
         elif mask is None:
             raise Unsupported("it does not make its causal mask with transformers' mask interface")
         else:
-            if self.biased:
+            if self.bias_heads:
                 key, value = self._updated
             keys, values = self._self_operands(key, value)
             group = heads // key.shape[1]
@@ -117,7 +123,8 @@ class Step:
             if position_bias is not None and self.stored:
                 bias = position_bias
                 terms += [self._once(bias, 0, lambda: self._by_slot(bias, key.shape[1]))]
-            self.biased |= position_bias is not None
+            if position_bias is not None:
+                self.bias_heads = heads
 
         # The query heads of each KV head become rows, so that the keys are not repeated.
         groups = keys[0].shape[0]
@@ -163,8 +170,9 @@ class Step:
 
     def _by_slot(self, bias: Tensor, groups: int) -> Tensor:
         """A bias of (1, heads, queries, index in the sequence), in the layout of the scores."""
-        bias = bias[0].float().index_select(-1, self.key_indices())
-        bias = bias[:, None].expand(-1, self.mask.shape[0], -1, -1)
+        if not self._bias_by_slot:
+            bias = bias.index_select(-1, self.key_indices())
+        bias = _as(bias[0])[:, None].expand(-1, self.mask.shape[0], -1, -1)
         return bias.reshape(groups, -1, bias.shape[-1])
 
     def _once(self, tensor: Tensor, tag: int, make: Callable[[], Tensor]) -> Tensor:

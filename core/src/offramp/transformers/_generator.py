@@ -21,12 +21,12 @@ class Generator(Wrapper):
     def __init__(self, model: Any, slots: int, source: Mapping[str, Tensor]) -> None:
         super().__init__(model)
         _require_kv_cache(model, slots)
-        self.slots, self.biased = slots, False
+        self.slots = slots
         self.hidden = self.encode(source) if source else None
         probe = self._probe(None if self.hidden is None else self.hidden[:1])
         if not probe.new:
             raise Unsupported(_OWN_ATTENTION)
-        self.biased = probe.biased
+        self.bias_heads = probe.bias_heads
         # One slot more, since export gives a slice that can be the whole tensor a guard.
         self.kv_cache = nn.Module().eval()
         for n, states in enumerate(probe.new):
@@ -70,12 +70,18 @@ class Generator(Wrapper):
             source: An additive mask for the encoder's padding, then the results of `project`.
         """
         stored = list(self.kv_cache.buffers())
-        step = Step(mask, past, visible, indices, stored, source, self.biased)
+        step = Step(mask, past, visible, indices, stored, source, self.bias_heads)
         hidden = None
         if self.hidden is not None:
             hidden = torch.zeros(tokens.shape[0], 1, self.hidden.shape[-1])
         head = self.wrapped.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, x: (select @ x[0].float()).to(x[0].dtype)):
+        with (
+            head.register_forward_pre_hook(lambda _, x: (select @ x[0].float()).to(x[0].dtype)),
+            contextlib.ExitStack() as hooks,
+        ):
+            for table in self.wrapped.get_decoder().modules() if self.bias_heads else ():
+                if isinstance(table, nn.Embedding) and table.embedding_dim == self.bias_heads:
+                    hooks.enter_context(table.register_forward_pre_hook(step.look_up_by_slot))
             logits = self._run(step, tokens, positions, hidden).float()
         # The writes come last, so that the importer need not trace the graph again.
         slots = slots.reshape(-1)
