@@ -106,10 +106,8 @@ def _pattern_target(visitor: NodeVisitor, name: str) -> type[View]:
             f"the pattern of visitor {name} must list two or more op views or op names, each for "
             f"one node, such as [ops.Linear, ops.Unary]; it is {steps!r}"
         )
-    if visitor.target not in ((), Chain) or visitor.channels_last or visitor.quantized:
-        raise PluginError(
-            f"visitor {name} has a pattern, so it cannot set target, channels_last or quantized"
-        )
+    if visitor.target not in ((), Chain) or visitor.channels_last:
+        raise PluginError(f"visitor {name} has a pattern, so it cannot set target or channels_last")
     return Chain
 
 

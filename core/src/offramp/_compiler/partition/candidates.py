@@ -61,8 +61,7 @@ class Assignment:
 
     def add(self, node: Node, claim: Claim) -> None:
         self.claims[node] = claim
-        if not claim.target.is_vendor:
-            self.on_host.update(host_rules.results_on_host(claim, self.on_host))
+        self.on_host.update(host_rules.results_on_host(claim, self.on_host))
 
     def current(self, value: Value) -> Value:
         return self.substitutes.get(value, value)

@@ -57,7 +57,7 @@ class Claim:
 
     @property
     def is_quantized(self) -> bool:
-        return self.node.op == QUANTIZE or (bool(self.node.members) and not self.is_pattern)
+        return any(part.node.op == QUANTIZE or part.node.members for part in self.parts)
 
     @property
     def parts(self) -> "tuple[Claim, ...]":
@@ -66,9 +66,18 @@ class Claim:
 
     @cached_property
     def _members(self) -> "tuple[Claim, ...]":
+        nodes = self.node.members
+        views = self.view.nodes if isinstance(self.view, Chain) else [None] * len(nodes)
         return tuple(
-            replace(self, node=n, root=n, view=None, operands=n.operands(), results=n.results())
-            for n in self.node.members
+            replace(
+                self,
+                node=node,
+                root=node,
+                view=view if node.members else None,
+                operands=node.operands(),
+                results=node.results(),
+            )
+            for node, view in zip(nodes, views, strict=True)
         )
 
 

@@ -2,7 +2,8 @@
 
 Masks and integer arithmetic on the inputs run on `host` before the engine, where they split no
 partition. `on_host` has the values that exist outside every engine. It is True for those that are
-bool or integer, or computed only from such values.
+bool or integer, or computed only from such values. It also has the masks that an engine computes in
+place of `host`, so that `host` can still take the steps which that engine refuses.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,8 +22,12 @@ _LOOKUPS = (movement.Gather, movement.GatherElements, movement.Index)
 
 def takes_whole_graph(target: Target) -> bool:
     """Whether the backend goes before `host` even for this work."""
+    return target.whole_graph or _asks_for_whole_graph(target)
+
+
+def _asks_for_whole_graph(target: Target) -> bool:
     declared = target.plugin.backend.whole_graph
-    return target.whole_graph or bool(declared(target.options) if callable(declared) else declared)
+    return bool(declared(target.options) if callable(declared) else declared)
 
 
 def is_discrete(value: Value) -> bool:
@@ -34,9 +39,14 @@ def _all_masks(values: Iterable[Value], on_host: Mapping[Value, bool]) -> bool:
 
 
 def results_on_host(claim: Claim, on_host: Mapping[Value, bool]) -> dict[Value, bool]:
-    """The entries of `on_host` for the results of a claim that no vendor runs."""
+    """The entries of `on_host` for the results of a claim."""
+    is_vendor = claim.target.is_vendor
+    if is_vendor and not (
+        _asks_for_whole_graph(claim.target) and _all_masks(claim.operands, on_host)
+    ):
+        return {}
     derived = (
-        claim.target.is_host
+        (claim.target.is_host or is_vendor)
         and not isinstance(claim.view, _LOOKUPS)
         and _all_masks(claim.operands, on_host)
     )
@@ -59,9 +69,12 @@ def owners_of_piece(node: Node, target: Target, on_host: Mapping[Value, bool]) -
     """Who may run an op of a decomposition: `target`, or `host` for a mask that needs no engine."""
     if not target.is_vendor:
         return [target]
-    if not takes_whole_graph(target) and prefers_host(node, on_host):
-        return [HOST_TARGET, target]
-    operands = node.operands()
+    operands, limits = node.operands(), target.plugin.backend
+    if not target.whole_graph and prefers_host(node, on_host):
+        # An engine that saturates -inf cannot find the rows that a float mask hides completely.
+        saturates = target.max_magnitude is not None and not limits.propagates_nan
+        if not _asks_for_whole_graph(target) or (saturates and not all(map(is_discrete, operands))):
+            return [HOST_TARGET, target]
     needs_no_engine = all(value in on_host for value in operands)
     is_mask = _all_masks(operands, on_host) or is_discrete(node.results()[0])
     return [target, HOST_TARGET] if needs_no_engine and is_mask else [target]

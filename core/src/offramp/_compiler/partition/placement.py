@@ -16,7 +16,7 @@ from offramp._compiler.partition.candidates import (
 )
 from offramp._compiler.partition.claims import Claim, Match, NodeRefusal, claim_node, fallback_claim
 from offramp._compiler.partition.masks import with_masks
-from offramp._compiler.partition.patterns import Group, PatternFinder, has_patterns
+from offramp._compiler.partition.patterns import Group, PatternFinder, has_patterns, model_node
 from offramp._compiler.partition.quantized_groups import QuantizedGroups, float_substitute
 from offramp._compiler.partition.shared_pieces import Decomposed
 from offramp._compiler.partition.weight_range import require_weights_in_range
@@ -55,16 +55,16 @@ class _Placer:
         # The conformance kit tests a backend's visitors even on nodes that change nothing.
         self._keeps_no_ops = any(target.whole_graph for target in options.vendors)
         self._finder = CandidateFinder(sizes, skip_no_ops=not self._keeps_no_ops)
+        self._groups = QuantizedGroups(graph)
         whole = [target for target in options.vendors if host_rules.takes_whole_graph(target)]
         self._for_masks = [*whole, HOST_TARGET, *(t for t in options.vendors if t not in whole)]
         self._with_patterns = [target for target in options.vendors if has_patterns(target)]
-        self._patterns = PatternFinder(graph) if self._with_patterns else None
+        self._patterns = PatternFinder(graph, self._groups) if self._with_patterns else None
         # By a node's outputs: the vendors that may take it in a pattern, and the pattern it is in.
         self._open_to: dict[_Outputs, Sequence[Target]] = {}
         self._in_pattern: dict[_Outputs, set[_Outputs]] = {}
         # By a node's outputs: the error for a `place=` that only a pattern can still fulfil.
         self._misplaced: dict[_Outputs, OfframpError] = {}
-        self._groups = QuantizedGroups(graph)
         self._limited_range = any(target.max_magnitude is not None for target in options.vendors)
         self._norms = written_out(graph, options.excluded) if self._limited_range else {}
         # By a node's outputs: the last node of the written-out norm that it is part of.
@@ -117,7 +117,7 @@ class _Placer:
         """`node` is the graph's `original` on its current operands."""
         placed, is_quantized = self._options.placed_on(node), self._groups.is_quantized(original)
         targets = self._targets_for(node, placed)
-        may_join = self._with_patterns and self._may_join_pattern(node, is_quantized)
+        may_join = self._with_patterns and self._may_join_pattern(node)
         for position, target in enumerate(targets):
             unfused: list[str] = []
             if may_join:
@@ -191,30 +191,34 @@ class _Placer:
                 self._patterns.require_private(group)
                 match = group.match(self._state.current)
                 for member in match.node.members:
-                    require_weights_in_range(member, target)
+                    require_weights_in_range(model_node(member), target)
                 self._state.accept(self._finder.fused(match, target, self._state))
             except Refused as refusal:
                 others = ", ".join(member.origin.name for member in group.nodes[:-1])
                 refusals.append(f"not fused with {others}: {refusal}")
                 continue
-            taken = {member.outputs for member in group.nodes}
+            taken = {model_node(member).outputs for member in group.nodes}
+            self._in_pattern |= dict.fromkeys(taken, taken)
+            for member in group.nodes[:-1]:
+                self._open_to[model_node(member).outputs] = [target]
+            # The quantize nodes go too: those inside, and the one after the last op.
+            taken = taken | {member.outputs for member in group.nodes}
+            self._covered.add(self._graph.producers[match.node.results()[0]])
             names = [vendor.name for vendor in self._options.vendors]
             earlier = names[: names.index(target.name)]
-            self._in_pattern |= dict.fromkeys(taken, taken)
             self._misplaced = {k: v for k, v in self._misplaced.items() if k not in taken}
             self._decomposed = [d for d in self._decomposed if d.node.outputs not in taken]
             self._refusals = [
                 r for r in self._refusals if r.node.outputs not in taken or r.backend in earlier
             ]
-            for member in group.nodes[:-1]:
-                self._open_to[member.outputs] = [target]
             return True
         return False
 
     def _require_available(self, group: Group, target: Target) -> None:
         """A pattern takes no node from an earlier backend, and all of another pattern or none."""
-        members = {node.outputs for node in group.nodes}
-        for node in group.nodes:
+        nodes = list(map(model_node, group.nodes))
+        members = {node.outputs for node in nodes}
+        for node in nodes:
             name = node.origin.name
             if veto := self._options.vetoes.get((name, target.name)):
                 raise Refused(f"{name} is refused: {veto}")
@@ -223,10 +227,10 @@ class _Placer:
             if not self._in_pattern.get(node.outputs, members) <= members:
                 raise Refused(f"{name} is part of another pattern")
 
-    def _may_join_pattern(self, node: Node, is_quantized: bool) -> bool:
+    def _may_join_pattern(self, node: Node) -> bool:
         needs_formula = any(value in self._norms for value in node.results())
         has_data_sizes = self._has_data_sizes and data_sizes.in_node(node)
-        return not (node.ordered or is_quantized or needs_formula or has_data_sizes)
+        return not (node.ordered or needs_formula or has_data_sizes)
 
     def _candidate(
         self, node: Node, matches: Sequence[Match], is_quantized: bool, target: Target
