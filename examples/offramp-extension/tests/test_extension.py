@@ -80,3 +80,16 @@ def test_other_powers_are_left_to_the_backend(exponent):
     program = lower(lambda x: x**exponent)
     assert claims(program) == [("aten.pow.Tensor_Scalar", "offramp-xnnpack")]
     torch.testing.assert_close(program(X), X**exponent, equal_nan=True)
+
+
+def test_a_pattern_takes_both_nodes_unless_the_root_is_needed():
+    x = torch.cat([X.flatten(), torch.tensor([0, 1e30, torch.inf, torch.nan])])
+    program = lower(lambda x: x.sqrt().reciprocal(), x)
+    assert claims(program) == [
+        ("aten.sqrt.default", "offramp-extension"),
+        ("aten.reciprocal.default", "offramp-extension"),
+    ]
+    torch.testing.assert_close(program(x), x.sqrt().reciprocal(), equal_nan=True)
+
+    program = lower(lambda x: ((root := x.sqrt()).reciprocal(), root))
+    assert {package for _, package in claims(program)} == {"offramp-xnnpack"}

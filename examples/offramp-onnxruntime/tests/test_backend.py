@@ -1,6 +1,7 @@
 """Single operators against PyTorch, and what the serializer and the adapter promise."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -99,3 +100,67 @@ def test_a_native_file_runs_without_offramp(tmp_path):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     (result,) = session.run(None, {"input.0": X.numpy()})
     np.testing.assert_allclose(result, model(X).detach(), atol=1e-5)
+
+
+def native_ops(program, folder):
+    (path,) = program.export_native(folder)
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def rotate_halves(x):
+    angles = x[:, :1, :, :4].abs()
+    angles = torch.cat([angles, angles], -1)
+    return x * angles.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin()
+
+
+def rotate_pairs(x):
+    a, b, cos, sin = x[..., ::2], x[..., 1::2], x[0, 0, :, :4].exp(), x[0, 1, :, :4].tanh()
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+@pytest.mark.parametrize("function", [rotate_halves, rotate_pairs])
+def test_a_rotary_embedding_is_one_operator(function, tmp_path):
+    sizes = {"x": {2: torch.export.Dim.AUTO}}
+    program = lower(Function(function), X, dynamic_shapes=sizes)
+    assert native_ops(program, tmp_path).count("RotaryEmbedding") == 1
+    for x in X, X[:, :, :3], X[:, :, :0]:
+        torch.testing.assert_close(program(x), function(x))
+
+
+def test_integers_and_masks_in_the_whole_graph():
+    def function(x):
+        mask = (x != 0) & ~(x > 7)
+        positions = mask.long().cumsum(0) * 2**40 - torch.arange(x.shape[0])
+        return torch.where(mask, positions, -x), torch.full_like(x, 3) + x.shape[0]
+
+    backend, x = offramp.backend("onnxruntime", whole_graph=True), torch.tensor([3, 0, 9, -4, 1])
+    sizes = {"x": {0: torch.export.Dim("length")}}
+    program = offramp.lower(
+        Function(function).eval(), (x,), backends=[backend], dynamic_shapes=sizes
+    )
+    assert [partition.backend for partition in program.plan.partitions] == ["onnxruntime"]
+    for given in x, x[:2]:
+        torch.testing.assert_close(program(given), function(given))
+
+
+def test_a_partition_with_too_many_weights_is_split():
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(5))).eval()
+    backend = offramp.backend("onnxruntime", max_weight_mb=600e-6)
+    program = offramp.lower(model, (X,), backends=[backend], fallback=False)
+    assert [len(partition.nodes) for partition in program.plan.partitions] == [2, 2, 1]
+    torch.testing.assert_close(program(X), model(X))
+
+
+def test_a_node_that_the_session_rejects_is_named(monkeypatch):
+    from offramp_onnxruntime import visitors
+
+    sessions, session = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda *a, **k: sessions.append(a) or session(*a, **k)
+    )
+    monkeypatch.setitem(visitors.UNARY, "tanh", "Not")  # It takes no floats.
+    model = Function(lambda x: x.abs().exp().neg().tanh()).eval()
+    program = offramp.lower(model, (X,), backends=["onnxruntime"], verify=True)
+    assert [(r.node.name, r.kind) for r in program.plan.refusals] == [("tanh", "engine_error")]
+    assert len(sessions) == 2
+    torch.testing.assert_close(program(X), model(X))

@@ -1,5 +1,6 @@
 """Whole models: where they run, and that a saved file gives PyTorch's results."""
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -80,6 +81,23 @@ def test_a_small_bert_of_any_batch_and_length(tmp_path):
     assert backends(program) == ["host", "onnxruntime"]  # Offramp keeps the mask on `host`.
     for batch, length in [(2, 9), (1, 3), (5, 64)]:
         assert_agree(program, model, sentences(batch, length))
+
+
+def test_the_whole_graph_is_one_file_that_runs_without_offramp(tmp_path):
+    model, inputs = SmallBert().eval(), sentences(2, 9)
+    program = offramp.lower(
+        model, inputs, backends=[offramp.backend("onnxruntime", whole_graph=True)]
+    )
+    assert backends(program) == ["onnxruntime"]
+    (path,) = program.export_native(tmp_path)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    names = [value.name for value in session.get_inputs()]
+
+    def native(*tensors):
+        feed = {name: x.numpy() for name, x in zip(names, tensors, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    assert_agree(native, model, inputs)
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
-"""Two more visitors for the XNNPACK backend.
+"""Three more visitors for the XNNPACK backend.
 
 That plugin's own operations are private, so these build on its visitors, through `graph.visit`.
 """
 
 from offramp.sdk import (
     Builder,
+    Chain,
     NodeVisitor,
     Value,
     hookimpl,
@@ -54,6 +55,15 @@ def power(graph: Builder, x: Value, exponent: int, output: Value | None = None) 
         return multiply(graph, power(graph, x, exponent - 1), x, output)
     root = power(graph, x, exponent // 2)
     return multiply(graph, root, root, output)
+
+
+@register_node_visitor(pattern=[ops.Unary, ops.Unary])
+def inverse_root(chain: Chain, graph: Builder) -> None:
+    """`1 / x.sqrt()` in one pass over the data, where the backend makes two."""
+    root, inverse = chain.nodes
+    functions = root.function, inverse.function
+    graph.require(functions == ("sqrt", "reciprocal"), "only a reciprocal after a square root")
+    graph.visit(ops.Unary(function="rsqrt", input=root.input, output=inverse.output))
 
 
 @hookimpl

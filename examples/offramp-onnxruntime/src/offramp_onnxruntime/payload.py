@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from offramp.sdk import Array, Delegate, FormatError, Serializer, Subgraph, Value, Weights
 
-OPSET = helper.make_opsetid("", 22)
+OPSET = helper.make_opsetid("", 23)
 # ONNX Runtime infers shapes before it reads external data, so shapes and axes must be inline.
 INLINE_BYTES = 512
 

@@ -1,5 +1,6 @@
 """Runs a payload in an ONNX Runtime session."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -49,7 +50,11 @@ class OnnxRuntime(RuntimeAdapter):
                 delegate.payload, options, providers=["CPUExecutionProvider"]
             )
         except FAILURES as error:
-            raise EngineError(f"ONNX Runtime rejected the partition: {error}") from error
+            # A node's name is its operation's origin and a number, and messages quote it.
+            quoted = set(re.findall(r"[\w.]+", str(error)))
+            origins = [n.name.rpartition(".")[0] for n in model.graph.node if n.name in quoted]
+            message = f"ONNX Runtime rejected the partition: {error}"
+            raise EngineError(message, origins=origins) from error
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
         feed = dict(zip(self.tensors, inputs, strict=True))

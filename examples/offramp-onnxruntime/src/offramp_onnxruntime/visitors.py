@@ -11,6 +11,7 @@ from offramp.sdk import Builder, Dim, Sym, Value, broadcast_shapes, ops, registe
 UNARY = {
     "abs": "Abs",
     "ceil": "Ceil",
+    "cos": "Cos",
     "erf": "Erf",
     "exp": "Exp",
     "floor": "Floor",
@@ -19,6 +20,7 @@ UNARY = {
     "log": "Log",
     "neg": "Neg",
     "reciprocal": "Reciprocal",
+    "sin": "Sin",
     "sqrt": "Sqrt",
     "tanh": "Tanh",
 }
@@ -30,6 +32,9 @@ COMPARE = {
     "gt": "Greater",
     "ge": "GreaterOrEqual",
 }
+LOGICAL = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
+# These also have kernels for int32 and int64.
+ON_INTEGERS = {"Add", "Sub", "Mul", "Neg", "Max", "Min", *COMPARE.values()}
 REDUCE = {"sum": "ReduceSum", "mean": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 
 
@@ -39,7 +44,8 @@ def compute(
     """Record arithmetic. ONNX Runtime has kernels for all of it only in float32."""
     operands = [value for value in inputs if value is not None]
     dtype = operands[-1].dtype if type == "Where" else operands[0].dtype
-    graph.require(dtype == "float32", f"dtype={dtype}: {type} takes only float32")
+    if type not in ON_INTEGERS or dtype not in ("int32", "int64"):
+        graph.require(dtype == "float32", f"dtype={dtype}: {type} takes only float32")
     graph.add(type, operands, [output], **attributes)
 
 
@@ -67,6 +73,14 @@ def apply(graph: Builder, type: str, *inputs: Value | float, dtype: str = "float
     result = graph.value(broadcast_shapes(*(x.shape for x in operands)), dtype)
     graph.add(type, operands, [result])
     return result
+
+
+def as_bool(graph: Builder, x: Value) -> Value:
+    return x if x.dtype == "bool" else apply(graph, "Cast", x, dtype="bool")
+
+
+def scalar(graph: Builder, size: Dim) -> Value:
+    return graph.reshape(integers(graph, [size]), ())
 
 
 def extreme(
@@ -147,6 +161,15 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
 
 @register_node_visitor
 def reduce(node: ops.Reduce, graph: Builder) -> None:
+    if node.function in ("any", "all"):
+        flags = apply(graph, "Cast", node.input, dtype="int64")
+        if node.function == "all":
+            flags = apply(graph, "Sub", graph.constant(1, "int64"), flags, dtype="int64")
+        inputs = [flags, integers(graph, node.axes)]
+        count = graph.emit("ReduceSum", inputs, node.output.shape, keepdims=node.keepdim)
+        test = "Greater" if node.function == "any" else "Equal"
+        graph.add(test, [count, graph.constant(0, "int64")], [node.output])
+        return
     type, axes = operator(graph, REDUCE, node.function), integers(graph, node.axes)
     if type != "ReduceSum":
         extreme(graph, type, [node.input, axes], node.output, keepdims=node.keepdim)
@@ -172,14 +195,73 @@ def sigmoid(node: ops.Unary, graph: Builder) -> None:
 def unary(node: ops.Unary, graph: Builder) -> None:
     if node.function == "sigmoid":
         sigmoid(node, graph)
+    elif node.function == "logical_not":
+        graph.add("Not", [as_bool(graph, node.input)], [node.output])
     else:
         compute(graph, operator(graph, UNARY, node.function), [node.input], node.output)
 
 
 @register_node_visitor
 def binary(node: ops.Binary | ops.Compare, graph: Builder) -> None:
-    type = operator(graph, BINARY if isinstance(node, ops.Binary) else COMPARE, node.function)
-    compute(graph, type, [node.left, node.right], node.output)
+    operands = [node.left, node.right]
+    if node.function in LOGICAL:
+        graph.add(LOGICAL[node.function], operands, [node.output])
+    elif node.function in ("maximum", "minimum"):
+        compute(graph, node.function[:3].title(), operands, node.output)
+    elif node.function == "ne":
+        equal = graph.value(node.output.shape, "bool")
+        compute(graph, "Equal", operands, equal)
+        graph.add("Not", [equal], [node.output])
+    else:
+        type = operator(graph, BINARY if isinstance(node, ops.Binary) else COMPARE, node.function)
+        compute(graph, type, operands, node.output)
+
+
+@register_node_visitor
+def rotary(node: ops.Rotary, graph: Builder) -> None:
+    """RotaryEmbedding takes (batch, heads, length, features), and an angle for each pair."""
+    graph.require(node.input.rank == 4, f"rank {node.input.rank}: RotaryEmbedding takes rank 4")
+    graph.require(node.shared_angles, "the two features of a pair may have different angles")
+    batch, _, length, width = node.input.shape
+    step = 2 if node.interleaved else 1
+    tables = []
+    for table in node.cos, node.sin:
+        shape = (1,) * (4 - table.rank) + table.shape
+        graph.require(shape[1] == 1, "the angles differ along the second axis, that of the heads")
+        table = graph.reshape(table, (shape[0], *shape[2:]))
+        if not node.half_tables:
+            bounds = [integers(graph, [n]) for n in (0, width // 2 * step, 2, step)]
+            table = graph.emit("Slice", [table, *bounds], (*table.shape[:2], width // 2))
+        wanted = batch, length, width // 2
+        tables.append(graph.emit("Expand", [table, integers(graph, wanted)], wanted))
+    inputs = [node.input, *tables]
+    compute(graph, "RotaryEmbedding", inputs, node.output, interleaved=int(node.interleaved))
+
+
+@register_node_visitor
+def arange(node: ops.Arange, graph: Builder) -> None:
+    graph.require(node.output.dtype == "int64", f"dtype={node.output.dtype}: takes only int64")
+    start = node.start if isinstance(node.start, Sym) else int(node.start)
+    end = start + node.output.shape[0] * int(node.step)
+    graph.add("Range", [scalar(graph, n) for n in (start, end, int(node.step))], [node.output])
+
+
+@register_node_visitor
+def full(node: ops.Full, graph: Builder) -> None:
+    dtype, value = node.output.dtype, node.value
+    if isinstance(value, Sym):
+        fill = apply(graph, "Cast", scalar(graph, value), dtype=dtype)
+    else:
+        fill = graph.constant(value, dtype)
+    graph.add("Expand", [fill, integers(graph, node.output.shape)], [node.output])
+
+
+@register_node_visitor
+def cumsum(node: ops.Cumsum, graph: Builder) -> None:
+    """Positions from a mask. Floats would add up in another order and precision than PyTorch's."""
+    is_integer = node.input.dtype == node.output.dtype == "int64"
+    graph.require(is_integer, f"dtype={node.input.dtype}: takes only int64")
+    graph.add("CumSum", [node.input, scalar(graph, node.axis)], [node.output])
 
 
 @register_node_visitor
@@ -195,7 +277,10 @@ def clamp(node: ops.Clamp, graph: Builder) -> None:
 @register_node_visitor
 def where(node: ops.Where, graph: Builder) -> None:
     """ONNX Runtime's Where turns -0.0 into 0.0 in its true branch, so use two false branches."""
-    graph.require(node.output.dtype == "float32", f"dtype={node.output.dtype}: takes only float32")
+    if node.output.dtype in ("int32", "int64"):
+        graph.add("Where", [node.condition, node.if_true, node.if_false], [node.output])
+        return
+    graph.require(node.output.dtype == "float32", f"dtype={node.output.dtype}: takes no bools")
     otherwise = apply(graph, "Xor", node.condition, graph.constant(True, "bool"), dtype="bool")
     sides = (otherwise, node.if_true), (node.condition, node.if_false)
     compute(graph, "Mul", [apply(graph, "Where", skip, 1, x) for skip, x in sides], node.output)
@@ -241,14 +326,34 @@ def slice_(node: ops.Slice, graph: Builder) -> None:
     graph.add("Slice", [node.input, *bounds], [node.output])
 
 
+def without_wrapping(graph: Builder, indices: Value) -> Value:
+    """ONNX counts a negative index from the end. Put it out of range, so that it is an error."""
+    negative = apply(graph, "Less", indices, graph.constant(0, indices.dtype), dtype="bool")
+    too_large = graph.constant(np.iinfo(indices.dtype).max, indices.dtype)
+    return apply(graph, "Where", negative, too_large, indices, dtype=indices.dtype)
+
+
 @register_node_visitor
 def gather(node: ops.Gather, graph: Builder) -> None:
-    indices = node.indices
-    if not node.wraps:
-        # ONNX counts a negative index from the end. Put it out of range, so that it is an error.
-        negative = graph.value(indices.shape, "bool")
-        graph.add("Less", [indices, graph.constant(0, indices.dtype)], [negative])
-        too_large = graph.constant(np.iinfo(indices.dtype).max, indices.dtype)
-        indices = graph.value(indices.shape, indices.dtype)
-        graph.add("Where", [negative, too_large, node.indices], [indices])
+    indices = node.indices if node.wraps else without_wrapping(graph, node.indices)
     graph.add("Gather", [node.input, indices], [node.output], axis=node.axis)
+
+
+@register_node_visitor
+def gather_elements(node: ops.GatherElements, graph: Builder) -> None:
+    graph.require(node.input.rank, "rank 0: GatherElements needs an axis")
+    indices = without_wrapping(graph, node.indices)
+    graph.add("GatherElements", [node.input, indices], [node.output], axis=node.axis)
+
+
+@register_node_visitor
+def index(node: ops.Index, graph: Builder) -> None:
+    given = [value for value in node.indices if value is not None]
+    graph.require(len(given) == len(node.indices), "indices: only for the leading axes")
+    shape = (*broadcast_shapes(*(value.shape for value in given)), 1)
+    columns = []
+    for value in given:
+        column = apply(graph, "Cast", graph.reshape(value, (*value.shape, 1)), dtype="int64")
+        columns.append(graph.emit("Expand", [column, integers(graph, shape)], shape))
+    positions = graph.emit("Concat", columns, (*shape[:-1], len(given)), axis=-1)
+    graph.add("GatherND", [node.input, positions], [node.output])
