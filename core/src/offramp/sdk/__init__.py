@@ -20,7 +20,14 @@ if TYPE_CHECKING:
     from offramp._plugin.backend import Availability, Backend, Scheme
     from offramp._plugin.builder import Builder
     from offramp._plugin.child import ChildProcess
-    from offramp._plugin.delegate import Delegate, OpTime, RunSettings, RuntimeAdapter, Serializer
+    from offramp._plugin.delegate import (
+        Delegate,
+        DeviceBuffer,
+        OpTime,
+        RunSettings,
+        RuntimeAdapter,
+        Serializer,
+    )
     from offramp._plugin.hookspecs import hookimpl
     from offramp._plugin.pte import PteDelegate, PteWriter
     from offramp._plugin.review import Review
@@ -38,6 +45,7 @@ __all__ = [
     "ChildProcess",
     "Compiled",
     "Delegate",
+    "DeviceBuffer",
     "Dim",
     "EngineError",
     "FormatError",
@@ -86,7 +94,14 @@ _MODULES = {
     "_plugin.backend": ("Availability", "Backend", "Scheme"),
     "_plugin.builder": ("Builder",),
     "_plugin.child": ("ChildProcess",),
-    "_plugin.delegate": ("Delegate", "OpTime", "RunSettings", "RuntimeAdapter", "Serializer"),
+    "_plugin.delegate": (
+        "Delegate",
+        "DeviceBuffer",
+        "OpTime",
+        "RunSettings",
+        "RuntimeAdapter",
+        "Serializer",
+    ),
     "_plugin.hookspecs": ("hookimpl",),
     "_plugin.pte": ("PteDelegate", "PteWriter"),
     "_plugin.review": ("Review",),

@@ -32,6 +32,7 @@ _OPTIONS = [
     for name, parameter in inspect.signature(lower).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name not in _UNAVAILABLE
 ] + ["compare_weights"]
+_QUANTIZATION_OPTIONS = "quantize", "calibration", "max_error", "keep_float", "metric", "max_drop"
 
 # A weight or a float becomes an input after this many changes in a row, with few calls between.
 _MAX_CHANGES = 3
@@ -216,7 +217,7 @@ class _Compiled:
                 if self._must_quantize:
                     raise
                 # Dynamo splits a model into graphs, and some of those have no layer.
-                options.update(quantize=None, calibration=None, max_error=None)
+                options |= dict.fromkeys(_QUANTIZATION_OPTIONS)
                 program = lower(exported, **options)
         _log.info("torch.compile lowered a graph. %s", program.plan)
         return _Lowered(program, passed, snapshot, self._round, bool(imported.signature.mutated))

@@ -209,7 +209,7 @@ class _Trial:
         order = [*mutated, *_positions(signature.results)]
         claims = [claim for part in self.plan.region.partitions() for claim in part.claims]
         tolerance = max(target.tolerance for target in (*self.plan.options.vendors, TORCH_TARGET))
-        if any(claim.node.members or claim.node.op.startswith("quant.") for claim in claims):
+        if any(claim.is_quantized or claim.node.op.startswith("quant.") for claim in claims):
             tolerance = max(tolerance, QUANTIZED_TOLERANCE)
         worst, remark = 0.0, ""
         for position, (actual, index) in enumerate(zip(outputs, order, strict=True)):

@@ -14,6 +14,7 @@ from offramp._errors import OfframpError
 from offramp._format.kinds import REPRODUCER, check_output
 from offramp._ir.executable import FORWARD, Executable
 from offramp._ir.sources import without_folders
+from offramp._plugin import run_options
 from offramp._program import Program
 from offramp._tools.check.diagnosis import Diagnosis, Finding, targets_of
 from offramp._tools.check.outcome import (
@@ -82,8 +83,9 @@ def check(
     call = tuple(args), dict(kwargs or {})
     variant = variant_for(program.methods[name], *call)
     allowed = _tolerance(variant) if tolerance is None else float(tolerance)
-    engines = set(engines_here(variant.summary).values()) - {"native"}
-    finding = _compare(model, program, variant, call, allowed, reproducer)
+    with run_options.using(program._options):
+        engines = set(engines_here(variant.summary).values()) - {"native"}
+        finding = _compare(model, program, variant, call, allowed, reproducer)
     finding["detail"] = without_folders(finding.get("detail", ""))
     return CheckReport(tolerance=allowed, engine=min(engines, default="native"), **finding)
 

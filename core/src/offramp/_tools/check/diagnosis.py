@@ -19,6 +19,7 @@ from offramp._compiler.importer.model import Model
 from offramp._compiler.importer.substitute import with_fixed_sizes
 from offramp._compiler.options import Options
 from offramp._compiler.partition.claims import Claim
+from offramp._compiler.partition.regions import SPLIT_NOTE
 from offramp._compiler.passes import run_passes
 from offramp._compiler.pipeline import Planned, build_program, partition_model
 from offramp._compiler.quantize.calibration import batch_of
@@ -141,6 +142,8 @@ class Diagnosis:
         place = _placements(summary, self._targets)
         options = Options(vendors=self._targets, excluded=excluded, place=place, vetoes=vetoes)
         self._plan = partition_model(imported, options)
+        if any(note.startswith(SPLIT_NOTE) for part in summary.partitions for note in part.notes):
+            (self._plan,) = build_program(Planned([self._plan], options), verify=False)[0].variants
         self._nodes = {n.name: n for part in self._plan.summary().partitions for n in part.nodes}
         self.layers = tuple(
             LayerDeviation(self._nodes[name], alone, cumulative)

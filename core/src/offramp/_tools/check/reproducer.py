@@ -67,7 +67,8 @@ def save_reproducer(
 ) -> Path:
     """`claims` are one node, or a few neighbours that are wrong only together."""
     known = dict(reference)
-    nodes = [_in_float(c.node, known, sizes) if c.node.members else c.node for c in claims]
+    parts = [part for claim in claims for part in claim.parts]
+    nodes = [_in_float(c.node, known, sizes) if c.node.members else c.node for c in parts]
     module = _Nodes(nodes, sizes)
     saved = io.BytesIO()
     examples = pytree.tree_map_only(

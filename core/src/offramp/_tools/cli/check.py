@@ -42,6 +42,7 @@ _FLAGS = {"exclude_ops": "--exclude-op", "exclude_modules": "--exclude-module"}
 @options.simulate_option
 @options.import_option
 @options.pickle_option
+@options.run_option
 @options.json_option
 def check(
     model: Path,

@@ -30,6 +30,7 @@ from offramp._tools.methods import method_name
 @options.quantizing
 @options.import_option
 @options.pickle_option
+@options.run_option
 @options.json_option
 def explain(
     file: Path,

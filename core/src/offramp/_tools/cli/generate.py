@@ -44,6 +44,7 @@ from offramp.transformers._chat import Chat
 @click.option("--seed", type=click.IntRange(min=0), help="Makes sampling repeatable.")
 @options.threads_option
 @options.simulate_option
+@options.run_option
 def generate(
     folder: Path,
     prompt: str | None,

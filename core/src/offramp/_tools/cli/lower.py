@@ -46,6 +46,7 @@ _HF = "hf:"
 @options.metadata_option
 @options.import_option
 @options.pickle_option
+@options.run_option
 @options.json_option
 def lower(
     models: tuple[str, ...],
