@@ -58,6 +58,7 @@ nav:
       - docs/guide.md
       - docs/calling.md
       - docs/models.md
+      - docs/transformers.md
       - docs/methods.md
       - docs/precision.md
       - docs/quantization.md
@@ -74,11 +75,14 @@ nav:
   - For vendors:
       - docs/tutorial.md
       - docs/sdk.md
+      - docs/sdk-partitions.md
+      - docs/sdk-runtime.md
       - docs/conformance.md
       - "Example: ONNX Runtime": examples/offramp-onnxruntime/README.md
       - "Example: an extension": examples/offramp-extension/README.md
   - Reference:
       - docs/reference/api.md
+      - docs/reference/transformers.md
       - docs/cli.md
       - docs/reference/hooks.md
       - docs/reference/sdk.md
