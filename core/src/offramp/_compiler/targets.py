@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from offramp._compiler.visitor_targets import check_visitor_targets
 from offramp._errors import OfframpError
 from offramp._ir.executable import Symbol
 from offramp._plugin import discovery
@@ -55,7 +56,10 @@ def target_of(backend: str | ConfiguredBackend) -> Target:
     configured = discovery.backend(backend) if isinstance(backend, str) else backend
     if not isinstance(configured, ConfiguredBackend):
         raise OfframpError(f"backends takes names or results of offramp.backend(), not {backend!r}")
-    return Target(discovery.plugin(configured.name), configured.options)
+    plugin = discovery.plugin(configured.name)
+    if plugin.is_vendor:
+        check_visitor_targets(plugin)
+    return Target(plugin, configured.options)
 
 
 def vendor_targets(backends: Backends) -> list[Target]:
@@ -93,7 +97,7 @@ def _native_vendors() -> list[str]:
         try:
             plugin = discovery.plugin(name)
             if plugin.is_vendor and plugin.availability().native and plugin.visitors:
-                discovery.backend(name)
+                target_of(name)
                 priorities[name] = plugin.backend.priority
         except OfframpError as error:
             warn(f"leaving out the backend {name!r}: {error}")

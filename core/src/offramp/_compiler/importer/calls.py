@@ -106,6 +106,18 @@ def is_identity(op: Any, args: Mapping[str, Any]) -> bool:
     return name in _IDENTITIES or (name in _DROPOUTS and not (args["train"] and args["p"]))
 
 
+def imported_as(op: Any) -> Any:
+    """The op that `make_node` turns every call of `op` into, or None if it removes them all."""
+    schema = schema_of(op)
+    if schema.name in _IDENTITIES:
+        return None
+    if schema.name in _CASTS:
+        return aten._to_copy.default
+    if schema.name in _RESHAPES and any(argument.name == "size" for argument in schema.arguments):
+        return aten.reshape.default
+    return op
+
+
 def make_node(
     op: Any,
     args: dict[str, Any],
