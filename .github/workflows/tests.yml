@@ -54,5 +54,5 @@ jobs:
         run: python -c "from offramp_mps import binding; print(binding.native().device().name())"
       # In workers, so that an abort inside MPSGraph fails one test and names it.
       - run: python -m pytest -n 2 --max-worker-restart 100 plugins/mps tests/sdk/test_kernels.py
-      - run: offramp conform mps
+      - run: offramp conform mps --all
         if: ${{ !cancelled() }}

@@ -12,6 +12,7 @@ from offramp.sdk import (
     Backend,
     Builder,
     EngineError,
+    InputError,
     RuntimeAdapter,
     hookimpl,
     ops,
@@ -44,9 +45,85 @@ def permute(node: ops.Permute, graph: Builder):
     graph.add("permute", [node.input], [node.output], axes=node.axes)
 
 
+@register_node_visitor
+def binary(node: ops.Binary, graph: Builder):
+    graph.require(node.function in ("add", "mul"), "only add and mul")
+    graph.require(node.output.dtype != "float16", "not in float16")
+    graph.add(node.function, [node.left, node.right], [node.output])
+
+
+@register_node_visitor
+def relu(node: ops.Clamp, graph: Builder):
+    graph.require(node.minimum == 0, "only ReLU")
+    graph.add("relu", [node.input], [node.output])
+
+
+@register_node_visitor
+def reduce(node: ops.Reduce, graph: Builder):
+    graph.require(node.function in ("sum", "mean"), "only sum and mean")
+    graph.require(node.input.dtype != "int64", "only floats")
+    graph.add(node.function, [node.input], [node.output], axes=node.axes, keepdim=node.keepdim)
+
+
+@register_node_visitor
+def gather(node: ops.Gather, graph: Builder):
+    graph.add("gather", [node.input, node.indices], [node.output], axis=node.axis, wraps=node.wraps)
+
+
+@register_node_visitor
+def index_put(node: ops.IndexPut, graph: Builder):
+    *whole, indices = node.indices
+    graph.require(len(whole) == 2 and not any(whole), "only along axis 2, as in a KV cache")
+    graph.add("put", [node.input, indices, node.values], [node.output])
+
+
 class Runtime(RuntimeAdapter):
+    def __init__(self, delegate, settings):
+        super().__init__(delegate, settings)
+        self.fault, self.remembered = delegate.options.fault, {}
+
+    def first(self, op, value):
+        """What this op was given in the first call."""
+        return self.remembered.setdefault(op.outputs[0], value)
+
+    def binary(self, op, x, y):
+        if self.fault == "int32" and x.dtype == np.int64:
+            x, y = x.astype(np.int32), y.astype(np.int32)
+        return x + y if op.type == "add" else x * y
+
+    def reduce(self, op, x):
+        axes = tuple(op.attributes["axes"])
+        count = int(np.prod([x.shape[axis] for axis in axes]))
+        narrow = {"half_sum": np.float16, "naive_sum": np.float32}.get(self.fault)
+        if x.dtype == narrow:
+            rows = np.moveaxis(x, axes, range(-len(axes), 0))
+            total = rows.reshape(*rows.shape[: -len(axes)], -1).cumsum(-1, dtype=narrow)[..., -1]
+        else:
+            total = x.sum(axes, dtype=np.float64)
+        if op.type == "mean":
+            total = total / (self.first(op, count) if self.fault == "first_size" else count)
+        return np.expand_dims(total, axes) if op.attributes["keepdim"] else total
+
+    def gather(self, op, x, indices):
+        axis, wraps = op.attributes["axis"], op.attributes["wraps"] or self.fault == "wraps"
+        if self.fault == "index32":
+            indices = indices.astype(np.int32)
+        if self.fault == "unchecked":
+            return x.take(indices, axis)
+        if ((indices < -x.shape[axis] * wraps) | (indices >= x.shape[axis])).any():
+            if self.fault != "zeros":
+                raise InputError("an index is out of range")
+            return np.zeros_like(x.take(indices, axis, mode="clip"))
+        return x.take(indices, axis)
+
+    def put(self, op, x, indices, values):
+        result = np.array(self.first(op, x.copy()) if self.fault == "stale_state" else x)
+        result[:, :, indices] = values
+        return result
+
+    @np.errstate(all="ignore")
     def run(self, inputs, sizes):
-        graph, fault = self.delegate.graph(), self.delegate.options.fault
+        graph, fault = self.remembered.setdefault("graph", self.delegate.graph()), self.fault
         arrays = dict(zip(graph.inputs, inputs, strict=True))
         for op in graph.ops:
             x, *rest = (v.data if v.is_constant else arrays[v] for v in op.inputs)
@@ -54,12 +131,25 @@ class Runtime(RuntimeAdapter):
                 result = np.einsum("nchw,oc->nohw", x, rest[0][:, :, 0, 0])
             elif op.type == "permute":
                 result = x.transpose(op.attributes["axes"])
+            elif op.type in ("add", "mul"):
+                result = self.binary(op, x, *rest)
+            elif op.type in ("sum", "mean"):
+                result = self.reduce(op, x)
+            elif op.type in ("gather", "put"):
+                result = getattr(self, op.type)(op, x, *rest)
+            elif op.type == "relu":
+                result = np.fmax(x, 0) if fault == "drops_nan" else np.maximum(x, 0)
+                is_conv = any(o.type == "conv" and o.outputs == op.inputs for o in graph.ops)
+                if fault == "fuses_shared" and is_conv:
+                    arrays[op.inputs[0]] = result
             else:
                 slope = op.attributes["slope"]
                 if slope < 0:
                     slope = misbehave(fault, slope, op.inputs[0] not in graph.inputs, graph)
                 result = np.where(x > 0, x, x * np.float32(slope))
-            arrays[op.outputs[0]] = np.array(result, order="C")
+                if fault == "in_place":
+                    arrays[op.inputs[0]] = result
+            arrays[op.outputs[0]] = np.array(result, op.outputs[0].dtype, order="C")
         return [arrays[value] for value in graph.outputs]
 
 
@@ -78,7 +168,13 @@ def misbehave(fault, slope, after_conv, graph):
 @hookimpl
 def offramp_backend():
     simulated = Availability(native=False, stand_in="simulator", reason="it is a toy")
-    return Backend("toy", options=Options, availability=lambda: simulated)
+    return Backend(
+        "toy",
+        options=Options,
+        dtypes=("float32", "float16", "int64"),
+        dynamic_shapes=True,
+        availability=lambda: simulated,
+    )
 
 
 @hookimpl

@@ -136,4 +136,4 @@ def test_a_package_passes_its_own_tests(environment, project):
 
 @pytest.mark.slow
 def test_the_scaffold_passes_the_whole_conformance_kit(environment):
-    environment.run("offramp", "conform", "acme-npu")
+    environment.run("offramp", "conform", "acme-npu", "--all")

@@ -128,6 +128,73 @@ def test_a_compilers_veto_is_a_refusal():
     assert vetoed.outcome == "refused" and "dislikes negative slopes" in vetoed.detail
 
 
+def test_a_good_plugin_passes_every_scenario():
+    report = conform("toy", ["scenario.*"])
+    report.assert_ok()
+    assert report.counts("toy")["unexportable"] == 0
+    ran_there = {result.operator for result in report.results if result.outcome == "delegated"}
+    assert ran_there == set(operators("scenario.*"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "scenario", "found"),
+    [
+        ("int32", "int64", r"add\(int64.*: wrong: call 3: result 0"),
+        ("zeros", "bad_index", "embedding.*: wrong: call 2: returns a result where PyTorch raises"),
+        ("wraps", "bad_index", "embedding.*: wrong: call 3: returns a result"),
+        ("index32", "bad_index", "embedding.*: wrong: call 6: returns a result"),
+        ("unchecked", "bad_index", "embedding.*: crashed: .*IndexError"),
+        ("first_size", "dynamic", r"mean\(.*: wrong: call 2: result 0"),
+        ("stale_state", "state", r"KVCache\(.*: wrong: call 2: result 0"),
+        ("in_place", "aliasing", r"read_input_again\(.*: wrong: call 1"),
+        ("half_sum", "half", r"sum\(float16.*: wrong"),
+        ("naive_sum", "long_sums", r"mean\(.*: wrong: call 2"),
+        ("drops_nan", "float_range", r"relu\(.*: wrong: call 2: .* where PyTorch has nan"),
+        ("fuses_shared", "fusion", r"inner_read_again\(conv_clamp.*: wrong"),
+    ],
+)
+def test_a_scenario_finds_its_kind_of_fault(fault, scenario, found):
+    report = conform(toy(fault), [f"scenario.{scenario}"])
+    assert re.search(found, "\n".join(map(str, report.faults)))
+    assert sum(bool(each.reproducer) for each in report.faults) == 1
+
+
+def test_a_scenarios_reproducer_shows_its_fault():
+    (fault,) = conform(toy("stale_state"), ["scenario.state"]).faults
+    with pytest.raises(AssertionError, match="KVCache"):
+        exec(fault.reproducer, {})
+
+
+def test_a_quick_run_keeps_scenarios_whole_and_calls_each_function_of_a_grid():
+    names = ["view.Compare", "scenario.aliasing"]
+    quick, whole = conform("toy", names, quick=True), conform("toy", names)
+    assert set(quick.results) < set(whole.results)
+    assert quick.results[-5:] == whole.results[-5:]
+    functions = [{r.call.partition("(")[0] for r in each.results} for each in (quick, whole)]
+    assert functions[0] == functions[1]
+    with pytest.raises(offramp.OfframpError, match="chooses its own samples"):
+        conform("toy", quick=True, samples=2)
+
+
+@pytest.mark.parametrize(
+    ("args", "quick", "with_opinfo"),
+    [([], True, False), (["--all"], False, True), (["--samples", 2], False, True)],
+)
+def test_the_command_is_quick_unless_told_what_to_run(args, quick, with_opinfo, monkeypatch):
+    asked = {}
+
+    def record(backends, names, **settings):
+        asked.update(settings, names=names)
+        return Report(engines={"toy": "simulator"}, results=())
+
+    monkeypatch.setattr(offramp.testing, "conform", record)
+    result = command("toy", *args)
+    assert result.exit_code == 0, result.output
+    assert asked["quick"] == quick == ("--all runs the whole sweep" in result.stderr)
+    assert {"view.Conv", "scenario.int64", "quantized.conv"} < set(asked["names"])
+    assert ("erfinv" in asked["names"]) == with_opinfo
+
+
 def test_every_op_view_has_a_grid():
     views = {name for name in ops.__all__ if name[0].isupper()} - {"View", "Call", "Named"}
     assert set(operators("view.*")) == {f"view.{name}" for name in views}

@@ -1,4 +1,4 @@
-"""The operators and their samples: PyTorch's OpInfo database, and a grid for each op view."""
+"""The operators and their samples: PyTorch's OpInfo database, the grids and the scenarios."""
 
 import dataclasses
 import functools
@@ -12,8 +12,9 @@ from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
 from offramp._torch_internals.conformance import opinfo_database
 from offramp.testing._grids import GRIDS, groups
-from offramp.testing._results import AFTER_CONV, GRID, QUANTIZED
+from offramp.testing._results import AFTER_CONV, GRID, QUANTIZED, SCENARIO
 from offramp.testing._sample import Sample, is_image, seeded
+from offramp.testing._scenarios import SCENARIOS
 
 # A model holds these operators' further tensors as weights, so their samples do too.
 _LAYERS = re.compile(
@@ -35,13 +36,15 @@ def opinfos() -> dict[str, Any]:
 
 def operator_names(with_opinfo: bool) -> list[str]:
     ours = [*(GRID + name for name in GRIDS), *(QUANTIZED + name for name in groups.GRIDS)]
+    ours += [SCENARIO + name for name in SCENARIOS]
     return [*ours, *(sorted(opinfos()) if with_opinfo else ())]
 
 
 def samples_of(operator: str) -> dict[str, Sample]:
     """The operator's samples by name, the same in every process."""
-    if operator.startswith(QUANTIZED):
-        grid = groups.GRIDS[operator.removeprefix(QUANTIZED)]
+    if operator.startswith((QUANTIZED, SCENARIO)):
+        grids = groups.GRIDS if operator.startswith(QUANTIZED) else SCENARIOS
+        grid = grids[operator.partition(".")[2]]
         return {str(number): sample for number, sample in enumerate(seeded(list, grid()))}
     is_grid = operator.startswith(GRID)
     source = GRIDS[operator.removeprefix(GRID)]() if is_grid else _opinfo_samples(operator)

@@ -3,32 +3,54 @@
 import dataclasses
 import random
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from offramp._plugin.discovery import ConfiguredBackend
-from offramp.testing._results import AFTER_CONV, Result
+from offramp._plugin.run_options import RunOptions
+from offramp.testing._results import AFTER_CONV, SCENARIO, Result
 from offramp.testing._worker import Died, Worker
 
 Names: TypeAlias = tuple[str, ...]
+Limit: TypeAlias = int | Literal["quick"] | None
 
 _BATCH = 24
+_QUICK = 8
 
 
 class OperatorRun:
-    """At most `limit` samples, chosen by `seed`, each with its copy after a convolution."""
+    """At most `limit` samples, chosen by `seed`, each with its copy after a convolution.
+
+    The limit "quick" keeps a scenario whole, and a few samples of any other operator.
+    """
 
     def __init__(
-        self, worker: Worker, operator: str, limit: int | None, seed: int, timeout: float
+        self,
+        worker: Worker,
+        operator: str,
+        limit: Limit,
+        seed: int,
+        timeout: float,
+        run_options: RunOptions,
     ) -> None:
+        self._run_options = run_options
         self._worker, self._operator, self._timeout = worker, operator, timeout
         self._samples: dict[str, tuple[str, int]] = worker.call("samples", operator)
         chosen = [name for name in self._samples if AFTER_CONV not in name]
-        if limit is not None and limit < len(chosen):
-            chosen = random.Random(f"{seed} {operator}").sample(chosen, limit)
-        kept = set(chosen)
-        self._names = tuple(n for n in self._samples if n.removesuffix(AFTER_CONV) in kept)
+        generator = random.Random(f"{seed} {operator}")
+        if isinstance(limit, int) and limit < len(chosen):
+            chosen = generator.sample(chosen, limit)
+        kept = {*chosen, *(name + AFTER_CONV for name in chosen)}
+        if limit == "quick" and not operator.startswith(SCENARIO):
+            kept = self._few(generator.sample(chosen, len(chosen)))
+        self._names = tuple(name for name in self._samples if name in kept)
         # For each fault that shows only in a batch, that batch.
         self._failing_batch: dict[Result, Names] = {}
+
+    def _few(self, shuffled: list[str]) -> set[str]:
+        """The first few, one for each function that is called, and one after a convolution."""
+        by_function = {self._samples[name][0].partition("(")[0]: name for name in shuffled[::-1]}
+        copies = [name + AFTER_CONV for name in shuffled if name + AFTER_CONV in self._samples]
+        return {*shuffled[:_QUICK], *by_function.values(), *copies[:1]}
 
     def results(self, backends: Sequence[ConfiguredBackend]) -> dict[str, list[Result]]:
         found: dict[str, list[Result]] = {backend.name: [] for backend in backends}
@@ -44,7 +66,11 @@ class OperatorRun:
         return {b.name: self._with_reproducer(b, found[b.name]) for b in backends}
 
     def _call(self, request: str, names: Names, backend: ConfiguredBackend | None = None) -> Any:
-        spec = [(backend.name, dataclasses.asdict(backend.options))] if backend else []
+        spec = (
+            [(backend.name, dataclasses.asdict(backend.options), self._run_options)]
+            if backend
+            else []
+        )
         return self._worker.call(request, self._operator, names, *spec, timeout=self._timeout)
 
     def _result(self, backend: ConfiguredBackend, name: str, *finding: Any) -> Result:

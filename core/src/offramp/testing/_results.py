@@ -10,8 +10,9 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 # The operators that are argument grids for op views are named with this prefix.
 GRID = "view."
 QUANTIZED = "quantized."
+SCENARIO = "scenario."
 # The prefixes of operators that do not come from OpInfo.
-OURS = (GRID, QUANTIZED)
+OURS = (GRID, QUANTIZED, SCENARIO)
 AFTER_CONV = "+conv"
 
 
@@ -121,6 +122,7 @@ class Report:
             totals,
             table("Op view", (name for name in names if name.startswith(GRID))),
             table("On integers", (name for name in names if name.startswith(QUANTIZED))),
+            table("Scenario", (name for name in names if name.startswith(SCENARIO))),
             table("OpInfo operator", (name for name in names if not name.startswith(OURS))),
         ]
         blocks = ["\n".join(map(_row, rows)) for rows in tables if len(rows) > 2]

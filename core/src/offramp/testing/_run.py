@@ -13,19 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from offramp._errors import OfframpError
-from offramp._plugin import discovery
+from offramp._plugin import discovery, run_options
 from offramp._plugin.discovery import ConfiguredBackend
 from offramp.testing._journal import Journal
-from offramp.testing._operator import OperatorRun
+from offramp.testing._operator import Limit, OperatorRun
 from offramp.testing._results import OURS, Report, Result
 from offramp.testing._worker import Worker, borrow
+
+# The operators of a quick run. OpInfo's take seconds to import, and minutes to run.
+QUICK = tuple(f"{prefix}*" for prefix in OURS)
 
 
 def operators(*patterns: str, pick: int | None = None, seed: int = 0) -> list[str]:
     """The names that match any of the shell-style `patterns`; with none, all.
 
-    An op view's grid is named like "view.Conv", and an OpInfo operator like "nn.functional.gelu".
-    `pick` keeps that many, chosen by `seed`.
+    An op view's grid is named like "view.Conv", a scenario like "scenario.state", and an OpInfo
+    operator like "nn.functional.gelu". `pick` keeps that many, chosen by `seed`.
     """
     _require_positive(pick=pick)
     with_opinfo = not patterns or _needs_opinfo(patterns)
@@ -54,6 +57,7 @@ def conform(
     backends: str | ConfiguredBackend | Sequence[str | ConfiguredBackend],
     operators: Sequence[str] | None = None,
     *,
+    quick: bool = False,
     samples: int | None = None,
     seed: int = 0,
     jobs: int = 1,
@@ -70,6 +74,8 @@ def conform(
     Args:
         backends: One or several names, or results of `offramp.backend`. Each is tested alone.
         operators: Names or patterns, as for `operators()`. None is all.
+        quick: Run what `offramp conform` does by default, in about a minute: every scenario, a few
+            samples of each grid, and of OpInfo only what `operators` names.
         samples: The most samples of one operator, chosen by `seed`. None is all.
         jobs: The number of worker processes.
         timeout: The seconds after which lowering and running one model counts as crashed.
@@ -78,6 +84,9 @@ def conform(
         progress: Called with each operator's name as it finishes.
     """
     _require_positive(samples=samples, jobs=jobs, timeout=timeout)
+    if quick and samples is not None:
+        raise OfframpError("a quick run chooses its own samples; leave out quick or samples")
+    limit: Limit = "quick" if quick else samples
     if resume and results is None:
         raise OfframpError("resuming needs the results file of the earlier run")
     several = isinstance(backends, Sequence) and not isinstance(backends, str)
@@ -86,15 +95,16 @@ def conform(
     if not chosen or len(engines) < len(chosen):
         raise OfframpError("name at least one backend, and each only once")
     settings = {
-        b.name: [engines[b.name], dataclasses.asdict(b.options), samples, seed] for b in chosen
+        b.name: [engines[b.name], dataclasses.asdict(b.options), limit, seed] for b in chosen
     }
     journal = None if results is None else Journal(Path(results), settings)
-    patterns = (
-        ["*"] if operators is None else [operators] if isinstance(operators, str) else operators
-    )
+    if operators is None:
+        operators = QUICK if quick else ["*"]
+    patterns = [operators] if isinstance(operators, str) else operators
     if not patterns:
         raise OfframpError("operators is empty, so nothing would be tested; pass None for all")
     names = _matching(*patterns)
+    in_effect = dict(run_options.current())
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
     def run(name: str, missing: list[ConfiguredBackend]) -> dict[str, list[Result]]:
@@ -102,7 +112,7 @@ def conform(
             return {}
         worker = idle.get()
         try:
-            return OperatorRun(worker, name, samples, seed, timeout).results(missing)
+            return OperatorRun(worker, name, limit, seed, timeout, in_effect).results(missing)
         finally:
             idle.put(worker)
 

@@ -24,6 +24,9 @@ class Sample:
     `after_conv` passes the first input through a convolution that changes no value, so that a
     backend meets it in the layout of its convolutions; the results in `into_conv`, by position
     and shape, then enter another. `undefined` says that only the types of the results are defined.
+
+    `later` holds the `args` of further calls. With `may_raise`, their values are beyond what some
+    engines hold, and a clear error is as good as the right result.
     """
 
     function: Callable[..., Any]
@@ -32,6 +35,8 @@ class Sample:
     after_conv: bool = False
     into_conv: tuple[tuple[int, torch.Size], ...] = ()
     undefined: bool = False
+    later: tuple[tuple[Any, ...], ...] = ()
+    may_raise: bool = False
 
     def tensors(self) -> list[Tensor]:
         return [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, Tensor)]
@@ -72,7 +77,8 @@ class Sample:
 
         args, kwargs = pytree.tree_map(show, (self.args, self.kwargs))
         shown = [*map(repr, args), *(f"{key}={item!r}" for key, item in kwargs.items())]
-        name = getattr(self.function, "name", getattr(self.function, "__name__", "model"))
+        name = getattr(self.function, "name", getattr(self.function, "__name__", None))
+        name = name or type(self.function).__name__
         return f"{name}({', '.join(shown)})"
 
 

@@ -1,4 +1,4 @@
-"""The requests that a worker process serves. A backend travels as its name and its options."""
+"""The requests that a worker process serves. A backend travels as its name and settings."""
 
 import functools
 import logging
@@ -8,15 +8,17 @@ from typing import Any, TypeAlias
 import torch
 import torch.fx.config
 
+from offramp._plugin import run_options
 from offramp._plugin.discovery import backend
 from offramp.testing import _catalog, _reproducer
 from offramp.testing._grids.groups import BY_SCHEME
 from offramp.testing._quantized import QuantizedTrial
-from offramp.testing._results import QUANTIZED
+from offramp.testing._results import QUANTIZED, SCENARIO
 from offramp.testing._sample import Sample
+from offramp.testing._scenario_trial import ScenarioTrial
 from offramp.testing._trial import Trial, Unexportable
 
-Spec: TypeAlias = tuple[str, dict[str, Any]]
+Spec: TypeAlias = tuple[str, dict[str, Any], run_options.RunOptions]
 
 _samples = functools.lru_cache(1)(_catalog.samples_of)
 
@@ -26,7 +28,7 @@ def _trial(operator: str, names: tuple[str, ...]) -> Trial:
     samples = [_samples(operator)[name] for name in names]
     if operator.startswith(QUANTIZED):
         return QuantizedTrial(samples, operator.removeprefix(QUANTIZED) in BY_SCHEME)
-    return Trial(samples)
+    return ScenarioTrial(samples) if operator.startswith(SCENARIO) else Trial(samples)
 
 
 @functools.cache
@@ -64,10 +66,12 @@ def export(operator: str, names: tuple[str, ...]) -> str:
 
 
 def run(operator: str, names: tuple[str, ...], spec: Spec) -> list[tuple[str, ...]]:
-    return [tuple(found) for found in _trial(operator, names).run(backend(spec[0], **spec[1]))]
+    with run_options.using(spec[2]):
+        findings = _trial(operator, names).run(backend(spec[0], **spec[1]))
+    return [tuple(found) for found in findings]
 
 
 def reproduce(operator: str, names: tuple[str, ...], spec: Spec) -> str:
     chosen, trial = backend(spec[0], **spec[1]), _trial(operator, names)
-    script = "" if isinstance(trial, QuantizedTrial) else _reproducer.script(trial, chosen)
+    script = _reproducer.script(trial, chosen) if type(trial) is Trial else ""
     return script or _reproducer.rerun_script(chosen, operator)

@@ -1,5 +1,6 @@
 """Exports some samples as one module, and lowers, runs and judges it on each backend."""
 
+import contextlib
 import dataclasses
 import re
 import traceback
@@ -43,15 +44,18 @@ class Unexportable(OfframpError):
 class Trial:
     """The export and PyTorch's results, which all backends share."""
 
+    # Whether a value beyond the backend's declared range raises an error, as it does for users.
+    checks_ranges = False
+
     def __init__(self, samples: Sequence[Sample]) -> None:
         try:
             _require_dense([x for sample in samples for x in sample.tensors()])
             self.samples = samples = [sample.between_convs() for sample in samples]
             self.expected = [sample.eager() for sample in samples]
             _require_dense([x for results in self.expected for x in results])
-            self.exported = export(Batch(samples), (self._inputs(),))
+            self.exported = export(Batch(samples), (self._inputs(),), None, self._dynamic_shapes())
         except Exception as error:
-            raise Unexportable(_first_line(error.__cause__ or error)) from error
+            raise Unexportable(first_line(error.__cause__ or error)) from error
         tags = (
             tag for node in self.exported.graph.nodes for tag in getattr(node.target, "tags", ())
         )
@@ -60,15 +64,18 @@ class Trial:
         self._identities = [is_identity(s) for s in samples]
         self._without_vendor: list[Verdict] | None = None
 
+    def _dynamic_shapes(self) -> Any:
+        return None
+
     def run(self, backend: ConfiguredBackend) -> list[Finding]:
         """A finding for each sample. An exception counts as a crash of all of them."""
         try:
-            with unchecked():
+            with contextlib.nullcontext() if self.checks_ranges else unchecked():
                 return self._run(backend)
         except Exception as error:
             frame = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1:]
             place = "".join(f" (in {f.filename}:{f.lineno})" for f in frame)
-            finding = Finding("crashed", _first_line(error) + place)
+            finding = Finding("crashed", first_line(error) + place)
             return [self._unless_export_differs(finding, i) for i in range(len(self.samples))]
 
     def _run(self, backend: ConfiguredBackend) -> list[Finding]:
@@ -100,25 +107,31 @@ class Trial:
     def _verdicts(
         self, actual: list[list[Any]], plan: Plan, backend: ConfiguredBackend
     ) -> list[Verdict]:
-        declared, exact = precision_of(backend), precision_of(ConfiguredBackend(HOST, None))
-        ops: dict[int, set[str]] = defaultdict(set)
-        in_torch = set()
-        for partition in plan.partitions:
-            for node in partition.nodes:
-                index = self._place(node.module)[0]
-                if partition.backend == backend.name:
-                    ops[index].add(node.op)
-                elif partition.backend == TORCH:
-                    in_torch.add(index)
-        verdicts = []
-        for index, sample in enumerate(self.samples):
-            # Whether `x / scale` is a half depends on the precision that it is computed in.
-            any_tie = declared.is_half and QUANTIZE in ops[index]
-            precision = dataclasses.replace(declared, any_tie=any_tie) if ops[index] else exact
-            verdict = judge(sample, actual[index], self.expected[index], precision)
+        precisions, verdicts = self._precisions(plan, backend), []
+        for index, in_torch in enumerate(self._ops_on(plan, TORCH)):
+            sample = self.samples[index]
+            verdict = judge(sample, actual[index], self.expected[index], precisions[index])
             # Only a sample that runs partly in PyTorch can be excused as unstable.
-            verdicts.append(verdict._replace(unstable=verdict.unstable and index in in_torch))
+            verdicts.append(verdict._replace(unstable=verdict.unstable and bool(in_torch)))
         return verdicts
+
+    def _precisions(self, plan: Plan, backend: ConfiguredBackend) -> list[Precision]:
+        """For each sample, the backend's precision if it has a part in it, or else `host`'s."""
+        declared, exact = precision_of(backend), precision_of(ConfiguredBackend(HOST, None))
+        # Whether `x / scale` is a half depends on the precision that it is computed in.
+        return [
+            dataclasses.replace(declared, any_tie=declared.is_half and QUANTIZE in ops)
+            if ops
+            else exact
+            for ops in self._ops_on(plan, backend.name)
+        ]
+
+    def _ops_on(self, plan: Plan, backend: str) -> list[set[str]]:
+        ops: list[set[str]] = [set() for _ in self.samples]
+        for partition in plan.partitions:
+            for node in partition.nodes if partition.backend == backend else ():
+                ops[self._place(node.module)[0]].add(node.op)
+        return ops
 
     def _inputs(self) -> list[list[Tensor]]:
         return [sample.inputs() for sample in self.samples]
@@ -173,7 +186,7 @@ class Trial:
             (actual,) = self._call(export(Batch([sample]), (self._inputs(),)).module())
             difference = judge(sample, actual, self.expected[index], exact).fault
         except Exception as error:
-            difference = _first_line(error)
+            difference = first_line(error)
         if difference:
             return Finding("unexportable", f"PyTorch's export differs from eager: {difference}")
         return fault
@@ -204,5 +217,5 @@ def _require_dense(items: list[Any]) -> None:
         raise TypeError("a program's inputs and results are dense tensors")
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]

@@ -16,6 +16,7 @@ from offramp._tools.cli.options import (
     echo_json,
     json_option,
     parse_backend,
+    run_option,
 )
 from offramp._tools.cli.progress import working
 from offramp._tools.report.files import write_text
@@ -25,6 +26,7 @@ _COUNT = click.IntRange(min=1)
 
 @click.command()
 @click.argument("backends", metavar="BACKEND[:OPTION=VALUE,...]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Run the whole sweep, which takes minutes.")
 @click.option(
     "--op",
     "patterns",
@@ -47,9 +49,11 @@ _COUNT = click.IntRange(min=1)
 @click.option("--resume", is_flag=True, help="Skip the operators that passed in --results.")
 @click.option("--table", type=NEW_FILE, help="Write the operator table to this Markdown file.")
 @click.option("--list", "only_list", is_flag=True, help="List the operators, and run nothing.")
+@run_option
 @json_option
 def conform(
     backends: tuple[str, ...],
+    everything: bool,
     patterns: tuple[str, ...],
     pick: int | None,
     table: Path | None,
@@ -59,12 +63,13 @@ def conform(
 ) -> None:
     """Test backends against PyTorch, operator by operator.
 
-    Runs PyTorch's OpInfo samples and a grid of arguments for every op view. Exits with status 1
-    if a sample is wrong or crashes.
+    By default this is a quick run of about a minute: the scenarios, and a few samples of every op
+    view. --all runs every sample, with PyTorch's OpInfo database, and --op, --pick and --samples
+    select from that. Exits with status 1 if a sample is wrong or crashes.
     """
     require_torch("offramp conform")
     from offramp import testing
-    from offramp.testing._run import engine
+    from offramp.testing._run import QUICK, engine
 
     if not backends and not only_list:
         raise click.UsageError("Name a backend; `offramp backends` lists them.")
@@ -76,13 +81,17 @@ def conform(
         if (kind := engine(backend.name)) != "native":
             click.echo(f"The engine of {backend.name} is not here: using its {kind}.", err=True)
 
+    quick = not (everything or patterns or pick or settings["samples"] or only_list)
+    if quick:
+        patterns = QUICK
+        click.echo("This is a quick run; --all runs the whole sweep.", err=True)
     with working("Loading the operators"):
         names = testing.operators(*patterns, pick=pick, seed=settings["seed"])
     if only_list:
         echo_json(names) if as_json else click.echo("\n".join(names))
         return
     with _progress(len(names)) as advance:
-        report = testing.conform(chosen, names, progress=advance, **settings)
+        report = testing.conform(chosen, names, quick=quick, progress=advance, **settings)
     if table:  # First, since whatever reads stdout may have gone.
         write_text(table, report.to_markdown(), kinds.TABLE)
     echo_json(report.to_dict()) if as_json else click.echo(report)

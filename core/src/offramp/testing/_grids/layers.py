@@ -207,6 +207,24 @@ def attention() -> Samples:
     yield call(function, x(2, 3, 6) / 2, x(2, 5, 6) / 2, x(2, 5, 6))
 
 
+def _rotate_halves(values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    a, b = values.chunk(2, -1)
+    return values * cos + torch.cat([-b, a], -1) * sin
+
+
+def _rotate_pairs(values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    a, b = values[..., ::2], values[..., 1::2]
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+def rotary() -> Samples:
+    for lead in [(5,), (2, 1, 5), (1, 3, 1)]:
+        shared = (constant(x(*lead, 4).tile(2)) for _ in range(2))
+        yield call(_rotate_halves, x(2, 3, 5, 8), x(*lead, 8), x(*lead, 8))
+        yield call(_rotate_halves, x(2, 3, 5, 8), *shared)
+        yield call(_rotate_pairs, x(2, 3, 5, 8), x(*lead, 4), x(*lead, 4))
+
+
 GRIDS = {
     "AdaptiveAvgPool": adaptive_avg_pool,
     "Attention": attention,
@@ -221,4 +239,5 @@ GRIDS = {
     "MaxPool": max_pool,
     "Resize": resize,
     "RmsNorm": rms_norm,
+    "Rotary": rotary,
 }
