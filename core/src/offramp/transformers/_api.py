@@ -55,7 +55,9 @@ def lower(
             wrapper = _encoder.Encoder(model)
             methods = {"forward": _encoder.example(model, model.config, processor, inputs)}
             description = _describe(model, methods["forward"])
-            description["output"] = type(wrapper.outputs(methods["forward"].args[0])).__name__
+            description["output"] = type(
+                wrapper.outputs(_encoder.inputs_of(methods["forward"]))
+            ).__name__
         if options.get("calibration") is not None:
             calls = _eager.calibration_calls(
                 wrapper, description, processor, options["calibration"]
@@ -151,7 +153,7 @@ def _generator(
     description = _describe(model, source)
     description["limits"] = dataclasses.asdict(Limits(length, slots, vocabulary, chunk))
     with _serving(model):
-        first = {name: x[:1] for name, x in source.args[0].items()} if source else {}
+        first = {name: x[:1] for name, x in _encoder.inputs_of(source).items()}
         wrapper = Generator(model, slots, first)
         _eager.require_same_logits(wrapper, description, source)
     return wrapper, wrapper.examples(source), description
@@ -171,7 +173,7 @@ def _serving(model: Any) -> Iterator[None]:
 
 
 def _describe(model: Any, example: Example | None) -> dict[str, Any]:
-    inputs = example.args[0] if example else {}
+    inputs = _encoder.inputs_of(example)
     kinds = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")]
     own = kinds[0] if kinds[0].__module__.startswith("transformers.models.") else type(model)
     return {

@@ -20,7 +20,7 @@ class RowsLayer(DynamicLayer):
     def keys(self) -> Tensor:  # type: ignore[override]
         return torch.zeros(len(self.rows), 0, 0, 0)
 
-    values = keys  # type: ignore[assignment]
+    values = keys
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise InputError("this cache was filled by a lowered model, and only that model can use it")

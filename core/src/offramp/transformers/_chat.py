@@ -68,7 +68,8 @@ class Chat:
         settings |= {n: v for n, v in self._defaults.items() if n in settings and v is not None}
         if not (self._defaults.get("do_sample") or chosen.keys() - {"repetition_penalty"}):
             settings["temperature"] = 0
-        return Sampling(**settings | chosen)
+        settings |= chosen
+        return Sampling(**settings)
 
     def prompt(self, messages: Sequence[dict[str, str]], template: bool) -> list[int]:
         if not template:

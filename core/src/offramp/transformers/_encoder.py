@@ -77,6 +77,10 @@ def example(model: Any, config: Any, processor: Any, given: Mapping[str, Any] | 
     return Example((inputs,), dynamic_shapes=(shapes,))
 
 
+def inputs_of(example: Example | None) -> dict[str, Tensor]:
+    return example.args[0] if example and example.args else {}
+
+
 def _made_up(model: Any, config: Any, processor: Any) -> dict[str, Tensor]:
     takes, inputs, random = parameters(model), {}, torch.Generator().manual_seed(0)
     if "input_ids" in takes:
@@ -90,8 +94,8 @@ def _made_up(model: Any, config: Any, processor: Any) -> dict[str, Tensor]:
         if getattr(text, "type_vocab_size", 0):
             inputs["token_type_ids"] = torch.zeros_like(tokens)
     if "pixel_values" in takes:
-        shape = _image_shape(getattr(config, "vision_config", config), processor)
-        inputs["pixel_values"] = torch.randn(2, *shape, generator=random)
+        image = _image_shape(getattr(config, "vision_config", config), processor)
+        inputs["pixel_values"] = torch.randn(2, *image, generator=random)
     if "input_values" in takes:
         inputs["input_values"] = torch.randn(2, 8000, generator=random)
         if getattr(config, "feat_extract_norm", None) == "layer":

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from offramp import Example
 from offramp.transformers._attention import Step, StepCache, Unsupported, attention
-from offramp.transformers._encoder import Wrapper, cast, parameters
+from offramp.transformers._encoder import Wrapper, cast, inputs_of, parameters
 
 
 class Generator(Wrapper):
@@ -120,7 +120,7 @@ class Generator(Wrapper):
         )
         methods, cross, cross_shapes = {}, [], []
         if source and self.hidden is not None:
-            fixed = "input_ids" not in source.args[0]
+            fixed = "input_ids" not in inputs_of(source)
             axis = {} if fixed else {1: Dim("length", min=1)}
             hidden = self.hidden[:1].clone()
             methods = {"encode": source, "project": Example((hidden,), dynamic_shapes=(axis,))}

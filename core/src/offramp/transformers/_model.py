@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import modeling_outputs
+from transformers.utils.generic import ModelOutput
 
 from offramp import InputError, OfframpError, Program
 from offramp.transformers import _cache
@@ -84,7 +85,7 @@ class LoweredModel:
         module = inspect.getmodule(type(self).__mro__[2])
         name = self._description["output"]
         kind = getattr(module, name, None) or getattr(modeling_outputs, name, None)
-        return (kind or transformers.utils.ModelOutput)(**outputs)
+        return (kind or ModelOutput)(**outputs)
 
     def _call_encoder(self, given: dict[str, Any]) -> Any:
         return modeling_outputs.BaseModelOutput(self._encode("encode", given))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.hub import cached_file
 
 from offramp import OfframpError
 from offramp.transformers._model import LoweredModel
@@ -56,7 +57,7 @@ def processor(name: str | os.PathLike[str]) -> Any:
     quiet["_raise_exceptions_for_connection_errors"] = False
     with reading(name):
         # Without any of its files, transformers makes a tokenizer with an empty vocabulary.
-        if any(transformers.utils.cached_file(name, f"{file}.json", **quiet) for file in files):
+        if any(cached_file(name, f"{file}.json", **quiet) for file in files):
             return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
     return None
 

@@ -26,7 +26,7 @@ def lower_hf(
     in_use = any(output.iterdir()) if output.is_dir() else output.exists()
     if in_use and not as_pte and not (output / PROGRAM).is_file():
         raise OfframpError(f"{output} exists and is not a lowered model; name another with -o")
-    options["calibration"] = _texts(options.get("calibration") or ()) or None
+    options["calibration"] = _texts(options.get("calibration") or []) or None
     # transformers imports torchao if it is installed, and that logs warnings about its own build.
     for logger in "torchao", "torch.utils._pytree":
         logging.getLogger(logger).setLevel(logging.ERROR)
