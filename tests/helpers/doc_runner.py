@@ -105,6 +105,8 @@ def install(step, site):
     sys.path[:0] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     importlib.invalidate_caches()
+    # A reader starts Python after installing, but this process has already listed the plugins.
+    importlib.import_module("offramp._plugin.discovery")._entry_points.cache_clear()
 
 
 def edit(step):

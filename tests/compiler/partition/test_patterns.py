@@ -110,7 +110,7 @@ def test_the_users_choices_hold(options, expected):
 
 
 def test_a_placed_node_that_no_pattern_takes_is_still_an_error():
-    with pytest.raises(offramp.OfframpError, match="place= sends aten.add"):
+    with pytest.raises(offramp.OfframpError, match=r"place= sends aten\.add"):
         lowered(nn.Sequential(net(lambda m, x: (x + x).sin())), place={"0": "npu"})
 
 

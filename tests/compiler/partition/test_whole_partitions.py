@@ -122,3 +122,15 @@ def test_the_whole_graph_still_computes_half_precision_in_float32():
     program = offramp.lower(as_module(torch.sin), (x,), backends=[backend])
     assert "sin" in [op.type for partition in COMPILED for op in partition]
     torch.testing.assert_close(program(x), x.sin())
+
+
+def test_check_finds_a_wrong_pattern_in_a_split_program(tmp_path):
+    model = net(
+        lambda m, x: m.act(m.dense(sines(x, 5))), dense=nn.Linear(8, 8), act=nn.GELU("tanh")
+    )
+    x, backend = randn(3, 8), offramp.backend("npu", most_ops=2, wrong="dense_gelu")
+    program = offramp.lower(model.eval(), (x,), backends=[backend])
+    report = offramp.check(model, program, (x,), reproducer=tmp_path / "node.pt2")
+    assert (report.cause, report.node.name) == ("wrong op", "gelu")
+    saved = torch.export.load(report.reproducer).graph.nodes
+    assert [node.name for node in saved if node.op == "call_function"] == ["linear", "gelu"]

@@ -154,7 +154,7 @@ class RotaryFinder:
             case Concat() if view.axis >= lead:
                 return np.concatenate(parts, view.axis - lead)
             case Flip() if min(view.axes, default=-1) >= lead:
-                return np.flip(parts[0], [axis - lead for axis in view.axes])
+                return np.flip(parts[0], tuple(axis - lead for axis in view.axes))
         if node.op == _STACK and (axis := node.args["dim"] % value.rank) >= lead:
             return np.stack(parts, axis - lead)
         if node.op == _UNBIND and (axis := node.args["dim"] % (value.rank + 1)) >= lead:
