@@ -1,6 +1,5 @@
 """Integers that need all 64 bits, and indices that are out of range."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ def int64() -> Samples:
     wide = [(small + 2**bits) * signs for bits in (24, 32, 53)]
     # Operands that fit into 32 bits, with results that do not.
     near = [small + 2**16, 2**31 - small]
-    binary: list[Callable[..., Any]] = [torch.add, torch.sub, torch.mul, torch.maximum, torch.eq]
-    for function in (*binary, torch.lt, torch.bitwise_xor):
+    arithmetic = (torch.add, torch.sub, torch.mul, torch.maximum, torch.bitwise_xor)
+    function: Any
+    for function in (*arithmetic, torch.eq, torch.lt):
         pairs = [(big, big + other % 2) for big in wide] + [(big, big - other) for big in near]
         yield calls(function, (small, other), *pairs, (near[1], -near[1]), may_raise=True)
     for function in (torch.floor_divide, torch.remainder):
