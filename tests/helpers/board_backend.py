@@ -11,8 +11,7 @@ from importlib_metadata import EntryPoint
 
 import fake_programs
 from offramp._plugin import discovery
-from offramp._plugin.delegate import DeviceBuffer
-from offramp.sdk import Availability, Backend, RuntimeAdapter, hookimpl
+from offramp.sdk import Availability, Backend, DeviceBuffer, RuntimeAdapter, hookimpl
 
 
 @dataclasses.dataclass(frozen=True)

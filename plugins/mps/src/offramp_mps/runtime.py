@@ -9,6 +9,7 @@ import numpy as np
 from offramp.sdk import (
     Array,
     Delegate,
+    DeviceBuffer,
     EngineError,
     InputError,
     RunSettings,
@@ -45,17 +46,19 @@ class MpsRuntime(RuntimeAdapter):
         graph = specialize(self._graph, dict(sizes))
         return _Prepared(self._apple, self.settings.shared["device"], graph, self._constants)
 
-    def run(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
+    def allocate_state(self, name: str, value: Value) -> DeviceBuffer:
+        with self._apple.objc.autorelease_pool():
+            return _Buffer(self._apple, self.settings.shared["device"], value)
+
+    def run_into(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Mapping[str, int]
+    ) -> None:
         with self._apple.objc.autorelease_pool():
             try:
                 prepared = self._prepared(frozenset(sizes.items()))
-                results = prepared.run(self.settings.shared["queue"], inputs)
+                prepared.run(self.settings.shared["queue"], inputs, outputs)
             except self._apple.objc.error as error:
                 raise EngineError(f"MPSGraph failed: {error}") from error
-        return [
-            result if value.rank else result.reshape(())
-            for result, value in zip(results, self._graph.outputs, strict=True)
-        ]
 
     def close(self) -> None:
         self._prepared.cache_clear()
@@ -66,11 +69,15 @@ def _storage(value: Value) -> np.dtype[Any]:
     return np.dtype("uint16" if value.dtype == "bfloat16" else value.dtype)
 
 
-class _Buffer:
-    """Memory that the CPU and the GPU share. `array` is valid only while this object lives."""
+class _Buffer(DeviceBuffer):
+    """Memory that the CPU and the GPU share. `array` is valid only while this object lives.
+
+    It is not `in_place`: nothing here shows that one buffer can be both a feed and a result.
+    """
 
     def __init__(self, apple: binding.Frameworks, device: Any, value: Value) -> None:
-        shape, length = shape_of(value), int(value.numel) * _storage(value).itemsize
+        self._value = value
+        shape, length = shape_of(value) or [1], int(value.numel) * _storage(value).itemsize
         shared = apple.metal.MTLResourceStorageModeShared
         fits = length <= device.maxBufferLength()
         self._buffer = device.newBufferWithLength_options_(length, shared) if fits else None
@@ -81,6 +88,17 @@ class _Buffer:
         self.data = apple.graph.MPSGraphTensorData.alloc().initWithMTLBuffer_shape_dataType_(
             self._buffer, shape, apple.data_type(value.dtype)
         )
+
+    def read(self) -> Array:
+        return self.array.reshape(self._value.fixed_shape).copy()
+
+    def write(self, array: Array) -> None:
+        self.array[...] = array
+
+    def extremes(self) -> tuple[float, float] | None:
+        if self._value.dtype == "bfloat16":
+            return None
+        return float(self.array.min()), float(self.array.max())
 
 
 class _Prepared:
@@ -95,30 +113,34 @@ class _Prepared:
     ) -> None:
         self._graph = graph
         self._executable = None
-        self._buffers: dict[Value, _Buffer] = {}
+        # Made on first use, since state that stays on the GPU comes in buffers of its own.
+        self._staging = functools.cache(functools.partial(_Buffer, apple, device))
         if any(value.numel for value in graph.outputs):
             self._executable = compile_graph(apple, device, graph, constants)
-            for value in (*self._executable.feeds, *self._executable.targets):
-                self._buffers[value] = _Buffer(apple, device, value)
 
-    def run(self, queue: Any, inputs: Sequence[Array]) -> list[Array]:
-        buffers, executable = self._buffers, self._executable
-        if executable:
-            for value, array in zip(self._graph.inputs, inputs, strict=True):
-                if value in buffers:
-                    buffers[value].array[...] = array
-            executable.handle.runWithMTLCommandQueue_inputsArray_resultsArray_executionDescriptor_(
-                queue,
-                [buffers[value].data for value in executable.feeds],
-                [buffers[value].data for value in executable.targets],
-                None,
-            )
-            for flag, fault in executable.faults.items():
-                if buffers[flag].array[0]:
-                    raise InputError(fault)
-        return [
-            buffers[value].array.copy()
-            if value.numel
-            else np.empty(shape_of(value), _storage(value))
-            for value in self._graph.outputs
-        ]
+    def run(self, queue: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        executable = self._executable
+        if not executable:
+            return
+        given = dict(zip(self._graph.inputs, inputs, strict=True))
+        wanted = dict(zip(self._graph.outputs, outputs, strict=True))
+        feeds = [self._buffer_for(value, given[value]) for value in executable.feeds]
+        targets = {v: self._buffer_for(v, wanted.get(v)) for v in executable.targets}
+        for value, buffer in zip(executable.feeds, feeds, strict=True):
+            if buffer is not given[value]:
+                buffer.write(given[value])
+        executable.handle.runWithMTLCommandQueue_inputsArray_resultsArray_executionDescriptor_(
+            queue,
+            [buffer.data for buffer in feeds],
+            [buffer.data for buffer in targets.values()],
+            None,
+        )
+        for flag, fault in executable.faults.items():
+            if targets[flag].array[0]:
+                raise InputError(fault)
+        for value, output in zip(self._graph.outputs, outputs, strict=True):
+            if value.numel and output is not targets[value]:
+                output[...] = targets[value].array.reshape(output.shape)
+
+    def _buffer_for(self, value: Value, item: Any) -> _Buffer:
+        return item if isinstance(item, _Buffer) else self._staging(value)
