@@ -76,7 +76,9 @@ class Boundary:
 
     def check(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
         """`arrays`, each made dense."""
-        shapes = self.shapes(sizes)
+        latest, shapes = self._latest
+        if sizes is not latest:
+            shapes = self.shapes(sizes)
         if not isinstance(arrays, (list, tuple)):
             raise self._error(f"a {type(arrays).__name__} in place of a list of arrays")
         if len(arrays) != len(shapes):
@@ -128,7 +130,7 @@ def make_private(outputs: list[Any], inputs: Sequence[Any]) -> None:
     taken = set()
     for array in inputs:
         if type(array) is np.ndarray:
-            taken.add(id(_owner(array)))
+            taken.add(id(array if array.base is None else _owner(array)))
     for position, array in enumerate(outputs):
         if type(array) is np.ndarray:
             owner = array if array.base is None else _owner(array)

@@ -27,7 +27,8 @@ class Convention:
         self._signature = signature = executable.signature
         self._inputs = executable.arguments
         self._results = [value.dtype for value in executable.results]
-        self._plain_arity = trees.plain_arity(signature)
+        # So many positional arguments are their own leaves.
+        self.plain_arity = trees.plain_arity(signature)
         # None for the inputs that always take the slow path.
         self._dtypes = [
             None if v.dtype in SCALAR_DTYPES or v.dtype in BIT_DTYPES else np.dtype(v.dtype)
@@ -38,7 +39,7 @@ class Convention:
         self._sizes: dict[tuple[Any, ...], Mapping[str, int]] = {}
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        if len(args) == self._plain_arity and not kwargs:
+        if len(args) == self.plain_arity and not kwargs:
             return args
         return trees.flatten(self._signature, args, kwargs)
 

@@ -56,9 +56,9 @@ def _uses(executable: Executable) -> list[_Use]:
     main = executable.main
     readers: dict[Value, list[int]] = defaultdict(list)
     writers = {}
-    for position, step in enumerate(main.steps):
-        writers.update(dict.fromkeys(step.outputs, position))
-        for value in step.inputs:
+    for position, each in enumerate(main.steps):
+        writers.update(dict.fromkeys(each.outputs, position))
+        for value in each.inputs:
             readers[value].append(position)
     returned, uses = Counter(main.outputs), []
     updates = main.outputs[len(main.outputs) - len(executable.state) :]

@@ -32,7 +32,9 @@ class Variant:
     ) -> Any:
         """`leaves` are the flat arguments, if the caller has them already."""
         convention, session = self.convention, self.session
-        leaves = leaves or convention.leaves(args, kwargs)
+        if not leaves:
+            is_plain = len(args) == convention.plain_arity and not kwargs
+            leaves = args if is_plain else convention.leaves(args, kwargs)
         arrays, sizes, as_torch = convention.arrays(leaves)
         with session.lock:
             if self._updated:

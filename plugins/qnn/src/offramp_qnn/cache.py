@@ -8,8 +8,6 @@ import uuid
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 from offramp.sdk import Compiled, Delegate
 from offramp_qnn import installation
 
@@ -24,7 +22,7 @@ def entry_for(folder: str, delegate: Delegate) -> Path:
     for op in delegate.graph().ops:
         for value in (*op.inputs, *op.outputs):
             if value.is_constant:
-                digest.update(np.ascontiguousarray(value.data))
+                digest.update(value.data.tobytes())
             if value.quantization:
                 digest.update(value.quantization.scale.tobytes())
                 digest.update(value.quantization.zero_point.tobytes())

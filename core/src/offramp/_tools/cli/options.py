@@ -16,11 +16,11 @@ import click
 
 from offramp._errors import OfframpError
 from offramp._format.kinds import Kind, check_output
-from offramp._tools.cli.inputs import Source, source_of
 from offramp._tools.cli.streams import stdout_to_stderr
 
 if TYPE_CHECKING:
     from offramp._plugin.discovery import ConfiguredBackend
+    from offramp._tools.cli.inputs import Source
 
 
 class _NewFile(click.Path):
@@ -144,6 +144,8 @@ def named_files(
     context: click.Context, option: click.Parameter, texts: Sequence[str]
 ) -> list[Source]:
     """Parses PATH or METHOD=PATH. The path must exist."""
+    from offramp._tools.cli.inputs import source_of  # It imports NumPy.
+
     existing = click.Path(exists=True, dir_okay=option.name == "calibration", path_type=Path)
     sources = map(source_of, texts)
     return [(name, existing(path, option, context)) for name, path in sources]
