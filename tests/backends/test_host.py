@@ -152,6 +152,9 @@ def test_a_bad_index_is_named_with_its_range():
     assert torch.equal(subscript(torch.tensor([-5, -1]), table), table[[0, 4]])
     with pytest.raises(InputError, match=r"index -6 is out of range.* -5 to 4"):
         subscript(torch.tensor([-6, 0]), table)
+    write = on_host(lambda ids, table: table.index_copy(0, ids, table[:2]), ids, table)
+    with pytest.raises(InputError, match=r"index -1 is out of range.* 0 to 4"):
+        write(torch.tensor([0, -1]), table)
 
 
 def test_dynamic_sizes_reach_shapes_offsets_and_python_numbers():

@@ -1,7 +1,7 @@
 """Split a PyTorch model between a vendor's engine and PyTorch, save it in one file, and run it.
 
 Start with `lower` and `load`. `lower`, `partition`, `check` and `to_pte` need the extra `torch`.
-Apart from the errors, the classes here are return types: use them for annotations and
+Apart from `Example` and the errors, the classes here are return types: use them for annotations and
 `isinstance`. Their constructors are not public.
 """
 

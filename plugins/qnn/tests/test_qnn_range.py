@@ -100,3 +100,16 @@ def test_verifying_a_concatenation_with_an_empty_tensor():
     program = lowered(function, *args)
     assert "qnn" in owners(program)
     assert_close(program(*args), function(*args), 1e-2)
+
+
+def test_a_huge_factor_is_taken_for_a_mask_only_before_a_softmax():
+    def function(x, small, keep):
+        masked = (x + (1 - keep) * -1e9).softmax(0)
+        return masked, x.sin() / 1e10 + small, small.sin() * -1e10
+
+    args = randn(4), torch.full((4,), 1e-3), torch.tensor([1.0, 0, 1, 1])
+    program = lowered(function, *args)
+    on_npu = [n.name for p in program.plan.partitions if p.backend == "qnn" for n in p.nodes]
+    assert "mul" in on_npu and not {"div", "mul_1"} & set(on_npu)
+    for actual, expected in zip(program(*args), function(*args), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=2e-2, atol=0)

@@ -39,13 +39,15 @@ def check_range(indices: Array, x: Array, axis: int, wraps: bool) -> None:
             )
 
 
-def _subscript(x: Array, axes: tuple[int, ...], indices: tuple[Array, ...]) -> tuple[Any, ...]:
+def _subscript(
+    x: Array, axes: tuple[int, ...], indices: tuple[Array, ...], wraps: bool = True
+) -> tuple[Any, ...]:
     if not indices:
         raise ValueError("no index")
     subscript: list[Any] = [slice(None)] * x.ndim
     for axis, index in zip(axes, indices, strict=True):
         if all(other.size for other in indices):
-            check_range(index, x, axis, wraps=True)
+            check_range(index, x, axis, wraps)
         subscript[axis] = index
     return tuple(subscript)
 
@@ -88,9 +90,10 @@ def _index_put(
     *indices: Array,
     axes: tuple[int, ...],
     accumulate: bool,
+    wraps: bool = True,
     in_place: bool = False,
 ) -> Array:
-    subscript = _subscript(x, axes, indices)
+    subscript = _subscript(x, axes, indices, wraps)
     result = _to_update(x, subscript, in_place)
     if accumulate:
         np.add.at(result, subscript, values)

@@ -19,7 +19,7 @@ from offramp._compiler.partition.masks import with_masks
 from offramp._compiler.partition.patterns import Group, PatternFinder, has_patterns, model_node
 from offramp._compiler.partition.quantized_groups import QuantizedGroups, float_substitute
 from offramp._compiler.partition.shared_pieces import Decomposed
-from offramp._compiler.partition.weight_range import require_weights_in_range
+from offramp._compiler.partition.weight_range import require_weights_in_range, saturated_factors
 from offramp._compiler.targets import HOST_TARGET, Target
 from offramp._errors import OfframpError, Refused
 from offramp._ir import data_sizes
@@ -46,7 +46,13 @@ class Placement:
 
 
 def place_nodes(graph: Graph, options: Options, sizes: Mapping[str, int]) -> Placement:
-    return _Placer(graph, options, sizes).run()
+    placement = _Placer(graph, options, sizes).run()
+    # Which values are masks is known only once every node has a claim.
+    vetoes = saturated_factors(placement.claims)
+    if vetoes.keys() <= options.vetoes.keys():
+        return placement
+    options = dataclasses.replace(options, vetoes={**options.vetoes, **vetoes})
+    return place_nodes(graph, options, sizes)
 
 
 class _Placer:

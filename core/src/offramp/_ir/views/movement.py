@@ -128,7 +128,8 @@ class Index(View):
 class IndexPut(View):
     """A copy of the input after `input[indices] = values`, or `+=` if `accumulate`.
 
-    `indices` are as in `Index`, and `values` broadcast. Also `index_copy`.
+    `indices` are as in `Index`, and `values` broadcast. Without `wraps`, as for `index_copy`,
+    a negative index is an error.
     """
 
     input: Value
@@ -136,6 +137,7 @@ class IndexPut(View):
     values: Value
     output: Value
     accumulate: bool = False
+    wraps: bool = True
 
 
 class SliceScatter(View):

@@ -76,10 +76,8 @@ def bad_index() -> Samples:
     # Only some ops count -1 from the end. In 32 bits, 2**32 + 1 is a valid index.
     indices = [torch.tensor([0, last]) for last in (4, 5, -1, -6, 1000, 2**32 + 1, 2)]
     values = x(5, 5)
-    for function in (index, index_two_axes, index_select, gather, index_put, scatter):
+    for function in (index, index_two_axes, index_select, gather, index_put, index_copy, scatter):
         yield calls(function, *((values, each) for each in indices))
-    # Its view is `IndexPut`, in which -1 is valid, so a backend cannot be asked to reject that.
-    yield calls(index_copy, *((values, each) for each in indices if each[1] != -1))
     table = weight(5, 3)
     yield calls(embedding, *((table, each) for each in indices))
     yield calls(embedding, *((table, each.int()) for each in indices))

@@ -45,7 +45,7 @@ def gather_elements(node: ops.GatherElements, graph: Builder) -> None:
 class _RowIndex:
     """Advanced indexing, as a gather of rows from the input with its indexed axes moved first."""
 
-    def __init__(self, x: Tensor, indices: Sequence[Value | None]) -> None:
+    def __init__(self, x: Tensor, indices: Sequence[Value | None], wraps: bool = True) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
         rest = [x.shape[axis] for axis in others]
@@ -54,7 +54,7 @@ class _RowIndex:
             (math.prod(x.shape[axis] for axis in axes), math.prod(rest))
         )
         self.rows, *later = (
-            checked_indices(x.graph, given[a], x.shape[a], wraps=True) for a in axes
+            checked_indices(x.graph, given[a], x.shape[a], wraps=wraps) for a in axes
         )
         for axis, index in zip(axes[1:], later, strict=True):
             self.rows = self.rows * x.shape[axis] + index
@@ -89,7 +89,7 @@ def _scatter(x: Tensor, updates: Tensor, rows: Tensor, *, add: bool) -> Tensor:
 @register_node_visitor
 def index_put(node: ops.IndexPut, graph: Builder) -> None:
     x = Tensor.floating(graph, node.input)
-    selection = _RowIndex(x, node.indices)
+    selection = _RowIndex(x, node.indices, node.wraps)
     shape = [selection.shape[axis] for axis in selection.result_order]
     values = Tensor.floating(graph, node.values)
     values = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)

@@ -128,7 +128,8 @@ def index(node: ops.Index, graph: Builder) -> None:
 def index_put(node: ops.IndexPut, graph: Builder) -> None:
     indices = _indexed(node.indices, graph)
     operands = [node.input, node.values, *indices.values()]
-    graph.add("index_put", operands, [node.output], axes=list(indices), accumulate=node.accumulate)
+    how = {"axes": list(indices), "accumulate": node.accumulate, "wraps": node.wraps}
+    graph.add("index_put", operands, [node.output], **how)
 
 
 @register_node_visitor

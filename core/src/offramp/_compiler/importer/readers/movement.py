@@ -193,7 +193,7 @@ def index_copy(node: Node, output: Value) -> View | str:
     if not x.rank or index.rank != 1 or source.rank != x.rank:
         return "an operand is 0-d"
     indices = (None,) * _axis(node, x) + (index,)
-    return views.IndexPut(input=x, indices=indices, values=source, output=output)
+    return views.IndexPut(input=x, indices=indices, values=source, output=output, wraps=False)
 
 
 @reads("slice_scatter")
