@@ -36,7 +36,7 @@ docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict
 
 conform: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/offramp conform xnnpack qnn mps enn --jobs 2 --table docs/operators.md $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/offramp conform xnnpack qnn mps enn --all --jobs 2 --table docs/operators.md $(ARGS)
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
