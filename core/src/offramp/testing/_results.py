@@ -168,8 +168,9 @@ class Report:
 _LEGEND = """\
 # Operators
 
-Written by `offramp conform --all --table`. A cell counts the samples that ran wholly on the backend and
-were right, out of those that export and compute something. It is bold where that is most of them.
+Written by `offramp conform --all --table`. A cell counts the samples that ran wholly on the
+backend and were right, out of those that export and compute something. It is bold where that is
+most of them.
 Operators that no backend takes are left out: they run on `host` or in PyTorch."""
 
 
