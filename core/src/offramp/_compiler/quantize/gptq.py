@@ -70,7 +70,8 @@ def corrected(weight: Value, nearest: Value, inputs: Tensor) -> Value:
     shares = (factor / factor.diagonal()).T.contiguous().numpy()
 
     low, high = (-8, 7) if nearest.quantization.bits == 4 else (-127, 127)
-    scales = np.ascontiguousarray(nearest.quantization.scale.reshape(len(nearest.data), -1).T)
+    scales = nearest.quantization.scale
+    scales = np.ascontiguousarray(scales.reshape(len(scales), -1).T)
     scales = scales[order.numpy() // (len(order) // len(scales))]
     real = to_tensor(weight.data, "float32").flatten(1).T[order].numpy()
     integers, errors = np.empty(real.shape, np.int8), np.empty(real.shape, np.float32)

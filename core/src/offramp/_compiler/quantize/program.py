@@ -10,7 +10,6 @@ import torch
 
 from offramp._compiler.importer.model import Model
 from offramp._compiler.options import Options
-from offramp._compiler.passes.clamps import fold_clamps
 from offramp._compiler.quantize.calibration import Round, play, read_rounds
 from offramp._compiler.quantize.error import ErrorSum
 from offramp._compiler.quantize.metric import Run, score_of, simulated
@@ -101,7 +100,7 @@ class ProgramQuantizer:
         weights, models = set(self._ranked[self._kept :]), []
         for position, model in enumerate(self._float):
             graph = self._quantizer.graph(position, weights)
-            fold_clamps(graph, self._options.excluded)
+            self._quantizer.rewriters[position].fold_clamps(graph, self._options.excluded)
             models.append(dataclasses.replace(model, graph=graph))
         return models
 

@@ -12,6 +12,7 @@ from offramp._compiler.options import Options
 from offramp._compiler.quantize import gptq
 from offramp._compiler.quantize.calibration import Batch, Call, Round, for_every_variant, play
 from offramp._compiler.quantize.equalize import Group, equalize, find_groups, scales_of
+from offramp._compiler.quantize.integer_ops import constrained
 from offramp._compiler.quantize.layers import (
     Views,
     Weight,
@@ -127,7 +128,8 @@ class Quantizer:
 
         expected = self._run(rounds, observe, "Calibrating")[:count]
         found = {group: [seen[s] for s in group.activations if s in seen] for group in groups}
-        self._equalize({g: from_statistics(g, found[g]) for g in groups})
+        per_tensor = self._scheme.per_tensor_weights
+        self._equalize({g: from_statistics(g, found[g], per_tensor) for g in groups})
         if self.is_static:
             self._observe_ranges(rounds)
             for weight, own in inputs.items():
@@ -148,23 +150,40 @@ class Quantizer:
             graphs = [rewriter.graph for rewriter in self.rewriters]
             self._use(*equalize(graphs, self._views, self._layers, chosen))
 
+    def _quantized_layers(self) -> set[Node]:
+        return {node for node, weight in self._layers.items() if weight not in self.kept}
+
     def _activations(self) -> list[Value]:
         if not self.is_static:
             return []
-        layers = {node for node, weight in self._layers.items() if weight not in self.kept}
+        layers = self._quantized_layers()
         return [value for rewriter in self.rewriters for value in rewriter.activations(layers)]
 
     def _observe_ranges(self, rounds: list[Round]) -> None:
         places = {v: n.origin.module or n.origin.name for n in self._views for v in n.results()}
-        observers = {v: Observer(places.get(v, "an input")) for v in self._activations()}
+        scheme, layers = self._scheme, self._quantized_layers()
+        required = {value for each in self.rewriters for value in each.required(layers)}
+        observers = {
+            v: Observer(places.get(v, "an input"), v not in required) for v in self._activations()
+        }
 
         def observe(value: Value, x: Any) -> None:
             if value in observers:
                 observers[value].observe(x)
 
         self._run(rounds, observe, "Finding ranges")
-        dtype = str(self._scheme.activations)
-        self.ranges = {v: each.quantization(dtype, v.rank) for v, each in observers.items()}
+        self.ranges = {
+            v: each.quantization(scheme, v.rank)
+            for v, each in observers.items()
+            if not each.stays_float
+        }
+        if scheme.shared_scales or scheme.fixed_ranges:
+            ends = {
+                node: each.end(node)
+                for each in self.rewriters
+                for node in each.integer_nodes(layers, self.ranges)
+            }
+            self.ranges = constrained(self.ranges, self._views, ends, scheme)
 
     def _make_room_for_biases(self) -> None:
         """Engines hold a bias in 32 bits at the input's scale times the weight's.

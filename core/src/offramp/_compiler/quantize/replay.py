@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from offramp._compiler.exclusions import Excluded
-from offramp._compiler.passes.clamps import fold_clamps
 from offramp._compiler.quantize.calibration import Batch
 from offramp._compiler.quantize.equalize import Group, equalize, find_groups
 from offramp._compiler.quantize.error import relative_l2
@@ -51,7 +50,7 @@ class QuantizedLayers:
 
     def graph(self) -> Graph:
         graph = self._rewriter.rewrite(set(self._layers), self._ranges)
-        fold_clamps(graph, self._excluded)
+        self._rewriter.fold_clamps(graph, self._excluded)
         return graph
 
     def errors(self, batch: Batch) -> Iterator[tuple[str, float, float]]:
@@ -176,7 +175,7 @@ def quantized_layers(
         if name in values
     }
     chosen = [node for node in layers if node.origin.name not in report.float_layers]
-    if rewriter.is_static and not ranges.keys() >= set(rewriter.activations(set(chosen))):
+    if rewriter.is_static and not ranges.keys() >= set(rewriter.required(set(chosen))):
         return None
     for weight in {layers[node] for node in chosen}:
         _restore_integers(weight, scheme, stored)

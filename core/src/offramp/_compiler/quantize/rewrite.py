@@ -3,20 +3,23 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
+from offramp._compiler.exclusions import Excluded
+from offramp._compiler.passes.clamps import fold_clamps
+from offramp._compiler.quantize import integer_ops
 from offramp._compiler.quantize.layers import Views, Weight, derived, is_static, with_parameters
 from offramp._compiler.quantize.ranges import per_tensor
 from offramp._compiler.quantize.weights import corrected_bias, integers_of
+from offramp._errors import Refused
 from offramp._ir.graph import Graph, Node, Origin, replace_values
 from offramp._ir.quantization import Quantization
-from offramp._ir.quantized_nodes import dequantize_node, dynamic_node, quantize_node
+from offramp._ir.quantized_nodes import DEQUANTIZE, dequantize_node, dynamic_node, quantize_node
 from offramp._ir.values import Value
 from offramp._ir.views.elementwise import Binary, Clamp
-from offramp._ir.views.layers import Conv, Linear, MaxPool
-from offramp._ir.views.movement import Gather, Pad, Permute, Reshape
+from offramp._ir.views.layers import Conv, Linear
+from offramp._ir.views.movement import Gather
 from offramp._plugin.backend import Scheme
-
-# These pass integers on unchanged, so their results share their input's scale.
-_SCALE_PRESERVING = (MaxPool, Pad, Permute, Reshape)
 
 
 class Rewriter:
@@ -30,24 +33,50 @@ class Rewriter:
         self.layers = {node: layers[node] for node in graph.nodes if node in layers}
         self._biases: dict[Node, Value] = {}
 
-    def _end(self, node: Node) -> Value:
-        """The value at which a layer's result is quantized: after its activation, if a clamp."""
-        result = node.results()[0]
+    def end(self, node: Node) -> Value:
+        """The value at which an op's result is quantized: after its activation, if a clamp."""
+        result, view, scheme = node.results()[0], self._views[node], self.scheme
+        keeps_scale = scheme.integer_only and integer_ops.keeps_scale(view, scheme)
+        if keeps_scale or integer_ops.fixed_range(view, scheme):
+            return result
         user = self.graph.only_user(result)
         return user.results()[0] if user and isinstance(self._views[user], Clamp) else result
 
     def _runs_on_integers(self, node: Node) -> bool:
-        view = self._views[node]
-        if isinstance(view, Binary):
-            return view.function == "add" and not (view.left.is_constant or view.right.is_constant)
-        if isinstance(view, Pad):
-            return view.mode == "constant" and view.value == 0
-        return isinstance(view, _SCALE_PRESERVING) and len(node.results()) == 1
+        return integer_ops.runs_on_integers(node, self._views[node], self.scheme)
 
-    def integer_nodes(self, layers: Collection[Node]) -> list[Node]:
-        """The layers, and the additions and shape ops between them that can stay quantized."""
+    def _every_op(self, layers: Collection[Node], ranged: Collection[Value] | None) -> list[Node]:
+        """An op is quantized if the last layer before it is. Those before any go with the first."""
+        is_quantized = next(iter(self.layers), None) in layers
+        nodes, ends = [], set[Value]()
+
+        def is_ready(node: Node) -> bool:
+            has_ranges = ranged is None or all(v in ranged for v in self._values([node]))
+            # A clamp whose result is an earlier op's end is part of that op.
+            return has_ranges and node.results()[0] not in ends
+
+        for node in self.graph.nodes:
+            if node in self.layers:
+                is_quantized = node in layers
+            elif not (is_quantized and self._runs_on_integers(node) and is_ready(node)):
+                continue
+            if is_quantized:
+                nodes.append(node)
+                if not isinstance(self._views[node], Gather):
+                    ends.add(self.end(node))
+        return nodes
+
+    def integer_nodes(
+        self, layers: Collection[Node], ranged: Collection[Value] | None = None
+    ) -> list[Node]:
+        """The layers, and the other ops that are quantized with them.
+
+        `ranged` are the values that calibration found a range for, once it has run.
+        """
         if not self.is_static:
             return [node for node in self.layers if node in layers]
+        if self.scheme.integer_only:
+            return self._every_op(layers, ranged)
         made: set[Value] = set()
         candidates = []
         for node in self.graph.nodes:
@@ -57,24 +86,42 @@ class Rewriter:
             ):
                 candidates.append(node)
                 if not isinstance(view, Gather):
-                    made.add(self._end(node))
+                    made.add(self.end(node))
         wanted: set[Value] = set()
         kept = []
         for node in reversed(candidates):
-            if node in layers or self._end(node) in wanted:
+            if node in layers or self.end(node) in wanted:
                 kept.append(node)
                 wanted.update(node.operands())
         return kept[::-1]
 
     def activations(self, layers: Collection[Node]) -> list[Value]:
         """Every value whose range a static scheme needs, for these layers or fewer."""
-        nodes = self.integer_nodes(layers)
+        return self._values(self.integer_nodes(layers))
+
+    def required(self, layers: Collection[Node]) -> list[Value]:
+        """The activations that must have a range. An op that lacks another one stays in float."""
+        if self.scheme.integer_only:
+            return self._values([node for node in self.layers if node in layers])
+        return self.activations(layers)
+
+    def _values(self, nodes: list[Node]) -> list[Value]:
         nodes = [node for node in nodes if not isinstance(self._views[node], Gather)]
-        return list(dict.fromkeys(v for node in nodes for v in (*node.operands(), self._end(node))))
+        return list(dict.fromkeys(v for node in nodes for v in (*node.operands(), self.end(node))))
+
+    def fold_clamps(self, graph: Graph, excluded: Excluded) -> None:
+        """With `integer_only`, a clamp that has no op to fold into is an integer op itself."""
+        dequantized = {node.results()[0] for node in graph.nodes if node.op == DEQUANTIZE}
+
+        def stays(node: Node) -> Refused | None:
+            is_alone = self.scheme.integer_only and not dequantized.isdisjoint(node.operands())
+            return Refused("it reads quantized values") if is_alone else excluded(node)
+
+        fold_clamps(graph, stays)
 
     def rewrite(self, layers: Collection[Node], ranges: Mapping[Value, Quantization]) -> Graph:
         """A new graph in which these layers are quantized. Untouched nodes are the same objects."""
-        chosen = set(self.integer_nodes(layers))
+        chosen = set(self.integer_nodes(layers, ranges))
         ranges, dtype = dict(ranges), str(self.scheme.activations)
         nodes: list[Node] = []
         # `replacements` apply to all users of a value, `rounded` only to the chosen nodes.
@@ -103,20 +150,78 @@ class Rewriter:
                     per_call = view.input.rank - 1 if isinstance(view, Conv) else 1
                     axes = 0 if self.is_static else per_call
                     given = {v: fake_quantize(v, node.origin, axes) for v in node.operands()}
+                    if self.scheme.integer_only and integer_ops.is_identity(view):
+                        (result,), (source,) = node.results(), node.operands()
+                        replacements[result] = rounded[result, 0] = given[source]
+                        ranges[result] = ranges[source]
+                        continue
                     if self.is_static:
-                        ends[self._end(node)] = original
+                        ends[self.end(node)] = original
+                        node = self._with_integer_operands(node, given, ranges, nodes)
                 if node in self.layers:
                     node = self._with_integer_weight(node, nodes)
             if given:
                 node = dataclasses.replace(node, args=replace_values(node.args, given))
             nodes.append(node)
             for value in ends.keys() & node.results():
-                if isinstance(self._views[ends[value]], _SCALE_PRESERVING):
+                if integer_ops.keeps_scale(self._views[ends[value]], self.scheme):
                     source = ranges[ends[value].operands()[0]]
                     qparams = source.scale.item(), source.zero_point.item()
                     ranges[value] = per_tensor(*qparams, dtype, value.rank)
                 replacements[value] = fake_quantize(value, node.origin)
         return Graph(self.graph.inputs, nodes, [replacements.get(v, v) for v in self.graph.outputs])
+
+    def _with_integer_operands(
+        self,
+        node: Node,
+        given: dict[Value, Value],
+        ranges: Mapping[Value, Quantization],
+        nodes: list[Node],
+    ) -> Node:
+        """Quantize the op's constants, and requantize operands that must have its result's scale.
+
+        The new operands go into `given`, and their nodes into `nodes`.
+        """
+        view, dtype = self._views[node], str(self.scheme.activations)
+        shared = ranges[self.end(node)] if integer_ops.shares_scale(view, self.scheme) else None
+
+        def origin(name: str) -> Origin:
+            return derived(node.origin, f"{name}{len(nodes)}")
+
+        def like(qparams: Quantization, value: Value) -> Quantization:
+            return per_tensor(qparams.scale.item(), qparams.zero_point.item(), dtype, value.rank)
+
+        def dequantized(integers: Value) -> Value:
+            real = Value("float32", integers.shape)
+            nodes.append(dequantize_node(integers, real, origin("dequantized")))
+            return real
+
+        def constant(value: Value, qparams: Quantization | None) -> Value:
+            own = like(qparams or integer_ops.constant_range(value, self.scheme), value)
+            data = own.quantize(value.data, dtype)
+            return dequantized(Value(dtype, value.shape, data, quantization=own))
+
+        for value in node.operands():
+            if shared and not shared.is_same_as(ranges[value]):
+                one = constant(Value.of(np.ones((), np.float32)), None)
+                copy = Value("float32", value.shape)
+                integers = Value(dtype, value.shape, quantization=like(shared, value))
+                args = {"self": given[value], "other": one}
+                nodes.append(Node("aten.mul.Tensor", args, (copy,), origin("requantize")))
+                nodes.append(quantize_node(copy, integers, origin("requantized")))
+                given[value] = dequantized(integers)
+        constants = integer_ops.constants_of(node, view)
+        given.update({value: constant(value, shared) for value in constants})
+        if not (constants and isinstance(view, Binary) and integer_ops.is_arithmetic(view)):
+            return node
+        # The node may have a Python number where its view has a constant.
+        defaults = {"alpha": 1} if view.function in ("add", "sub") else {}
+        return dataclasses.replace(
+            node,
+            op=f"aten.{view.function}.Tensor",
+            args={"self": view.left, "other": view.right, **defaults},
+            defaults=frozenset(defaults),
+        )
 
     def _with_integer_weight(self, node: Node, nodes: list[Node]) -> Node:
         view, weight = self._views[node], self.layers[node]

@@ -37,13 +37,23 @@ class ChannelStatistics:
         return self._squares.sqrt()
 
 
-def from_statistics(group: Group, seen: list[ChannelStatistics]) -> Array | None:
+def from_statistics(group: Group, seen: list[ChannelStatistics], per_tensor: bool) -> Array | None:
     """Splits each channel's magnitude between the activations and the weights that read them."""
     sizes = [each.rms.numpy() for each in seen if each.count]
     sizes = [size / size.max() for size in sizes if 0 < size.max() < np.inf]
     if not sizes:
         return None
     activations = np.max(sizes, 0)
+    if per_tensor:
+        # A weight with one scale needs even rows and columns, as an activation needs even channels.
+        rows = [np.abs(w.value.data).reshape(group.channels, -1).max(1) for w in group.producers]
+        columns = [
+            np.abs(by_group(w.value.data, group.channels)).max((1, 3)).ravel()
+            for w in group.consumers
+        ]
+        sources = _floored(np.max([activations, *map(_relative, rows)], 0))
+        readers = np.max(list(map(_relative, columns)), 0) + 1 / 127
+        return _exponents(np.sqrt(sources / readers), 1)
     weights = np.sqrt(sum(_column_squares(w.value.data, group.channels) for w in group.consumers))
     return _exponents(np.sqrt(_floored(activations) / _floored(weights)), 1)
 
@@ -58,6 +68,11 @@ def from_gains(group: Group, views: Views) -> Array | None:
     size = np.maximum(size, np.median(size)) + 1e-30
     # Powers of two leave every float result exactly as it was.
     return _exponents(size**0.75, STEPS_PER_OCTAVE)
+
+
+def _relative(size: Array) -> Array:
+    relative: Array = size / (size.max() + 1e-30)
+    return relative
 
 
 def _floored(size: Array) -> Array:

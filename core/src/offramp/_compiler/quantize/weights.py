@@ -1,4 +1,4 @@
-"""Quantizes weights to symmetric integers, per output channel or in blocks."""
+"""Quantizes weights to symmetric integers, per output channel, per tensor or in blocks."""
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ def integers_of(weight: Weight, scheme: Scheme) -> Value:
         # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
         # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
         bits = 8 if weight.is_tied or weight.min_scale is not None else scheme.weight_bits
-        weight.integers = quantize_weight(weight.value, bits, scheme.block, weight.min_scale)
+        weight.integers = quantize_weight(
+            weight.value, bits, scheme.block, weight.min_scale, scheme.per_tensor_weights
+        )
     return weight.integers
 
 
@@ -35,14 +37,19 @@ def corrected_bias(weight: Weight, bias: Value | None) -> Value:
 
 
 def quantize_weight(
-    weight: Value, bits: int, block: int | None, min_scale: Array | None = None
+    weight: Value,
+    bits: int,
+    block: int | None,
+    min_scale: Array | None = None,
+    per_tensor: bool = False,
 ) -> Value:
     """`weight` has its output channels first. Matrices whose rows split into blocks get `bits`.
 
     `min_scale` is the smallest scale that each channel of an 8-bit weight may have.
+    With `per_tensor`, every weight has 8 bits and one scale.
     """
     real = to_tensor(weight.data, "float32").reshape(int(weight.shape[0]), -1)
-    if bits == 4 and block and weight.rank == 2 and real.shape[1] % block == 0:
+    if bits == 4 and block and not per_tensor and weight.rank == 2 and real.shape[1] % block == 0:
         blocks = real.reshape(-1, block)
         pieces = [_four_bits(piece) for piece in blocks.split(_ROWS_AT_ONCE // block)]
         integers, scale = (torch.cat(parts) for parts in zip(*pieces, strict=True))
@@ -51,8 +58,10 @@ def quantize_weight(
         scale = _positive_normal(largest / 127)
         if min_scale is not None:
             scale = scale.maximum(to_tensor(min_scale, "float32").reshape(-1, 1))
+        if per_tensor:
+            scale = scale.amax(0, True)
         integers = (real / scale).round_().to(torch.int8)
-    shape = (len(real), -1, *[1] * (weight.rank - 2))
+    shape = (1 if per_tensor else len(real), -1, *[1] * (weight.rank - 2))
     zero_point = np.zeros((1,) * weight.rank, np.int32)
     qparams = Quantization(scale=scale.reshape(shape).numpy(), zero_point=zero_point, bits=bits)
     return Value(
