@@ -151,9 +151,9 @@ class Rewriter:
                     axes = 0 if self.is_static else per_call
                     given = {v: fake_quantize(v, node.origin, axes) for v in node.operands()}
                     if self.scheme.integer_only and integer_ops.is_identity(view):
-                        (result,), (source,) = node.results(), node.operands()
-                        replacements[result] = rounded[result, 0] = given[source]
-                        ranges[result] = ranges[source]
+                        (result,), (operand,) = node.results(), node.operands()
+                        replacements[result] = rounded[result, 0] = given[operand]
+                        ranges[result] = ranges[operand]
                         continue
                     if self.is_static:
                         ends[self.end(node)] = original
