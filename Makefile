@@ -27,7 +27,7 @@ test-all: $(VENV)/.test
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PYTHONPATH=examples/offramp-extension/src:examples/offramp-onnxruntime/src $(BIN)/lint-imports --no-cache --no-logo
+	PYTHONPATH=examples/offramp-extension/src:examples/offramp-onnxruntime/src:examples/offramp-int8/src $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	rm -rf build/scaffold && $(BIN)/offramp new-backend scaffold --dir build/scaffold >/dev/null
 	$(BIN)/mypy build/scaffold/src

@@ -77,8 +77,10 @@ nav:
       - docs/sdk.md
       - docs/sdk-partitions.md
       - docs/sdk-runtime.md
+      - docs/sdk-quantization.md
       - docs/conformance.md
       - "Example: ONNX Runtime": examples/offramp-onnxruntime/README.md
+      - "Example: an int8 NPU": examples/offramp-int8/README.md
       - "Example: an extension": examples/offramp-extension/README.md
   - Reference:
       - docs/reference/api.md

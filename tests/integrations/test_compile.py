@@ -68,7 +68,8 @@ def test_options_are_lowers_and_the_plan_names_modules_and_lines(plans):
         assert owners(plans()[-1]) == ["xnnpack", "torch", "xnnpack"]
     line = Net.forward.__code__.co_firstlineno + 1
     assert plans()[-1].partitions[-1].nodes[-1].source == f"test_compile.py:{line}"
-    for name, words in ("backend", "options are backends"), ("calibration", "fullgraph=True"):
+    advice = {"backend": "are backends", "calibration": "fullgraph=True", "metric": "max_error"}
+    for name, words in advice.items():
         with pytest.raises(Exception, match=words):
             compiled(model, **{name: []})(x)
     with pytest.raises(offramp.OfframpError, match="no backend is named 'absent'"):

@@ -9,7 +9,7 @@ import pytest
 from environments import ROOT, Environment, build_wheel
 
 SCAFFOLD = "Zoë's plugins/acme npu"
-EXAMPLES = ["offramp-onnxruntime", "offramp-extension"]
+EXAMPLES = ["offramp-onnxruntime", "offramp-extension", "offramp-int8"]
 
 PYPROJECT = """
 [build-system]
@@ -80,7 +80,7 @@ def test_the_listing_tells_the_good_from_the_faulty(environment):
     listed = environment.backends()
     working = [name for name, backend in listed.items() if backend["can_run"]]
     assert working == ["acme-npu", "host", "onnxruntime", "torch", "xnnpack"]
-    assert listed.keys() == {*working, *FAULTS}
+    assert listed.keys() == {*working, "int8", *FAULTS}
     assert listed["acme-npu"]["options"] == {"fuse_relu": True}
     assert listed["xnnpack"]["extensions"] == ["offramp-extension"]
 

@@ -231,3 +231,24 @@ def test_a_module_placed_on_an_npu_still_has_a_dynamic_variant():
 def test_steering_that_cannot_be_followed_is_an_error(options, message):
     with pytest.raises(OfframpError, match=message):
         offramp.lower(layers(), (rows(3),), **options, **NPU)
+
+
+@pytest.mark.parametrize(("place", "where"), [("1", ["xnnpack", "torch"]), ("*", ["torch"])])
+def test_a_placed_module_is_not_fused_into_another_backends_node(place, where):
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).eval()
+    x = torch.randn(2, 4, 3, 3)
+    program = offramp.lower(model, (x,), backends=["xnnpack"], place={place: "torch"})
+    assert owners(program) == where
+    torch.testing.assert_close(program(x), model(x))
+
+
+def test_repeated_sizes_do_not_hide_later_ones():
+    shapes, sizes = ({0: torch.export.Dim("n")},), {"n": [8] * 70 + [16]}
+    plan = offramp.partition(
+        nn.ReLU().eval(),
+        (torch.randn(3),),
+        dynamic_shapes=shapes,
+        sizes=sizes,
+        backends=["xnnpack"],
+    )
+    assert [v["sizes"] for v in plan.to_dict()["variants"]] == [{"n": 8}, {"n": 16}, {}]

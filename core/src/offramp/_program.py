@@ -11,19 +11,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from offramp._errors import InputError, OfframpError
+from offramp._errors import OfframpError
 from offramp._extras import require_torch
 from offramp._format import container
 from offramp._format.container import PathLike
+from offramp._format.program import metadata_text
 from offramp._ir.executable import FORWARD, Executable
 from offramp._ir.merge import merged
 from offramp._ir.summary import variant_label
 from offramp._plugin import run_options
 from offramp._plugin.discovery import checked_run_options
-from offramp._runtime.instance import Instance
+from offramp._runtime.instance import Instance, Methods
 from offramp._runtime.native import export_native
 from offramp._runtime.specs import TensorSpec as TensorSpec
 from offramp._runtime.specs import input_specs, output_specs
+from offramp._runtime.steps import check_threads
 
 if TYPE_CHECKING:
     import torch
@@ -152,7 +154,7 @@ class Program:
         self._options = checked_run_options(options)
         with run_options.using(self._options):
             self._instance = instance = Instance(executables, threads, simulate)
-        self.methods: Mapping[str, Method] = _Methods(
+        self.methods: Mapping[str, Method] = Methods(
             {n: Method(instance, n) for n in instance.methods}
         )
         self.metadata: dict[str, Any] = copy.deepcopy(dict(metadata or {}))
@@ -245,18 +247,6 @@ class Program:
         return f"<offramp.Program({takes}) on {backends}>"
 
 
-class _Methods(dict[str, Any]):
-    def __missing__(self, name: str) -> NoReturn:
-        raise _NoSuchMethod(
-            f"the program has no method {name!r}; it has {', '.join(self)}. "
-            f"Call program.methods[{next(iter(self))!r}](...)"
-        )
-
-
-class _NoSuchMethod(InputError, KeyError):
-    __str__ = InputError.__str__
-
-
 class Plan:
     """What runs where, and why. `print` it for a summary that fits a screen.
 
@@ -344,8 +334,13 @@ class Plan:
 
         planned, checksums = self._planned
         checksums.require_unchanged()
+        check_threads(threads)
+        metadata_text(metadata or {})
         with run_options.using(checked_run_options(options)):
-            _, executables = build_program(planned, verify)
+            planned, executables = build_program(planned, verify)
+            if planned.quantizer:
+                # The quantizer may now keep more in float, and the partitions must match it.
+                self._planned = planned, checksums
             return Program(*executables, threads=threads, simulate=simulate, metadata=metadata)
 
     def to_dict(self) -> dict[str, Any]:

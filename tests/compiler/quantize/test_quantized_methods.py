@@ -234,3 +234,90 @@ def test_the_metric_is_evaluated_few_times(needed):
     tried = []
     kept = fewest_that_pass(200, lambda kept: tried.append(kept) or kept >= needed, 0)
     assert needed <= kept <= needed * 4 / 3 and len(tried) <= 8
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.recall = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.register_buffer("hidden", torch.zeros(8, 32))
+
+    def forward(self, x):
+        hidden = (self.read(x) + self.recall(self.hidden)).tanh()
+        self.hidden.copy_(hidden)
+        return hidden
+
+
+def test_calibration_sees_the_state_that_earlier_calls_leave():
+    model, calls = Recurrent().eval(), [(randn(8, 32),) for _ in range(8)]
+    options = {"quantize": "int8", "calibration": calls}
+    program = offramp.lower(model, calls[0], backends=["xnnpack"], **options)
+    assert program.plan.quantization.layers == 2 and not ran_in_float(program)
+    with torch.no_grad():
+        assert all(relative_l2(program(x), model(x)) < 0.05 for (x,) in calls)
+
+
+class Cached(nn.Module):
+    """Takes three calls, and then its cache is full."""
+
+    def __init__(self):
+        super().__init__()
+        self.read = nn.Linear(32, 32)
+        self.register_buffer("cache", torch.zeros(3, 8, 32))
+        self.register_buffer("position", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x):
+        self.cache.index_copy_(0, self.position, x[None])
+        self.position.add_(1)
+        return self.read(self.cache.sum(0))
+
+
+def test_calibration_runs_in_a_row_until_the_cache_is_full():
+    model, calls = Cached().eval(), [(X.abs(),)] * 5
+    options = {"quantize": "int8", "calibration": calls}
+    program = offramp.lower(model, calls[0], backends=["xnnpack"], **options)
+    assert program.plan.quantization.layers == 1 and not ran_in_float(program)
+    with torch.no_grad():
+        assert all(relative_l2(program(x), model(x)) < 0.05 for (x,) in calls[:3])
+
+
+class Notebook(Translator):
+    def encode(self, x):
+        self.memory.copy_(x * 20)
+
+    def clear(self):
+        self.memory.zero_()
+
+
+def test_calibration_needs_the_method_that_writes_the_state_and_keeps_the_order():
+    model, calls = Notebook().eval(), [(X,)]
+    methods = {name: offramp.Example((X,)) for name in ("encode", "decode")}
+    options = {"backends": ["xnnpack"], "quantize": "int8"}
+    options["methods"] = methods | {"clear": offramp.Example(())}
+    with pytest.raises(offramp.OfframpError, match="'encode', which writes the state 'memory'"):
+        offramp.lower(model, calibration={"decode": calls}, **options)
+    calibration = {"decode": calls, "encode": calls, "clear": [()]}
+    program = offramp.lower(model, calibration=calibration, **options)
+    assert not ran_in_float(program)
+    assert relative_l2(translated(program), expected_of(model)) < 0.05
+
+
+def test_a_budget_that_the_engine_misses_in_float_is_an_error():
+    backends = [offramp.backend("xnnpack", fp16=True)]
+    options = {"quantize": "int8-dynamic", "calibration": [(X,)], "max_error": 2e-5}
+    with pytest.raises(offramp.OfframpError, match="with every layer in float"):
+        offramp.lower(nn.Linear(32, 32).eval(), (X,), backends=backends, **options)
+
+
+def test_keep_float_takes_a_module_without_weights_and_subclasses_in_an_export():
+    class Dense(nn.Linear):
+        pass
+
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.MaxPool2d(2), Dense(4, 32)).eval()
+    args = (randn(1, 8, 8, 8),)
+    options = {"backends": ["xnnpack"], "quantize": "int8", "calibration": [args]}
+    program = offramp.lower(model, args, keep_float=["1"], **options)
+    assert program.plan.quantization.float_layers == ("max_pool2d",)
+    assert offramp.check(model, program, args).ok
+    plan = offramp.partition(torch.export.export(model, args), keep_float=[nn.Linear], **options)
+    assert "linear" in plan.quantization.float_layers

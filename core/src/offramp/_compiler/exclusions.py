@@ -32,6 +32,11 @@ def _op_name(op: Any) -> str:
     return name if "." in name else f"aten.{name}"
 
 
+def _class_names(kind: type) -> set[str]:
+    own = {f"{kind.__module__}.{kind.__qualname__}"}
+    return own.union(*map(_class_names, type.__subclasses__(kind)))
+
+
 class ModuleSelector:
     """Selects the nodes inside some modules, which are given by path, glob, class or object.
 
@@ -45,8 +50,9 @@ class ModuleSelector:
                 'write place={"encoder": "NAME"}'
             )
         self.argument = argument
-        self._paths: list[str] = []
-        # Each class, and the names of those in the model that are it or derive from it.
+        # The paths of each key. A module that is used twice has several, and export may name one.
+        self._keys: list[list[str]] = []
+        # Each class, with its own name and those of the classes that derive from it.
         self._classes: dict[type, set[str]] = {}
         named = (
             list(model.named_modules(remove_duplicate=False))
@@ -55,19 +61,17 @@ class ModuleSelector:
         )
         for module in _as_list(modules):
             if isinstance(module, str):
-                self._paths.append(module)
+                self._keys.append([module])
             elif isinstance(module, type):
-                kinds = {module, *(type(m) for _, m in named if isinstance(m, module))}
-                self._classes[module] = {f"{k.__module__}.{k.__qualname__}" for k in kinds}
+                self._classes[module] = _class_names(module)
             elif paths := [path for path, m in named if m is module]:
-                self._paths += paths
+                self._keys.append(paths)
             else:
                 raise OfframpError(
                     f'{argument} takes paths such as "encoder.layer.0", classes, or '
                     f"submodules of the model, not this {type(module).__name__}"
                 )
-        # A module that is used twice has several paths, and export may name only one of them.
-        self._is_given_by_name = {module for module in _as_list(modules) if isinstance(module, str)}
+        self._paths = [path for paths in self._keys for path in paths]
 
     def __call__(self, node: Node) -> bool:
         by_class = any(self._is_inside(kind, node) for kind in self._classes)
@@ -78,9 +82,11 @@ class ModuleSelector:
 
     def unmatched(self, nodes: Sequence[Node]) -> list[str]:
         """A message for each key that selects none of the nodes."""
-        paths = [p for p in self._paths if not any(_matches_module(p, node) for node in nodes)]
-        if len(paths) < len(self._paths):
-            paths = [path for path in paths if path in self._is_given_by_name]
+        paths = [
+            own[0]
+            for own in self._keys
+            if not any(_matches_module(path, node) for path in own for node in nodes)
+        ]
         kinds = [k for k in self._classes if not any(self._is_inside(k, node) for node in nodes)]
         return [_no_match(self.argument, key) for key in (*paths, *kinds)]
 

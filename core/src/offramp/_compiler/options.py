@@ -35,6 +35,16 @@ class Options:
     def placed_on(self, node: Node) -> Target | None:
         return next((target for selects, target in reversed(self.place) if selects(node)), None)
 
+    def placement_groups(self) -> list[Callable[[Node], bool]]:
+        """For each backend that `place` may give a node, whether it does. Empty without `place`."""
+        first = self.vendors[0].name if self.vendors else None
+
+        def group(name: str | None) -> Callable[[Node], bool]:
+            return lambda node: getattr(self.placed_on(node), "name", first) == name
+
+        names = dict.fromkeys([first, *(target.name for _, target in self.place)])
+        return list(map(group, names)) if self.place else []
+
     def check_quantization(self) -> None:
         if (self.metric is None) != (self.max_drop is None) or not callable(self.metric or abs):
             raise OfframpError(

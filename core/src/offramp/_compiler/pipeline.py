@@ -56,7 +56,12 @@ def plan_program(models: Sequence[Model], options: Options) -> Planned:
     widened: dict[Value, Value] = {}
     for model in models:
         run_passes(
-            model.graph, options.excluded, widen=widen, widened=widened, quantizing=quantizing
+            model.graph,
+            options.excluded,
+            widen=widen,
+            widened=widened,
+            quantizing=quantizing,
+            groups=options.placement_groups(),
         )
     quantizer = None if options.quantize is None else ProgramQuantizer(models, options)
     return _partition_all(quantizer.models if quantizer else models, options, quantizer)

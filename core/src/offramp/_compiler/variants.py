@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from offramp._compiler.importer.model import Model
@@ -32,7 +32,14 @@ def checked_sizes(given: Any, models: Sequence[Model]) -> dict[str, tuple[int, .
                 "Dim.DYNAMIC and a saved .pt2 have only PyTorch's own names"
             )
         listed = choices if isinstance(choices, Iterable) else [choices]
-        values = list(itertools.islice(listed, MAX_VARIANTS + 1))
+        # An iterator may be endless, so only a list is read past the limit.
+        is_list = isinstance(listed, Sized) and not isinstance(listed, range)
+        values = list(listed if is_list else itertools.islice(listed, MAX_VARIANTS + 1))
+        if not is_list and len(values) > MAX_VARIANTS:
+            raise OfframpError(
+                f"sizes[{name!r}] has more than {MAX_VARIANTS} entries, which is the limit on "
+                "variants. Each is compiled on its own: list fewer"
+            )
         if not values or not all(hasattr(n, "__index__") and n >= 1 for n in values):
             raise OfframpError(f"sizes[{name!r}] must hold whole numbers from 1 up: {form}")
         sizes[name] = tuple(sorted(set(map(int, values))))

@@ -27,7 +27,7 @@ class Availability:
 class Scheme:
     """One way of quantizing that a backend has kernels for, which users ask for by name.
 
-    Weights become symmetric integers with a scale per output channel.
+    Weights become symmetric integers, by default with a scale per output channel.
 
     Attributes:
         activations: An integer dtype for calibrated ranges, "dynamic" for `quantize_input` in the
@@ -36,7 +36,7 @@ class Scheme:
         block: With 4 bits, matrices whose rows split into runs of this length have a scale per run,
             exact in bfloat16. Other weights keep 8 bits.
         symmetric_activations: Calibrated activations have the middle of their dtype as zero point.
-        per_tensor_weights: A weight has one scale, not one for each output channel.
+        per_tensor_weights: A weight has 8 bits and one scale, not one for each output channel.
         shared_scales: The operands and the result of a concatenation or an addition have one scale.
         fixed_ranges: The results of sigmoid, softmax and tanh have those functions' whole range.
         integer_only: Every op between the inputs and the outputs is quantized, not only the layers.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -62,7 +62,10 @@ class Instance:
             known = ", ".join(self.initial) or "none"
             raise InputError(f"the program has no state named {name!r}; it has {known[:400]}")
         value, stored = self.initial[name], storage_dtype(self.initial[name].dtype)
-        array = tensors.to_array(item) if tensors.is_tensor(item) else np.asarray(item)
+        try:
+            array = tensors.to_array(item) if tensors.is_tensor(item) else np.asarray(item)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"state {name!r} must be an array or a CPU tensor: {error}") from None
         dtype = tensors.dtype_name(item.dtype) if tensors.is_tensor(item) else array.dtype.name
         if dtype not in (value.dtype, stored.name) or array.shape != value.shape:
             raise InputError(
@@ -72,6 +75,20 @@ class Instance:
         return np.array(
             array if array.dtype.name == stored.name else array.view(stored), stored, order="C"
         )
+
+
+class Methods(dict[str, Any]):
+    """By name, with a clear error for one that is missing."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise _NoSuchMethod(
+            f"the program has no method {name!r}; it has {', '.join(self)}. "
+            f"Call program.methods[{next(iter(self))!r}](...)"
+        )
+
+
+class _NoSuchMethod(InputError, KeyError):
+    __str__ = InputError.__str__
 
 
 class Dispatcher:

@@ -1,5 +1,6 @@
 """The user's calibration data, checked as a call's arguments would be, and run in order."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from offramp._backends.torch.interpreter import to_torch
+from offramp._compiler import reference
 from offramp._compiler.importer.assumptions.small_sizes import admits
 from offramp._compiler.importer.model import Model
 from offramp._compiler.importer.substitute import resized
@@ -15,6 +17,7 @@ from offramp._errors import InputError, OfframpError
 from offramp._ir.dims import evaluate
 from offramp._ir.executable import Block, Executable
 from offramp._ir.summary import Summary
+from offramp._ir.values import is_float
 from offramp._ir.weights import Weights
 from offramp._runtime.calling import Convention
 
@@ -87,16 +90,59 @@ def step(
 def play(
     models: Sequence[Model], rounds: Iterable[Round], run: Callable[[Call, Batch], list[Any]]
 ) -> Iterator[list[Any]]:
-    """The results of each call."""
+    """The results of each call. If none is a float, the state that it wrote stands for them."""
     for calls in rounds:
         state = initial_state(models)
-        yield from (step(models[call.model], call, state, run) for call in calls)
+        for call in calls:
+            model = models[call.model]
+            results = step(model, call, state, run)
+            if not any(is_float(value.dtype) for value in model.graph.outputs[: len(results)]):
+                results += [state[name] for name in _written(model)]
+            yield results
 
 
 def read_rounds(
     models: Sequence[Model], calibration: Any, required: Collection[str], needed_for: str
 ) -> list[Round]:
-    """Round `i` has item `i` of each method, so that one method reads the state another wrote."""
+    """Round `i` has item `i` of each method, so that one method reads the state another wrote.
+
+    If one round's state would change the next one's results, a last round has all the calls.
+    """
+    rounds = _separate_rounds(models, calibration, required, needed_for)
+    if not any(map(_written, models)):
+        return rounds
+    first, second = (rounds * 2)[:2]
+    alone = _float_results(models, second)
+    after = _float_results(models, [*first, *second])[len(first) :]
+    if len(after) == len(alone) and all(map(_equal, alone, after)):
+        return rounds
+    calls = [call for calls in [first, second, *rounds[2:]] for call in calls]
+    return [*rounds, calls[: len(_float_results(models, calls))]]
+
+
+def _float_results(models: Sequence[Model], calls: Round) -> list[list[Any]]:
+    """Stops before a call that the model cannot take, as when its cache is full."""
+
+    def run(call: Call, batch: Batch) -> list[Any]:
+        return reference.evaluate(models[call.model].graph, batch.inputs, batch.sizes)
+
+    found = []
+    with contextlib.suppress(OfframpError, IndexError, RuntimeError):
+        for results in play(models, [calls], run):
+            tensors = [x for x in results if torch.is_tensor(x)]
+            if any(x.isnan().any() or x.isposinf().any() for x in tensors):
+                break
+            found.append(tensors)
+    return found
+
+
+def _equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return all(map(torch.equal, ours, theirs))
+
+
+def _separate_rounds(
+    models: Sequence[Model], calibration: Any, required: Collection[str], needed_for: str
+) -> list[Round]:
     methods = list(dict.fromkeys(model.method for model in models))
     if len(methods) == 1 and not isinstance(calibration, Mapping):
         return [[call] for call in _read_calls(models, methods[0], calibration, needed_for, "")]
@@ -112,22 +158,37 @@ def read_rounds(
     for name in required:
         if name not in calibration:
             raise OfframpError(f"{needed_for} needs calibration data for method {name!r}: {form}")
+    written = {model.method: set(_written(model)) for model in models}
+    covered = {state for name in calibration for state in written[name]}
+    missing = {state for m in models if m.method in required for state in m.state} - covered
+    for name, states in written.items():
+        for state in sorted(states & missing):
+            raise OfframpError(
+                f"{needed_for} needs calibration data for method {name!r}, which writes the state "
+                f"{state!r} that other methods read: {form}"
+            )
     calls = {
         name: _read_calls(models, name, items, needed_for, f"[{name!r}]")
         for name, items in calibration.items()
     }
-    writers = {model.method for model in models if _writes_state(model)}
-    order = sorted(calls, key=lambda name: name not in writers)
+    read = {model.method: model.state.keys() - written[model.method] for model in models}
+    order: list[str] = []
+    # In the dict's order, but a method waits for one writer of each state that it only reads.
+    while waiting := [name for name in calls if name not in order]:
+        unwritten = covered.difference(*(written[name] for name in order))
+        order.append(next((name for name in waiting if not read[name] & unwritten), waiting[0]))
     # A method that writes state repeats its items for as long as the others have some.
     return [
-        [calls[m][i % len(calls[m])] for m in order if m in writers or i < len(calls[m])]
+        [calls[m][i % len(calls[m])] for m in order if written[m] or i < len(calls[m])]
         for i in range(max(map(len, calls.values())))
     ]
 
 
-def _writes_state(model: Model) -> bool:
-    count = len(model.state)
-    return count > 0 and model.graph.inputs[-count:] != model.graph.outputs[-count:]
+def _written(model: Model) -> list[str]:
+    """The names of the state that a call changes."""
+    graph = model.graph
+    ends = zip(reversed(model.state), graph.inputs[::-1], graph.outputs[::-1], strict=False)
+    return [name for name, old, new in ends if old is not new]
 
 
 def _read_calls(

@@ -20,6 +20,7 @@ from offramp._compiler.quantize.calibration import (
 )
 from offramp._errors import InputError, OfframpError
 from offramp._ir.executable import FORWARD
+from offramp._runtime.instance import Methods
 
 Invoke = Callable[[str, Sequence[Any], Mapping[str, Any]], Any]
 
@@ -33,7 +34,7 @@ class Run:
         def method(name: str, /, *args: Any, **kwargs: Any) -> Any:
             return invoke(name, args, kwargs)
 
-        self.methods = {name: functools.partial(method, name) for name in names}
+        self.methods = Methods({name: functools.partial(method, name) for name in names})
         self.reset = reset
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

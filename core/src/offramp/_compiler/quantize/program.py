@@ -121,7 +121,7 @@ class ProgramQuantizer:
         return QuantizationReport(
             scheme=str(options.quantize),
             layers=len(rewriter.layers) - len(kept),
-            float_layers=tuple(node.origin.name for node in kept),
+            float_layers=(*(node.origin.name for node in kept), *rewriter.float_ops),
             error=self._errors.get(method),
             max_error=options.max_error,
             score=self._score,
@@ -149,6 +149,11 @@ class ProgramQuantizer:
                 if error > budget and self._kept < len(self._ranked):
                     self._fit_error(expected, _MARGIN * expected * budget / error)
                     return False
+                if error > max(budget, _FLOAT_NOISE):
+                    raise OfframpError(
+                        f"the error is {error:.3g} on the backend with every layer in float, above "
+                        f"max_error={budget}. Raise max_error, or use a float32 engine"
+                    )
             if not self._options.metric:
                 return True
 

@@ -74,7 +74,7 @@ class Quantizer:
         self.is_static, self._has_budget = is_static(scheme), options.max_error is not None
         graphs = [model.graph for model in models]
         self._views = views_of(graphs, options.excluded)
-        self._use(graphs, find_layers(self._views, scheme))
+        self._layers = find_layers(self._views, scheme)
         if not self._layers:
             raise _nothing_to_quantize(self._views, name)
 
@@ -87,10 +87,15 @@ class Quantizer:
         self.kept = list(dict.fromkeys(w for node, w in self._layers.items() if stays_float(node)))
         self.weights = [w for w in dict.fromkeys(self._layers.values()) if w not in self.kept]
         self.ranges: dict[Value, Quantization] = {}
+        self._stays_float = stays_float if options.keep_float or options.place else None
+        self._use(graphs, self._layers)
 
     def _use(self, graphs: Sequence[Graph], layers: dict[Node, Weight]) -> None:
         self._layers = layers
         self.rewriters = [Rewriter(graph, self._scheme, self._views, layers) for graph in graphs]
+        for rewriter in self.rewriters if self._stays_float else ():
+            nodes = filter(self._stays_float, rewriter.integer_nodes(self._quantized_layers()))
+            rewriter.float_ops = [node.origin.name for node in nodes]
 
     def graph(self, model: int, weights: Collection[Weight]) -> Graph:
         rewriter = self.rewriters[model]

@@ -168,6 +168,7 @@ def quantized_layers(
             exponents[Group(consumers=[weight])] = weight.exponents  # Tied in another method.
     (graph,), layers = equalize([graph], views, layers, exponents)
     rewriter = Rewriter(graph, scheme, views, layers)
+    rewriter.float_ops = report.float_layers
     values = {name: value for value, name in value_names(graph).items()}
     ranges = {
         values[name]: per_tensor(scale, zero_point, str(scheme.activations), values[name].rank)

@@ -23,7 +23,10 @@ from offramp._plugin.backend import Scheme
 
 
 class Rewriter:
-    """Makes quantized versions of one float graph. `layers` are its nodes that have weights."""
+    """Makes quantized versions of one float graph. `layers` are its nodes that have weights.
+
+    `float_ops` names other nodes, which are never quantized.
+    """
 
     def __init__(
         self, graph: Graph, scheme: Scheme, views: Views, layers: Mapping[Node, Weight]
@@ -31,6 +34,7 @@ class Rewriter:
         self.graph, self.scheme, self._views = graph, scheme, views
         self.is_static = is_static(scheme)
         self.layers = {node: layers[node] for node in graph.nodes if node in layers}
+        self.float_ops: Collection[str] = ()
         self._biases: dict[Node, Value] = {}
 
     def end(self, node: Node) -> Value:
@@ -43,7 +47,8 @@ class Rewriter:
         return user.results()[0] if user and isinstance(self._views[user], Clamp) else result
 
     def _runs_on_integers(self, node: Node) -> bool:
-        return integer_ops.runs_on_integers(node, self._views[node], self.scheme)
+        is_kept = node.origin.name in self.float_ops
+        return not is_kept and integer_ops.runs_on_integers(node, self._views[node], self.scheme)
 
     def _every_op(self, layers: Collection[Node], ranged: Collection[Value] | None) -> list[Node]:
         """An op is quantized if the last layer before it is. Those before any go with the first."""

@@ -70,8 +70,8 @@ def sensitivities(
     """The largest error that each weight causes alone, in the first call of each method."""
     errors = dict.fromkeys(quantizer.weights, 0.0)
     waiting = {models[call.model].method for calls in rounds for call in calls}
-    # With several methods, the state that one leaves may be its only result.
-    counts_state = len(waiting) > 1
+    # Where one call follows another, the state that it leaves may be its only result.
+    counts_state = len(waiting) > 1 or any(len(calls) > 1 for calls in rounds)
 
     def run(call: Call, batch: Batch) -> list[Any]:
         model, rewriter = models[call.model], quantizer.rewriters[call.model]

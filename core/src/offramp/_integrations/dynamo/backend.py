@@ -25,14 +25,17 @@ from offramp._torch_internals.dynamo import is_fullgraph
 _log = logging.getLogger("offramp")
 
 _UNAVAILABLE = {
-    "dynamic_shapes": "pass dynamic=True to torch.compile, or use torch._dynamo.mark_dynamic"
+    "dynamic_shapes": "pass dynamic=True to torch.compile, or use torch._dynamo.mark_dynamic",
+    "methods": "compile each method, or use offramp.lower",
+    "sizes": "pass dynamic=False to torch.compile, which then lowers each size that it meets",
+    **dict.fromkeys(("metric", "max_drop"), "use max_error, or offramp.lower"),
 }
 _OPTIONS = [
     name
     for name, parameter in inspect.signature(lower).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name not in _UNAVAILABLE
 ] + ["compare_weights"]
-_QUANTIZATION_OPTIONS = "quantize", "calibration", "max_error", "keep_float", "metric", "max_drop"
+_QUANTIZATION_OPTIONS = "quantize", "calibration", "max_error", "keep_float"
 
 # A weight or a float becomes an input after this many changes in a row, with few calls between.
 _MAX_CHANGES = 3

@@ -6,7 +6,7 @@ says, and ranges of each partition are built and run on PyTorch's values, as `ve
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -104,6 +104,17 @@ def _placements(summary: Summary, targets: Sequence[Target]) -> list[tuple[Any, 
     return placements
 
 
+def _placement_groups(summary: Summary) -> list[Callable[[Node], bool]]:
+    """The nodes of each backend. The plan lists nodes that a pass has fused under the same one."""
+    listed = [(part.backend, node.name) for part in summary.partitions for node in part.nodes]
+
+    def group(backend: str) -> Callable[[Node], bool]:
+        others = {name for _, name in listed} - {name for own, name in listed if own == backend}
+        return lambda node: node.origin.name not in others
+
+    return list(map(group, dict.fromkeys(backend for backend, _ in listed)))
+
+
 class Diagnosis:
     """The model, lowered again for one call with the variant's backends, refusals and ranges."""
 
@@ -128,7 +139,15 @@ class Diagnosis:
         self._call, self._targets = pytree.tree_map(own_tensor, call), targets_of(variant)
         imported = _imported(model, method, variant, self._call)
         quantizing = summary.quantization is not None
-        run_passes(imported.graph, excluded, widen=bool(self._targets), quantizing=quantizing)
+        place = _placements(summary, self._targets)
+        groups = _placement_groups(summary) if place else []
+        run_passes(
+            imported.graph,
+            excluded,
+            widen=bool(self._targets),
+            quantizing=quantizing,
+            groups=groups,
+        )
         self._float, self._batch = imported.graph, batch_of(imported, *self._call)
         report = summary.quantization
         self._l2 = report is not None
@@ -139,7 +158,6 @@ class Diagnosis:
             imported = dataclasses.replace(imported, graph=quantized.graph())
         if fixed := _fixed_symbols(imported, variant):
             imported = with_fixed_sizes(imported, {n: self._batch.sizes[n] for n in fixed})
-        place = _placements(summary, self._targets)
         options = Options(vendors=self._targets, excluded=excluded, place=place, vetoes=vetoes)
         self._plan = partition_model(imported, options)
         if any(note.startswith(SPLIT_NOTE) for part in summary.partitions for note in part.notes):
