@@ -67,6 +67,7 @@ class Options:
     most_ops: int = 1000  # The compiler rejects more.
     fusing: bool = False  # It rejects a tanh that follows no dense, and a cos that no sin follows.
     names_nodes: bool = False  # Its error has `origins`.
+    blames_ops: bool = False  # By mistake, those are operations and not their names.
     review_ops: int = 1000  # The review splits after this many.
     least_ops: int = 0  # It refuses a partition with fewer.
     review_bug: str = ""
@@ -187,8 +188,16 @@ def offramp_runtime_adapter():
 @hookimpl
 def offramp_review_partition(graph, options):
     origins = [op.origin for op in graph.ops]
+    if options.review_bug == "raises":
+        raise EngineError("not this one", origins=origins[:1])
     if options.review_bug:
-        return {"name": Review("", refuse=["nothing"]), "type": origins}[options.review_bug]
+        return {
+            "name": Review("", refuse=["nothing"]),
+            "type": origins,
+            "reason": Review(ValueError("too large"), split_before=origins),
+            "no nodes": Review("too large"),
+            "ops": Review("too large", refuse=graph.ops),
+        }[options.review_bug]
     if len(origins) < options.least_ops:
         return Review("too little work", refuse=origins)
     if len(origins) > options.review_ops:
@@ -200,6 +209,8 @@ def offramp_review_partition(graph, options):
 def offramp_compile(delegate):
     graph, options = delegate.graph(), delegate.options
     COMPILED.append(graph.ops)
+    if options.blames_ops:
+        raise EngineError("cannot fuse", origins=graph.ops)
     if len(graph.ops) > options.most_ops:
         raise EngineError(f"more than {options.most_ops} ops")
     writers, readers = {op.outputs[0]: op.type for op in graph.ops}, graph.readers()

@@ -292,3 +292,29 @@ def test_a_plugins_mistakes_are_named(monkeypatch):
     monkeypatch.setattr(board_backend.Adapter, "allocate_state", lambda *_: np.zeros(SIZE))
     with pytest.raises(OfframpError, match="must return a DeviceBuffer or None"):
         Program(adding())(ONE)
+
+
+def test_read_may_return_the_buffers_own_memory(monkeypatch):
+    monkeypatch.setattr(board_backend.Buffer, "read", lambda self: self.memory)
+    old, new = f32(SIZE), f32(SIZE)
+    doubling = method("double", [old], [new, new], [step(lambda s: [s * 2], [old], [new])])
+    program = Program(adding(), doubling)
+    program(ONE)
+    (result,) = program.methods["double"]()
+    assert [program(ONE), program(ONE)] == [(3,), (4,)]
+    assert (result == 2).all()
+
+
+def test_run_into_may_return_its_outputs_but_not_new_arrays(monkeypatch):
+    run_into = board_backend.Adapter.run_into
+    for returned in (lambda outputs: outputs, lambda outputs: 0):
+
+        def writes(self, inputs, outputs, sizes, returned=returned):
+            run_into(self, inputs, outputs, sizes)
+            return returned(outputs)
+
+        monkeypatch.setattr(board_backend.Adapter, "run_into", writes)
+        assert Program(adding())(ONE) == (1,)
+    monkeypatch.setattr(board_backend.Adapter, "run_into", lambda *_: [np.ones(SIZE, "f4")])
+    with pytest.raises(OfframpError, match="must write its results into `outputs`"):
+        Program(adding())(ONE)

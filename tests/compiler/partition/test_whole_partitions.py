@@ -57,10 +57,21 @@ def test_a_branch_is_split_too(limit):
     assert [count for backend, count in sizes(plan) if backend == "npu"] == [3, 2, 1]
 
 
-@pytest.mark.parametrize("bug", ["name", "type"])
+@pytest.mark.parametrize("bug", ["name", "type", "reason", "no nodes"])
 def test_a_mistaken_review_is_the_plugins_error(bug):
     with pytest.raises(PluginError, match="Review"):
         lowered(torch.sin, review_bug=bug)
+
+
+@pytest.mark.parametrize("options", [{"review_bug": "ops"}, {"blames_ops": True}])
+def test_an_origin_that_is_no_string_is_the_plugins_error(options):
+    with pytest.raises(PluginError, match=r"`op\.origin`, not by type Op"):
+        lowered(torch.sin, **options)
+
+
+def test_a_review_may_raise_an_error_that_names_nodes():
+    plan = lowered(torch.sin, review_bug="raises").plan
+    assert sizes(plan) == [("host", 1)] and plan.refusals[0].reason == "not this one"
 
 
 def blocks(unfusable):

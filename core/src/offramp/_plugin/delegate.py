@@ -114,13 +114,14 @@ class DeviceBuffer:
 
     Attributes:
         in_place: Set it to True if `run_into` can take this buffer as an input and as an output of
-            one call. That saves a second buffer, but a failed call then loses the state.
+            one call. That saves a second buffer, but a failed call then loses the state. Every
+            operation of the partition that reads the input must still see the old contents.
     """
 
     in_place: bool = False
 
     def read(self) -> Array:
-        """A copy of the contents, with the state's dtype and shape."""
+        """The contents, with the state's dtype and shape. The core copies them at once."""
         raise NotImplementedError
 
     def write(self, array: Array) -> None:

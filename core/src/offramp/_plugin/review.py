@@ -9,6 +9,7 @@ class Review:
     """What `offramp_review_partition` returns for a partition that it does not accept as it is.
 
     Nodes are named by the `origin` of their operations. Each resulting partition is reviewed again.
+    Give `refuse` or `split_before`. If what you give is empty, the partition is accepted.
 
     Attributes:
         reason: For the plan. Name the limit.
@@ -19,5 +20,5 @@ class Review:
 
     reason: str
     _: KW_ONLY
-    refuse: Collection[str] = ()
-    split_before: Collection[str] = ()
+    refuse: Collection[str] | None = None
+    split_before: Collection[str] | None = None

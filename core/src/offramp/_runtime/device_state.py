@@ -19,7 +19,7 @@ from offramp._ir.executable import Control, Executable, Step
 from offramp._ir.values import SCALAR_DTYPES, Array, Value
 from offramp._plugin.delegate import DeviceBuffer, RuntimeAdapter
 from offramp._plugin.discovery import blame
-from offramp._runtime.arrays import Boundary, make_private
+from offramp._runtime.arrays import Boundary
 
 
 @dataclass(eq=False)
@@ -92,9 +92,9 @@ def read(buffer: DeviceBuffer, value: Value, package: str) -> Array:
     with blame(package, "reading state from its device"):
         arrays = [buffer.read()]
     boundary = Boundary([value], lambda found: PluginError(f"{package} read {found} from a buffer"))
-    arrays = boundary.check(arrays, {})
-    make_private(arrays, ())
-    return arrays[0]
+    # `read` may return the buffer's own memory, which the next call overwrites.
+    array: Array = boundary.check(arrays, {})[0].copy()
+    return array
 
 
 def _read_only(array: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,8 @@ class _Allocating(RuntimeAdapter):
         boundary: Boundary,
         destinations: dict[Value, DeviceBuffer],
     ) -> None:
-        self._adapter, self._boundary, self._destinations = adapter, boundary, destinations
+        self._run_into: Callable[..., object] = adapter.run_into
+        self._boundary, self._destinations = boundary, destinations
         self._types = [(value, storage_dtype(value.dtype)) for value in values]
         self.has_full_range = adapter.has_full_range
 
@@ -116,8 +117,18 @@ class _Allocating(RuntimeAdapter):
             destinations.pop(value) if value in destinations else np.empty(shape, dtype)
             for (value, dtype), shape in zip(self._types, shapes, strict=True)
         )
-        self._adapter.run_into(inputs, outputs, sizes)
+        returned = self._run_into(inputs, outputs, sizes)
+        if returned is not None and _has_other_arrays(returned, outputs):
+            raise TypeError("run_into must write its results into `outputs`, not return new arrays")
         return outputs
+
+
+def _has_other_arrays(returned: Any, outputs: Sequence[Any]) -> bool:
+    """Whether `run_into` returned its results as `run` does, which leaves `outputs` unwritten."""
+    items = returned if isinstance(returned, list | tuple) else [returned]
+    arrays = [item for item in items if isinstance(item, np.ndarray) and item.size]
+    given = [output for output in outputs if isinstance(output, np.ndarray)]
+    return bool(arrays) and not any(np.may_share_memory(a, b) for a in arrays for b in given)
 
 
 class StepRunner:

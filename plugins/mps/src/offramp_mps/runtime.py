@@ -90,7 +90,7 @@ class _Buffer(DeviceBuffer):
         )
 
     def read(self) -> Array:
-        return self.array.reshape(self._value.fixed_shape).copy()
+        return self.array.reshape(self._value.fixed_shape)
 
     def write(self, array: Array) -> None:
         self.array[...] = array

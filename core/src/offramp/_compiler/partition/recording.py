@@ -127,6 +127,8 @@ def _record_channels_last(
 def _visit(target: Target, visitor: NodeVisitor, package: str, view: View, origin: str) -> list[Op]:
     fresh, builder = view._replace(), _builder(target, origin)
     name = view.op if isinstance(view, Call) else type(view).__name__
+    if isinstance(view, Chain):
+        name = f"[{', '.join(s if isinstance(s, str) else s.__name__ for s in view._pattern())}]"
     with blame(package, f"visiting {name} (node {origin})"):
         visitor.define_node(fresh, builder)
     for field, value in fresh._unread().items():
@@ -180,7 +182,8 @@ def _require_complete(ops: Sequence[Op], view: View, who: str) -> None:
     ready = set(view._operands())
     for op in ops:
         if not all(isinstance(value, Value) for value in (*op.inputs, *op.outputs)):
-            raise PluginError(f"{who} gave {op.type} an operand that is not a Value")
+            hint = ". An argument of an ops.Call may be a number: wrap it with graph.constant"
+            raise PluginError(f"{who} gave {op.type} an operand that is not a Value{hint}")
         if not all(value.is_constant or value in ready for value in op.inputs):
             raise PluginError(f"{who} made {op.type} read a value that nothing wrote")
         if any(value.is_constant or value in ready for value in op.outputs):

@@ -6,7 +6,7 @@ from offramp._compiler.link.linker import link
 from offramp._compiler.partition.claims import Claim
 from offramp._compiler.partition.regions import Cuts, Part, Region
 from offramp._compiler.partition.shared_pieces import pieces_in_use
-from offramp._errors import PluginError, Refused
+from offramp._errors import EngineError, PluginError, Refused
 from offramp._plugin.discovery import blame
 from offramp._plugin.review import Review
 
@@ -21,7 +21,9 @@ class Verdicts:
 
     def refuse_named(self, part: Part, origins: Collection[str], refusal: Refused) -> bool:
         """Refuse the nodes of those names. False if the partition has none of them."""
-        named = [each for c in part.claims for each in c.parts if _names(each) & set(origins)]
+        with blame(part.target.plugin.package, "naming the nodes at fault"):
+            names = _origins(origins)
+        named = [each for c in part.claims for each in c.parts if _names(each) & names]
         self.refused |= dict.fromkeys(named, refusal)
         return bool(named)
 
@@ -45,14 +47,21 @@ class Verdicts:
             return
         graph = link(part.claims, part.outputs, target)
         with blame(package, "reviewing a partition"):
-            review = hook(graph=graph, options=target.options)
+            try:
+                review = hook(graph=graph, options=target.options)
+            except EngineError as error:
+                if not error.origins:
+                    raise
+                review = Review(str(error), refuse=error.origins)
             if review is None:
                 return
             if not isinstance(review, Review):
                 raise TypeError(f"the hook must return a Review or None, not {review!r}")
-            if isinstance(review.refuse, str) or isinstance(review.split_before, str):
-                raise TypeError("refuse and split_before take a list of origins, not one string")
-            refuse, split = set(review.refuse), set(review.split_before)
+            if not isinstance(review.reason, str):
+                raise TypeError(f"a Review's reason must be a string, not {review.reason!r}")
+            if review.refuse is None and review.split_before is None:
+                raise TypeError("a Review needs refuse= or split_before=; None accepts a partition")
+            refuse, split = _origins(review.refuse), _origins(review.split_before)
         names = [set().union(*map(_names, claim.parts)) for claim in part.claims]
         if unknown := (refuse | split).difference(*names):
             raise PluginError(
@@ -71,6 +80,15 @@ class Verdicts:
             self.cuts[part] = Cuts(sorted(starts), review.reason)
         else:
             self.refused[part.claims[0]] = Refused(review.reason)
+
+
+def _origins(given: Collection[str] | None) -> set[str]:
+    if isinstance(given, str):
+        raise TypeError("give a list of origins, not one string")
+    origins: list[object] = [] if given is None else list(given)
+    if wrong := [type(origin).__name__ for origin in origins if not isinstance(origin, str)]:
+        raise TypeError(f"name each node by the string `op.origin`, not by type {wrong[0]}")
+    return set(map(str, origins))
 
 
 def _names(claim: Claim) -> set[str]:
