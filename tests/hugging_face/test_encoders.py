@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import offramp.transformers
-from offramp import InputError
+from offramp import InputError, OfframpError
 from tiny_transformers import (
     assert_one_partition_a_method,
     assert_same_tokens,
@@ -34,6 +34,8 @@ def test_a_classifier_takes_any_batch_and_length_and_fits_a_pipeline(tmp_path):
         for each in (model, lowered)
     )
     assert actual == {"label": expected["label"], "score": pytest.approx(expected["score"], 1e-4)}
+    with pytest.raises(InputError, match="input_ids must be integers"):
+        lowered(inputs["input_ids"] + 0.5)
     with pytest.raises(InputError, match="does not take position_ids"):
         lowered(**inputs, position_ids=torch.arange(40)[None])
     assert "xnnpack" in {part.backend for part in lowered.program.plan.partitions}
@@ -70,3 +72,17 @@ def test_an_encoder_decoder_gives_the_originals_tokens(kind, settings, tmp_path)
     expected = model(**inputs).logits.detach()
     assert (lowered(**inputs).logits - expected).norm() < 1e-3 * expected.norm()
     assert_one_partition_a_method(lowered)
+
+
+@torch.no_grad()
+def test_a_convolutional_model_with_patches_takes_any_image_size():
+    torch.manual_seed(0)
+    config = hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 8], depths=[1, 1], image_size=32)
+    model, x = hf.ConvNextModel(config).eval(), torch.randn(1, 3, 64, 48)
+    torch.testing.assert_close(dict(lower(model)(x)), dict(model(x)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_needs_other_inputs_asks_for_them():
+    config = hf.T5Config(d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=4, vocab_size=99)
+    with pytest.raises(OfframpError, match=r"T5Model fails on an example .* inputs="):
+        lower(hf.T5Model(config).eval())

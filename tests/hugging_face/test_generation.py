@@ -86,6 +86,12 @@ def test_what_the_program_cannot_do_is_an_error(pair):
     for name, value in {"labels": tokens, "output_attentions": True}.items():
         with pytest.raises(InputError, match=f"does not take {name}"):
             lowered(tokens, **{name: value})
+    with pytest.raises(InputError, match="does not take is_causal"):
+        lowered(tokens, is_causal=False)
+    with pytest.raises(InputError, match="packed sequences"):
+        lowered(tokens, position_ids=torch.arange(7)[None] % 4, use_cache=False)
+    with pytest.raises(InputError, match="position_ids has shape"):
+        lowered(tokens, position_ids=torch.arange(3)[None])
     with pytest.raises(InputError, match="another model"):
         lowered(tokens, cache=model(tokens).cache)
     with pytest.raises(InputError, match="from 0 to 98"):
@@ -147,6 +153,47 @@ def test_other_architectures(kind, settings):
         assert_one_partition_a_method(lowered)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.3}),
+        pytest.param("roberta", {"is_decoder": True}, marks=pytest.mark.slow),
+    ],
+)
+@torch.no_grad()
+def test_a_call_without_position_ids_numbers_tokens_as_the_model_does(kind, settings, tmp_path):
+    model, inputs = tiny(kind, num_hidden_layers=1, **settings), padded()
+    lower(model, max_length=32).save_pretrained(tmp_path)
+    lowered, mask = offramp.transformers.load(tmp_path, threads=1), inputs["attention_mask"]
+    tokens, logits = inputs["input_ids"] * mask, []
+    for each in model, lowered:
+        first = each(tokens[:, :5], attention_mask=mask[:, :5])
+        second = each(tokens[:, 5:], attention_mask=mask, cache=first.cache)
+        logits.append(torch.cat([first.logits, second.logits], 1)[mask.bool()])
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    assert_same_tokens(model, lowered, inputs)
+
+
+def test_positions_that_would_rescale_rope_are_an_error():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = tiny("llama", num_hidden_layers=1, rope_parameters=rope, max_position_embeddings=16)
+    lowered, inputs = lower(model), padded()
+    assert_same_tokens(model, lowered, inputs, max_new_tokens=9)
+    with pytest.raises(InputError, match="below 16"):
+        lowered(**inputs, position_ids=torch.arange(10, 17)[None])
+
+
+def test_saving_over_another_model_leaves_none_of_its_tokenizer(folder, tmp_path):
+    lowered = offramp.transformers.load(folder, threads=1)
+    target = tmp_path / "mon modèle"
+    lowered.save_pretrained(target)
+    (target / "notes.txt").write_text("mine")
+    lowered.processor.chat_template = None
+    lowered.save_pretrained(target)
+    assert offramp.transformers.load(target).processor.chat_template is None
+    assert (target / "notes.txt").read_text() == "mine"
+
+
 @pytest.mark.parametrize(("kind", "reason"), [("mamba", "recurrent"), ("bloom", "Interface")])
 def test_an_architecture_that_cannot_be_served_says_why(kind, reason):
     with pytest.raises(OfframpError, match=f"cannot be lowered for generation: .*{reason}"):
@@ -158,6 +205,11 @@ def test_a_model_that_looks_at_earlier_tokens_outside_attention_is_refused():
     model.model.norm.register_forward_hook(lambda module, inputs, x: x.cumsum(1))
     with pytest.raises(OfframpError, match="logits change"):
         lower(model)
+
+
+def test_missing_calibration_says_what_it_takes_here():
+    with pytest.raises(OfframpError, match="outputs of the tokenizer"):
+        lower(tiny("bert", "AutoModel", num_hidden_layers=0), quantize="int8")
 
 
 def test_plain_lower_points_here_when_it_meets_a_cache():

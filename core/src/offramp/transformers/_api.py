@@ -18,7 +18,7 @@ from offramp._plugin.discovery import plugin
 from offramp.transformers import _eager, _encoder, _pretrained
 from offramp.transformers._decoder import Limits
 from offramp.transformers._folder import KEY, load_program
-from offramp.transformers._generator import ForTextRunner, Generator
+from offramp.transformers._generator import ForTextRunner, Generator, rope_limits
 from offramp.transformers._model import assemble, build
 
 DEFAULT_MAX_LENGTH = 2048
@@ -55,9 +55,7 @@ def lower(
             wrapper = _encoder.Encoder(model)
             methods = {"forward": _encoder.example(model, model.config, processor, inputs)}
             description = _describe(model, methods["forward"])
-            description["output"] = type(
-                wrapper.outputs(_encoder.inputs_of(methods["forward"]))
-            ).__name__
+            description["output"] = wrapper.output_class(_encoder.inputs_of(methods["forward"]))
         if options.get("calibration") is not None:
             calls = _eager.calibration_calls(
                 wrapper, description, processor, options["calibration"]
@@ -71,7 +69,8 @@ def lower(
 
         options["metric"] = score
     options["metadata"] = {**(options.get("metadata") or {}), KEY: description}
-    lowered = build(model, offramp.lower(wrapper, methods=methods, **options), description)
+    with _explaining_calibration(options):
+        lowered = build(model, offramp.lower(wrapper, methods=methods, **options), description)
     lowered.processor = processor
     return lowered
 
@@ -129,7 +128,8 @@ def to_pte(
     }
     constants = {name: value for name, value in constants.items() if value is not None}
     options["metadata"] = constants | dict(options.get("metadata") or {})
-    return offramp.to_pte(wrapper, example, path=path, dynamic_shapes=shapes, **options)
+    with _explaining_calibration(options):
+        return offramp.to_pte(wrapper, example, path=path, dynamic_shapes=shapes, **options)
 
 
 def _generator(
@@ -151,12 +151,26 @@ def _generator(
         )
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     description = _describe(model, source)
-    description["limits"] = dataclasses.asdict(Limits(length, slots, vocabulary, chunk))
+    positions = min(rope_limits(model).values(), default=None)
+    description["limits"] = dataclasses.asdict(Limits(length, slots, vocabulary, chunk, positions))
     with _serving(model):
         first = {name: x[:1] for name, x in _encoder.inputs_of(source).items()}
         wrapper = Generator(model, slots, first)
-        _eager.require_same_logits(wrapper, description, source)
+        description["positions"] = _eager.position_rule(wrapper)
+        _eager.require_same_logits(wrapper, description)
     return wrapper, wrapper.examples(source), description
+
+
+@contextlib.contextmanager
+def _explaining_calibration(options: Mapping[str, Any]) -> Iterator[None]:
+    """The quantizer asks for argument tuples, which are not what a user passes here."""
+    try:
+        yield
+    except OfframpError as error:
+        option, asks, _ = str(error).partition(" needs an iterable of argument tuples")
+        if asks and options.get("calibration") is None:
+            raise OfframpError(f"{option} needs sample inputs: {_eager.CALIBRATION}") from error
+        raise
 
 
 @contextlib.contextmanager

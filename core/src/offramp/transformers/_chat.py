@@ -57,8 +57,8 @@ class Chat:
         self.tokenizer = _tokenizer(folder, in_torch)
         try:
             self._defaults = json.loads((folder / "generation_config.json").read_bytes())
-        except ValueError as error:
-            raise OfframpError(f"{folder}/generation_config.json is not JSON: {error}") from error
+        except (OSError, ValueError) as error:
+            raise OfframpError(f"cannot read {folder}/generation_config.json: {error}") from error
 
     def sampling(self, **given: float | None) -> Sampling:
         """The model's own settings, with these in their place. Any but the penalty samples."""

@@ -24,12 +24,16 @@ TOKENS_PER_CALL = 256
 
 @dataclass(frozen=True)
 class Limits:
-    """`chunk` is the length of the static prefill, or None if the program's shapes are dynamic."""
+    """`chunk` is the length of the static prefill, or None if the program's shapes are dynamic.
+
+    `positions` is where the model's RoPE would rescale, which the program does not do.
+    """
 
     max_length: int
     slots: int
     vocabulary: int
     chunk: int | None = None
+    positions: int | None = None
 
 
 class Pool:
@@ -37,7 +41,18 @@ class Pool:
 
     def __init__(self, program: Any) -> None:
         self.program = program
-        self.rows: weakref.WeakSet[Row] = weakref.WeakSet()
+        self._rows: weakref.WeakSet[Row] = weakref.WeakSet()
+        # Cropping a cache adds a row, perhaps while another thread's call looks for free slots.
+        self._lock = threading.Lock()
+
+    def add(self, row: "Row") -> None:
+        with self._lock:
+            self._rows.add(row)
+
+    @property
+    def rows(self) -> list["Row"]:
+        with self._lock:
+            return list(self._rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +67,7 @@ class Row:
     source: tuple[Array, ...] = ()
 
     def __post_init__(self) -> None:
-        self.pool.rows.add(self)
+        self.pool.add(self)
 
     def __deepcopy__(self, memo: object) -> "Row":
         return self
@@ -93,6 +108,15 @@ class Decoder:
                 f"cached tokens and the {count} new ones: {[batch, past + count]}"
             )
         positions = past + np.arange(count) if positions is None else positions
+        if positions.shape not in ((count,), (1, count), (batch, count)):
+            raise InputError(
+                f"position_ids has shape {list(positions.shape)}, and input_ids {[batch, count]}"
+            )
+        if self.limits.positions and positions.max() >= self.limits.positions:
+            raise InputError(
+                f"position_ids must be below {self.limits.positions}, where the model's RoPE "
+                "changes; use the original model"
+            )
         positions = np.broadcast_to(positions, tokens.shape)
         rows, logits, start = list(rows), [], 0
         with self._lock:
@@ -142,7 +166,7 @@ class Decoder:
             group = pending.pop()
             members, needed = [rows[n] for n in group], len(group) * size
             pool = members[0].pool
-            free = self._free(list(pool.rows))
+            free = self._free(pool.rows)
             if len(free) < needed:
                 free = self._free(members)
                 if len(free) < needed:

@@ -10,6 +10,12 @@ from offramp import OfframpError
 from offramp.transformers._attention import Unsupported, attention
 from offramp.transformers._encoder import cast, parameters
 from offramp.transformers._model import build
+from offramp.transformers._positions import RULES, default_positions
+
+CALIBRATION = (
+    'calibration takes outputs of the tokenizer or processor, with return_tensors="pt", '
+    "or texts if the model is given by name"
+)
 
 
 class EagerProgram:
@@ -37,21 +43,61 @@ def _tensors(argument: Any) -> Any:
     return argument if isinstance(argument, dict) else torch.as_tensor(argument).contiguous()
 
 
-def require_same_logits(wrapper: Any, description: Mapping[str, Any], source: Any) -> None:
+def position_rule(wrapper: Any) -> str | None:
+    """Which of `RULES` gives the logits that the model gives without position ids."""
+    model = wrapper.wrapped
+    prefix, context = _decoder_context(wrapper)
+    if f"{prefix}position_ids" not in parameters(model):
+        return RULES[0]
+    tokens, mask = _random_tokens(model.config.get_text_config(decoder=True).vocab_size, 4)
+    mask[0, 1] = 0
+    if (pad := getattr(model.config, "pad_token_id", None)) is not None and pad >= 0:
+        tokens[0, 1] = min(pad, model.config.get_text_config(decoder=True).vocab_size - 1)
+
+    def logits(positions: Any) -> Any:
+        given = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+        inputs = {prefix + name: x for name, x in given.items()} | context
+        with attention(model):
+            return model(**inputs, use_cache=False, return_dict=True).logits[:, -1]
+
+    expected, errors = logits(None).float(), {}
+    for rule in RULES:
+        positions = default_positions(rule, model.config, tokens.numpy(), mask.numpy(), 0)
+        errors[rule] = float((logits(torch.from_numpy(positions).expand(2, -1)) - expected).norm())
+        if not errors[rule]:
+            return rule
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] <= _tolerance(model) * expected.norm() else None
+
+
+def _tolerance(model: Any) -> float:
+    return 1e-3 if model.dtype == torch.float32 else 0.1
+
+
+def _random_tokens(vocabulary: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator())
+    return tokens, torch.ones_like(tokens)
+
+
+def _decoder_context(wrapper: Any) -> tuple[str, dict[str, Any]]:
+    """The prefix of the decoder's arguments, and an encoding for a batch of two."""
+    if wrapper.hidden is None:
+        return "", {}
+    # One source is enough, and a speech encoder is slow.
+    encoded = wrapper.hidden[:1].expand(2, -1, -1).to(wrapper.wrapped.dtype)
+    return "decoder_", {"encoder_outputs": (encoded,)}
+
+
+def require_same_logits(wrapper: Any, description: Mapping[str, Any]) -> None:
     """Compare a padded batch, read in two calls, with the model's own forward pass.
 
     A model can use its cache or its mask in ways that the interfaces do not show.
     """
     model, limits = wrapper.wrapped, description["limits"]
     length = min(6, limits["max_length"])
-    tokens = torch.randint(limits["vocabulary"], (2, length), generator=torch.Generator())
-    mask = torch.ones_like(tokens)
-    prefix, context = "", {}
-    if source:
-        # One source is enough, and a speech encoder is slow.
-        encoded = wrapper.hidden[:1].expand(2, -1, -1).to(model.dtype)
-        prefix, context = "decoder_", {"encoder_outputs": (encoded,)}
-    else:
+    tokens, mask = _random_tokens(limits["vocabulary"], length)
+    prefix, context = _decoder_context(wrapper)
+    if not context:
         mask[0, 0] = 0
 
     def inputs(start: int, stop: int) -> dict[str, Any]:
@@ -69,8 +115,7 @@ def require_same_logits(wrapper: Any, description: Mapping[str, Any], source: An
     actual = lowered(**inputs(length - 2, length), cache=cache).logits
     for buffer in wrapper.kv_cache.buffers():
         buffer.zero_()
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
-    if not (actual - expected).norm() <= tolerance * expected.float().norm():
+    if not (actual - expected).norm() <= _tolerance(model) * expected.float().norm():
         raise Unsupported("its logits change when its attention is given Offramp's KV cache")
 
 
@@ -101,8 +146,5 @@ def encoded_samples(samples: Iterable[Any], processor: Any) -> Iterator[Mapping[
         if isinstance(sample, str) and processor is not None:
             sample = processor(text=sample, return_tensors="pt")
         if not isinstance(sample, Mapping):
-            raise OfframpError(
-                "calibration takes outputs of the tokenizer or processor, with "
-                'return_tensors="pt", or texts if the model is given by name'
-            )
+            raise OfframpError(CALIBRATION)
         yield sample

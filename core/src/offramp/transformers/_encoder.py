@@ -13,6 +13,7 @@ from offramp import Example, OfframpError
 from offramp.transformers._attention import attention
 
 _TEXT = "input_ids", "attention_mask", "token_type_ids"
+_OTHER_SEQUENCES = "input_values", "attention_mask", "decoder_input_ids", "decoder_attention_mask"
 
 
 class Wrapper(nn.Module):
@@ -30,6 +31,16 @@ class Wrapper(nn.Module):
 class Encoder(Wrapper):
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return dict(self.outputs(inputs))
+
+    def output_class(self, inputs: Mapping[str, Tensor]) -> str:
+        try:
+            return type(self.outputs(inputs)).__name__
+        except Exception as error:
+            raise OfframpError(
+                f"{type(self.wrapped).__name__} fails on an example of {', '.join(inputs)} "
+                f"({type(error).__name__}: {error}). Pass all that it needs, as in "
+                'inputs=processor(..., return_tensors="pt")'
+            ) from error
 
     def outputs(self, inputs: Mapping[str, Tensor]) -> Any:
         model = self.wrapped
@@ -67,14 +78,19 @@ def example(model: Any, config: Any, processor: Any, given: Mapping[str, Any] | 
         shapes[name] = {0: batch}
         if name in _TEXT and "input_ids" in inputs:
             shapes[name][x.ndim - 1] = length
-        elif name in ("input_values", "attention_mask"):
+        elif name in _OTHER_SEQUENCES:
             shapes[name][1] = Dim.AUTO
         elif name.startswith("pixel_"):
             # Images need not come in pairs with texts.
             shapes[name] = {0: Dim.AUTO if "input_ids" in inputs else batch}
-            if not hasattr(getattr(config, "vision_config", config), "patch_size"):
+            if not _attends_over_patches(getattr(config, "vision_config", config)):
                 shapes[name] |= {x.ndim - 2: Dim.AUTO, x.ndim - 1: Dim.AUTO}
     return Example((inputs,), dynamic_shapes=(shapes,))
+
+
+def _attends_over_patches(config: Any) -> bool:
+    """Such a model has positions for one image size. ConvNeXt has patches, but no attention."""
+    return hasattr(config, "patch_size") and any("heads" in name for name in config.to_dict())
 
 
 def inputs_of(example: Example | None) -> dict[str, Tensor]:

@@ -11,6 +11,17 @@ from offramp import OfframpError
 PROGRAM = "model.offramp"
 # The key in `Program.metadata` that describes the program's methods.
 KEY = "transformers"
+_PROCESSOR_FILES = (
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 def require_transformers(what: str) -> None:
@@ -19,6 +30,13 @@ def require_transformers(what: str) -> None:
             f"{what} needs transformers, which is not installed: "
             "run pip install '.[transformers]' in a clone of Offramp"
         )
+
+
+def remove_processor(folder: Path) -> None:
+    """Remove the files that another tokenizer or processor would read, but might not overwrite."""
+    for pattern in _PROCESSOR_FILES:
+        for file in folder.glob(pattern):
+            file.unlink()
 
 
 def load_program(folder: str | os.PathLike[str], **options: Any) -> offramp.Program:

@@ -175,18 +175,24 @@ def _require_kv_cache(model: Any, max_length: int) -> None:
         raise Unsupported("it has no language modeling head")
 
 
+def rope_limits(model: nn.Module) -> dict[Any, int]:
+    """The RoPE modules that rescale past a length, with that length."""
+    modules: list[Any] = list(model.modules())
+    return {
+        module: module.original_max_seq_len
+        if module.rope_type == "dynamic"
+        else module.config.rope_parameters["original_max_position_embeddings"]
+        for module in modules
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope")
+    }
+
+
 @contextlib.contextmanager
 def _fixed_rope(model: nn.Module, max_length: int) -> Iterator[None]:
     """Skip the branch on positions in RoPE that rescales past a length, which is never reached."""
-    modules: list[Any] = [
-        m for m in model.modules() if getattr(m, "rope_type", None) in ("dynamic", "longrope")
-    ]
-    for module in modules:
-        limit = module.original_max_seq_len
-        if module.rope_type == "longrope":
-            limit = module.config.rope_parameters["original_max_position_embeddings"]
-        if max_length > limit:
-            raise Unsupported(f"its RoPE changes after {limit} tokens: pass max_length={limit}")
+    modules = rope_limits(model)
+    if max_length > (limit := min(modules.values(), default=max_length)):
+        raise Unsupported(f"its RoPE changes after {limit} tokens: pass max_length={limit}")
     kinds = [module.rope_type for module in modules]
     try:
         for module in modules:

@@ -18,7 +18,8 @@ from transformers.utils.generic import ModelOutput
 from offramp import InputError, OfframpError, Program
 from offramp.transformers import _cache
 from offramp.transformers._decoder import Decoder, Limits, Row
-from offramp.transformers._folder import PROGRAM
+from offramp.transformers._folder import PROGRAM, remove_processor
+from offramp.transformers._positions import default_positions
 
 
 class LoweredModel:
@@ -42,7 +43,10 @@ class LoweredModel:
         folder = Path(save_directory)
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            replaces = (folder / PROGRAM).exists()
             self.program.save(folder / PROGRAM)
+            if replaces and self.processor is not None:
+                remove_processor(folder)
             self.config.save_pretrained(folder)
             if generation := getattr(self, "generation_config", None):
                 # Its own save_pretrained refuses settings that `generate` only warns about.
@@ -59,19 +63,30 @@ class LoweredModel:
             inputs["attention_mask"] = torch.ones_like(first, dtype=torch.long)
         if first is not None and inputs.get("token_type_ids", 0) is None:
             inputs["token_type_ids"] = torch.zeros_like(first)
-        if method == "encode":
-            given.pop("attention_mask", None)  # A speech encoder takes one, and ignores it.
+        # A speech encoder takes a mask and ignores it. A mask of ones changes nothing.
+        mask = given.pop("attention_mask", None)
+        if method != "encode" and mask is not None and not torch.as_tensor(mask).all():
+            raise InputError(
+                "the model was lowered without attention_mask; lower it with inputs= that have one"
+            )
         self._refuse(given)
         for name, dtype in self._description["inputs"].items():
             if inputs[name] is None:
                 raise InputError(f"{name} is missing; the model was lowered for {list(inputs)}")
-            inputs[name] = torch.as_tensor(inputs[name]).detach().to(getattr(torch, dtype))
+            tensor = torch.as_tensor(inputs[name]).detach()
+            if name.endswith("_ids") and tensor.is_floating_point():
+                raise InputError(f"{name} must be integers, not {tensor.dtype}")
+            inputs[name] = tensor.to(getattr(torch, dtype))
         return self.program.methods[method](inputs)
 
     def _refuse(self, given: Mapping[str, Any]) -> None:
         """An argument that the program does not take must not be dropped silently."""
         for name, value in given.items():
             lowered_with = name.startswith("output_") and getattr(self.config, name, False)
+            if name == "is_causal" and value is not None:
+                raise InputError(
+                    "the lowered model does not take is_causal; use the original model"
+                )
             if value is None or value is False or name in ("return_dict", "use_cache"):
                 continue
             if name.startswith("output_") and "limits" not in self._description:
@@ -98,7 +113,8 @@ class LoweredModel:
             for name in ("input_ids", "attention_mask", "position_ids")
         )
         cache = given.pop("cache", given.pop("past_key_values", None))
-        keep, use_cache = given.pop("logits_to_keep", 0), given.get("use_cache") is not False
+        keep, use_cache = given.pop("logits_to_keep", 0), given.get("use_cache")
+        use_cache = getattr(self.config, "use_cache", True) if use_cache is None else use_cache
         if seq2seq:
             encoded, padding = given.pop("encoder_outputs", None), given.pop("attention_mask", None)
             source = {name: given.pop(name, None) for name in self._description["inputs"]}
@@ -115,6 +131,14 @@ class LoweredModel:
         count = tokens.shape[1]
         last = min(keep or count, count) if isinstance(keep, int) else count
         mask = None if mask is None else mask != 0
+        if positions is None:
+            rule, past = self._description["positions"], len(rows[0].slots)
+            positions = default_positions(rule, self.config, tokens, mask, past)
+        elif mask is None and cache is None and not use_cache and (np.diff(positions) != 1).any():
+            raise InputError(
+                "these position_ids mark packed sequences, which the lowered model does not take; "
+                "pass a padded batch"
+            )
         rows, scores = self._decoder.extend(rows, tokens, mask, positions, last)
         logits: Any = torch.from_numpy(scores if isinstance(keep, int) else scores[:, _array(keep)])
 
