@@ -18,7 +18,7 @@ def seeded_torch():
 def pytest_collection_modifyitems(items):
     """ExecuTorch lags behind the newest torch, so the suite must also run without it."""
     for item in items:
-        if not HAS_EXECUTORCH and item.path.stem.endswith("_pte"):
+        if not HAS_EXECUTORCH and "pte" in item.path.stem.split("_"):
             item.add_marker(pytest.mark.skip(reason=NEEDS_EXECUTORCH))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,7 @@ from offramp._compiler.partition import candidates as claims
 from offramp._compiler.partition.claims import CONTROL
 from offramp._compiler.partition.schedule import schedule
 from offramp._errors import Refused
+from offramp.sdk import Value
 
 # Each step is a function of a tensor, an earlier one of its shape, and a source of choices.
 STEPS = []
@@ -208,11 +210,14 @@ NODES = st.tuples(
 @settings(SEEDED, max_examples=60)
 @given(st.lists(NODES, max_size=30))
 def test_a_schedule_runs_each_node_once_and_after_all_that_it_needs(nodes):
+    values = defaultdict(lambda: Value("float32", (1,)))
     made = [
         SimpleNamespace(
             backend=backend,
-            operands=[position - distance for distance in distances],
-            results=[position],
+            position=position,
+            sources=[position - distance for distance in distances],
+            operands=[values[position - distance] for distance in distances],
+            results=[values[position]],
             node=SimpleNamespace(ordered=ordered),
         )
         for position, (backend, distances, ordered) in enumerate(nodes)
@@ -223,8 +228,8 @@ def test_a_schedule_runs_each_node_once_and_after_all_that_it_needs(nodes):
         assert len({claim.backend for claim in partition}) == 1
         assert partition[0].backend != CONTROL or len(partition) == 1
         for claim in partition:
-            assert all(operand < 0 or operand in done for operand in claim.operands)
-            done += claim.results
+            assert all(source < 0 or source in done for source in claim.sources)
+            done.append(claim.position)
     assert sorted(done) == list(range(len(made)))
     ordered = [position for position in done if made[position].node.ordered]
     assert ordered == sorted(ordered)

@@ -23,7 +23,7 @@ SDK_ONLY = "Plugins import only the SDK, and no torch"
 APART = "Plugins do not import each other"
 STAGES = "Each stage imports only earlier ones"
 LAYERS = "Each layer imports only lower ones"
-NO_TORCH = "The runtime, and all that it stands on, imports no torch"
+NO_TORCH = "The runtime and its dependencies import no torch"
 
 
 def test_the_core_names_no_vendor():

@@ -96,7 +96,7 @@ def test_like_keeps_one_scale_and_refuses_several():
 
 
 def test_constant_indices():
-    graph, indices = Builder(None, "node", list, False), Value.of(np.int8([-100, 0, 127]))
+    graph, indices = Builder(None, "node", list, False, {}), Value.of(np.int8([-100, 0, 127]))
     made = graph.constant_indices(indices, 300, wraps=True)
     assert (made.dtype, made.data.tolist()) == ("int32", [200, 0, 127])
     for size, wraps in (300, False), (127, True):

@@ -68,7 +68,7 @@ def views():
 
 @pytest.fixture
 def graph(views):
-    return Builder(None, "node", lambda view: views.append(view) or [], False)
+    return Builder(None, "node", lambda view: views.append(view) or [], False, {})
 
 
 def test_store_copies_only_a_value_that_is_already_written(graph, views):

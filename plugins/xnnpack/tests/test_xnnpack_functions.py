@@ -172,4 +172,8 @@ def binary(on_xnnpack):
 @pytest.mark.parametrize("name", BINARY)
 def test_binary(binary, name):
     a, b, results = binary
-    assert_each_close(results[name], BINARY[name](a, b), [a, b])
+    actual, expected = results[name], BINARY[name](a, b)
+    if name in ("maximum", "minimum"):
+        # Which of two zeros PyTorch picks depends on its release.
+        expected = expected.where((a != 0) | (b != 0) | (actual != 0), actual)
+    assert_each_close(actual, expected, [a, b])

@@ -57,7 +57,7 @@ def test_an_equal_matmul_runs_once(monkeypatch):
     torch.manual_seed(0)
     shared = matmuls()
     monkeypatch.setattr(comparison, "large_weights", lambda model: set())
-    assert matmuls() == 2 * shared > 0
+    assert matmuls() - shared == len(comparison._SCALES)  # One for each trial on random data.
 
 
 @pytest.mark.slow

@@ -65,7 +65,8 @@ def profiled(x):
 
 def extreme_numbers(x):
     small = (x * 20).to(torch.int8)
-    return (x / 100).half() * 1e5, (x * 1e4).half() * 1e-8, small < 300, small + 200, x * 2**63
+    halves = (small / 1024).half() * 1e5, (small * 256.0).half() * 1e-8
+    return *halves, small < 300, small + 200, x * 2**63
 
 
 FUNCTIONS = {

@@ -139,12 +139,14 @@ class _Matcher:
         """With VNNI, torchao shifts the input to uint8 and subtracts what that adds to the sums."""
         shifted, excess = self._operands(sums, _SUB) or (sums, None)
         rows, weight = self._operands(shifted, "aten._int_mm.default") or (None, None)
-        if rows is None or not weight.is_constant or weight.dtype != "int8":
+        if rows is None or weight is None or not weight.is_constant or weight.dtype != "int8":
             return None
         integers = weight.data.T
         if excess is not None:
             signed, shift = self._operands(self._source(rows, (CAST,)), _ADD) or (None, None)
-            if rows.dtype != "uint8" or shift != 128 or not _equals(excess, 128 * integers.sum(1)):
+            if signed is None or rows.dtype != "uint8" or shift != 128:
+                return None
+            if not _equals(excess, 128 * integers.sum(1)):
                 return None
             rows = self._source(signed, (CAST,))
         return (rows, integers) if rows.dtype == "int8" else None
@@ -163,7 +165,7 @@ class _Matcher:
             return _equals(correction, zero_point.data.item() * numbers(scale).item() * row_sums)
         offset, sums = self._operands(correction, _MUL) or (None, None)
         factors = self._operands(offset, _MUL)
-        if not factors or not _equals(sums, row_sums):
+        if not factors or sums is None or not _equals(sums, row_sums):
             return False
         return self._is(factors[0], zero_point) and self._is(factors[1], scale)
 

@@ -98,7 +98,9 @@ def _adopted(node: Node, graph: Graph, producers: dict[Value, Node]) -> list[Nod
     qparams = _static(node, x)
     if qparams is None:
         real = _dynamic_input(node, graph, producers)
-        return real and new.finish(dynamic_node(new.widened(real), result, 1, node.origin), result)
+        if real is None:
+            return None
+        return new.finish(dynamic_node(new.widened(real), result, 1, node.origin), result)
     if x.is_constant:
         integers = x
         x = Value(x.dtype, x.shape, lambda: integers.data, quantization=qparams)

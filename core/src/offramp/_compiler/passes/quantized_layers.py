@@ -108,7 +108,7 @@ def _as_linear(node: Node, graph: Graph) -> Node | None:
     if transpose.op != "aten.t.default" and not is_permute:
         return None
     weight = _weight(transpose.args["self"], graph)
-    return weight and linear_node(x, weight, bias, node.origin)
+    return linear_node(x, weight, bias, node.origin) if weight else None
 
 
 def attach_to_weight(graph: Graph, node: Node) -> list[Node] | None:

@@ -87,7 +87,10 @@ def lower(
         raise click.UsageError("--max-length is for hf:NAME. A .pt2 has its own sizes.")
     else:
         files = _by_method(options.named_files(context, parameters["models"], models))
-        path = None if output is None else options.NEW_FILE(output, parameters["output"], context)
+        path = None
+        if output is not None:
+            options.NEW_FILE(output, parameters["output"], context)
+            path = Path(output)
         plan, written = _lower_exports(files, path, modules, allow_pickle, settings)
     size = written.stat().st_size
     if as_json:

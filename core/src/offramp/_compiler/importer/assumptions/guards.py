@@ -145,6 +145,8 @@ class _Parser:
                 return sign * (sign * numerator // denominator)
             case ast.Call(ast.Name(name), args):
                 return FUNCTIONS[name](*map(self.integer, args))
+            case ast.Call(ast.Attribute(attr="sym_min" | "sym_max" as name), args):
+                return FUNCTIONS[name.removeprefix("sym_")](*map(self.integer, args))
         raise KeyError(text)
 
     def ratio(self, node: ast.AST) -> tuple[Dim, Dim]:
