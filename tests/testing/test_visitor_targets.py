@@ -65,13 +65,17 @@ def partition(backends=("toy",)):
         (torch.nn.Conv2d, "did you mean ops.Conv?"),
         (None, "neither a class of offramp.sdk.ops nor an op's name"),
         (ops.Call, "a base class"),
+        (Chain, "no pattern"),
+        (torch.hypot, '"aten.hypot.default"?'),
+        ("python.mul", "no backend is offered"),
+        ("control.cond", "no backend is offered"),
         ("aten.hypot_.default", 'functional form; did you mean "aten.hypot.default"?'),
         ("aten.hypot.out", 'functional form; did you mean "aten.hypot.default"?'),
         ("aten.view.default", '"aten.reshape.default"?'),
         ("aten.to.dtype", '"aten._to_copy.default"?'),
         ("aten.clone.default", "the importer removes it"),
     ],
-    ids=str,
+    ids=lambda item: str(item).partition(" at 0x")[0],
 )
 def test_a_target_that_matches_nothing_is_an_error(extend, target, advice):
     extend(target)
@@ -95,7 +99,7 @@ def test_each_step_of_a_pattern_is_checked(extend):
         ["targets_test.swish.default"],
         ["targets_test.not_imported.default"],
         ["not_imported.hypot.default"],
-        ["python.mul"],
+        ["python.value"],
     ],
     ids=str,
 )

@@ -5,12 +5,13 @@ import torch
 from torch import nn, randn
 from torch.nn import functional
 
+import npu_backend
 import offramp
 from cases import net
 from lowering_checks import as_module, assert_close, owners, reloaded
 from npu_backend import COMPILED, npu_installed  # noqa: F401
 from offramp._errors import PluginError
-from offramp.sdk import Chain, ops, register_node_visitor
+from offramp.sdk import Chain, NodeVisitor, ops, register_node_visitor
 
 
 def gelu(x):
@@ -250,3 +251,17 @@ def test_shared_angles_are_reported_only_when_certain(table, shared):
     lowered(model, randn(2, 5, 8), randn(5, 4))
     (op,) = (op for partition in COMPILED for op in partition if op.type == "rotary")
     assert op.attributes["shared_angles"] == shared
+
+
+def test_a_visitor_object_may_have_a_pattern_without_being_registered(monkeypatch):
+    class DenseGelu(NodeVisitor):
+        pattern = (ops.Linear, ops.Unary)
+
+        def define_node(self, node, graph):
+            npu_backend.dense_gelu(node, graph)
+
+    monkeypatch.setattr(npu_backend, "visitors_in", lambda _: [DenseGelu()])
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh")).eval(), randn(3, 8)
+    program = offramp.lower(model, (x,), backends=["npu"])
+    assert owners(program) == ["npu"]
+    assert_close(program(x), model(x))

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from offramp._backends.torch.interpreter import WRAPPERS
 from offramp._compiler.importer.calls import imported_as
 from offramp._compiler.importer.mutation import out_of_place
 from offramp._errors import PluginError
 from offramp._ir.views import elementwise, layers, movement, quantized, reduction
 from offramp._ir.views.base import Call, View, Window
+from offramp._ir.views.chain import Chain
 from offramp._plugin.discovery import Plugin
 from offramp._torch_internals import OpOverload, OpOverloadPacket, schema_of
 from offramp._torch_internals.dispatcher import has_kernel
@@ -23,6 +25,8 @@ from offramp._warn import warn
 _BUILT_IN = ("aten", "prims")
 # Nodes that are not calls of an operator, such as "python.mul".
 _NOT_OPERATORS = ("python.", "control.", "higher_order.")
+# The only ones of those that a backend is asked to run.
+_OFFERED = ("python.value", *WRAPPERS)
 _BASES = (View, Window, layers.Pool, Call)
 _FORM = 'an op\'s name has the form "namespace.op.overload"'
 
@@ -61,9 +65,13 @@ def _mistake(target: Any) -> str:
         return f"but an op is targeted by its name{_suggest(_spellings(str(target)))}"
     if target in _BASES:
         return 'which is a base class. Give an op view, or a name: target="mylib.swish.default"'
+    if target is Chain:
+        return "but no pattern. List its nodes: pattern=[ops.Linear, ops.Unary]"
     if isinstance(target, type) and issubclass(target, View):
         return ""
-    close = _close_views(getattr(target, "__name__", type(target).__name__))
+    name = getattr(target, "__name__", type(target).__name__)
+    is_function = name.islower() and registered_ops(f"aten.{name}.")
+    close = _spellings(name) if is_function else _close_views(name)
     return f"which is neither a class of offramp.sdk.ops nor an op's name{_suggest(close)}"
 
 
@@ -106,6 +114,8 @@ def _similar_custom(target: Any) -> list[str]:
 
 def _never_arrives(target: Any) -> str:
     """Why the importer never presents this op under its own name, if it does not."""
+    if isinstance(target, str) and target.startswith(_NOT_OPERATORS) and target not in _OFFERED:
+        return "but no backend is offered control flow, or arithmetic on Python numbers"
     op = _find(target) if isinstance(target, str) else None
     if op is None or op.namespace not in _BUILT_IN:
         return ""

@@ -22,7 +22,7 @@ from offramp._plugin import hookspecs, metadata, run_options
 from offramp._plugin.backend import Availability, Backend, NoOptions
 from offramp._plugin.delegate import RuntimeAdapter, Serializer
 from offramp._plugin.run_options import RunOptions
-from offramp._plugin.visitor import NodeVisitor, VisitorTarget
+from offramp._plugin.visitor import NodeVisitor, VisitorTarget, pattern_target
 
 BACKENDS = "offramp.backends.v1"
 EXTENSIONS = "offramp.extensions.v1"
@@ -87,6 +87,8 @@ class Plugin:
             for visitors in hook.offramp_node_visitors():
                 for visitor in visitors:
                     targets = visitor.target
+                    if visitor.pattern:  # It may not have come through `register_node_visitor`.
+                        targets = pattern_target(visitor, type(visitor).__name__)
                     for target in targets if isinstance(targets, tuple | list) else (targets,):
                         table.setdefault(target, []).append((visitor, package))
 

@@ -83,7 +83,7 @@ def register_node_visitor(
         made.quantized = quantized or made.quantized
         made.target, made.pattern = target or made.target, pattern or made.pattern
         if made.pattern:
-            made.target = _pattern_target(made, marked.__qualname__)
+            made.target = pattern_target(made, marked.__qualname__)
         made.target = made.target or _annotated_target(marked)
         marked._offramp_visitors = [*vars(marked).get("_offramp_visitors", ()), made]
         return marked
@@ -91,7 +91,8 @@ def register_node_visitor(
     return mark if visitor is None else mark(visitor)
 
 
-def _pattern_target(visitor: NodeVisitor, name: str) -> type[View]:
+def pattern_target(visitor: NodeVisitor, name: str) -> type[View]:
+    """The target of a visitor that has a pattern. Raises `PluginError` for a malformed one."""
     from offramp._ir.views.base import Call, View
     from offramp._ir.views.chain import Chain
     from offramp._ir.views.layers import Rotary
