@@ -265,3 +265,21 @@ def test_a_visitor_object_may_have_a_pattern_without_being_registered(monkeypatc
     program = offramp.lower(model, (x,), backends=["npu"])
     assert owners(program) == ["npu"]
     assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_quantized_pattern_may_end_in_float(is_private):
+    def forward(m, x):
+        hidden = m.dense(x)
+        return gelu(hidden) if is_private else gelu(hidden) * hidden.sin()
+
+    model, x = net(forward, dense=nn.Linear(8, 8)).eval(), randn(64, 8)
+    options = {"quantize": "int8", "calibration": [(x,)], "max_error": 0.1, "verify": True}
+    program = offramp.lower(model, (x,), backends=["npu"], **options)
+    fused = [op for ops_ in COMPILED for op in ops_ if op.type == "dense_gelu"]
+    if is_private:
+        assert owners(program) == ["npu"] and not program.plan.refusals
+        assert (fused[-1].inputs[0].dtype, fused[-1].outputs[0].dtype) == ("int8", "float32")
+    else:
+        assert not fused and "is also read by sin" in program.plan.refusals[0].reason
+    assert_close(reloaded(program)(x), model(x), 0.05)

@@ -17,6 +17,7 @@ from offramp._compiler.targets import Target
 from offramp._errors import Refused
 from offramp._ir.graph import Graph, Node, replace_values
 from offramp._ir.liveness import live_steps
+from offramp._ir.quantized_nodes import DEQUANTIZE
 from offramp._ir.values import Value
 from offramp._ir.views.base import View, call_of
 from offramp._ir.views.chain import Chain
@@ -81,6 +82,8 @@ class PatternFinder:
         same: dict[Value, Value] = {}
         self._copies: dict[Node, Node] = {}
         self._views: dict[Node, View] = {}
+        # Float nodes together with their dequantize nodes, so that they can end a quantized chain.
+        self._float_ends: dict[Node, Node] = {}
         covered: set[Node] = set()
         for node in graph.nodes:
             if node in covered:
@@ -93,6 +96,8 @@ class PatternFinder:
                 same[node.results()[0]] = operand[0]
             else:
                 self._copies[node] = copy
+                if match := next(quantized.matches(node, same, ends_pattern=True), None):
+                    self._float_ends[node], self._views[match.node] = match.node, match.view
         outputs = [same.get(value, value) for value in graph.outputs]
         nodes = live_steps(
             list(self._copies.values()), outputs, Node.values, Node.results, lambda n: n.ordered
@@ -110,16 +115,26 @@ class PatternFinder:
             yield Group(self._between(view._operands(), last), view, {})
         patterns = dict.fromkeys(tuple(visitor.pattern) for visitor, _ in visitors.get(Chain, ()))
         for pattern in sorted(patterns, key=len, reverse=True):
-            for nodes in self._chains(last, pattern):
-                yield Group(nodes, pattern, self._views)
+            for end in filter(None, (last, self._float_ends.get(node))):
+                for nodes in self._chains(end, pattern):
+                    if end is last or nodes[-2].members:
+                        yield Group(nodes, pattern, self._views)
 
     def require_private(self, group: Group) -> None:
         """Raises `Refused` if a value inside the group is needed outside it."""
+        on_integers = {node.outputs for node in group.nodes if node.members}
         for node in group.nodes[:-1]:
-            for user in (user for value in node.results() for user in self._graph.users[value]):
-                if user not in group.nodes:
+            for user in self._readers(node):
+                is_direct = user is not None and not set(node.results()).isdisjoint(user.values())
+                is_float_end = user is not None and user.outputs in on_integers
+                if not (is_float_end or (is_direct and user in group.nodes)):
                     use = f"read by {user.origin.name}" if user else "an output"
                     raise Refused(f"the result of {node.origin.name} is also {use}")
+
+    def _readers(self, node: Node) -> Iterator[Node | None]:
+        """Those of the node's results, directly or once they are dequantized. None is an output."""
+        for user in (user for value in node.results() for user in self._graph.users[value]):
+            yield from self._readers(user) if user and user.op == DEQUANTIZE else (user,)
 
     def _chains(self, last: Node, pattern: Sequence[VisitorTarget]) -> Iterator[list[Node]]:
         kind = pattern[-1]

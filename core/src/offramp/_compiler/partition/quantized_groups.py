@@ -20,8 +20,13 @@ class QuantizedGroups:
         self._sources = {n.results()[0]: n for n in graph.nodes if n.op in (DEQUANTIZE, DYNAMIC)}
         self._graph = graph
 
-    def matches(self, node: Node, substitutes: Mapping[Value, Value]) -> Iterator[Match]:
-        """The node on integer operands: with its quantize node, and then with a float result."""
+    def matches(
+        self, node: Node, substitutes: Mapping[Value, Value], ends_pattern: bool = False
+    ) -> Iterator[Match]:
+        """The node on integer operands: with its quantize node, and then with a float result.
+
+        Only a node with quantized weights may have a float result, unless it `ends_pattern`.
+        """
         sources = [self._sources[v] for v in dict.fromkeys(node.values()) if v in self._sources]
         # Visitors get a bias as floats, and quantize it at the scale that their engine needs.
         sources = [source for source in sources if source.args["input"].dtype != "int32"]
@@ -45,7 +50,7 @@ class QuantizedGroups:
         all_integer = not is_dynamic and all(v.quantization for v in operands if not v.is_constant)
         if user and user.op == QUANTIZE and all_integer:
             yield _match(node, [*members, user], view._replace(output=user.results()[0]))
-        if any(value.is_constant and value.quantization for value in operands):
+        if ends_pattern or any(value.is_constant and value.quantization for value in operands):
             yield _match(node, members, view)
 
     def is_quantized(self, node: Node) -> bool:
