@@ -31,15 +31,19 @@ def _compiled_and_lowered(model: str, rounds: int) -> dict[str, Any]:
         result = compiled(*inputs)
     expected = module(*inputs)
     program(*inputs)
-    calls = (lambda: program(*inputs), lambda: compiled(*inputs))
+    trusting = options | {"compare_weights": False}
+    unchecked = torch.compile(module, backend="offramp", options=trusting)
+    unchecked(*inputs)
+    calls = (lambda: program(*inputs), lambda: compiled(*inputs), lambda: unchecked(*inputs))
     times = [[one_round(call, ROUND_SECONDS) for call in calls] for _ in range(rounds)]
-    lowered, through_compile = map(statistics.median, zip(*times, strict=True))
+    lowered, through_compile, _ = map(statistics.median, zip(*times, strict=True))
     return {
         "model": model,
         "first call, s": first["wall_s"],
         "lower, ms": lowered * 1e3,
         "torch.compile, ms": through_compile * 1e3,
-        "ratio": statistics.median(b / a for a, b in times),
+        "ratio": statistics.median(b / a for a, b, _ in times),
+        "with compare_weights=False": statistics.median(c / a for a, _, c in times),
         "error": float((result - expected).abs().max() / expected.abs().max()),
     }
 
