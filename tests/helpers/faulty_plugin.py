@@ -74,7 +74,7 @@ def gather(node: ops.Gather, graph: Builder):
 def index_put(node: ops.IndexPut, graph: Builder):
     *whole, indices = node.indices
     graph.require(len(whole) == 2 and not any(whole), "only along axis 2, as in a KV cache")
-    graph.add("put", [node.input, indices, node.values], [node.output])
+    graph.add("put", [node.input, indices, node.values], [node.output], wraps=node.wraps)
 
 
 class Runtime(RuntimeAdapter):
@@ -118,6 +118,8 @@ class Runtime(RuntimeAdapter):
 
     def put(self, op, x, indices, values):
         result = np.array(self.first(op, x.copy()) if self.fault == "stale_state" else x)
+        if indices.min() < 0 and not op.attributes["wraps"]:
+            raise InputError("an index is out of range")
         result[:, :, indices] = values
         return result
 

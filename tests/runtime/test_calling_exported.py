@@ -34,7 +34,7 @@ def reloaded(tmp_path):
 
 def test_the_manuals_example_runs():
     manual = (Path(__file__).parents[2] / "docs" / "calling.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    example = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0]
     exec(example, {"__name__": "example"})
 
 

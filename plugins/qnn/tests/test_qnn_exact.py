@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import offramp
-from lowering_checks import assert_lowers, assert_refused
+from lowering_checks import as_module, assert_close, assert_lowers, assert_refused, owners
 
 COMPARISONS = torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge
 LEAST, GREATEST = -(2**31), 2**31 - 1
@@ -108,9 +108,11 @@ def test_a_greedy_step_stays_on_the_npu():
 @pytest.mark.parametrize("pick", [lambda x: x.argmax(0, keepdim=True), lambda x: x[:1].long()])
 def test_a_computed_index_that_is_out_of_range_is_an_error(pick):
     x, table = torch.eye(5, 2).half(), torch.randn(3, 2)
-    program = assert_refused(
-        lambda x, table: table.gather(0, pick(x)), x, table, backend="qnn", reason="checked for"
-    )
+    module = as_module(lambda x, table: table.gather(0, pick(x)))
+    program = offramp.lower(module, (x, table), backends=["qnn"], simulate=True)
+    # The indices are checked where they enter the last partition.
+    assert owners(program) == ["qnn", "host", "qnn"]
+    assert_close(program(x, table), module(x, table), 1e-3)
     with pytest.raises(offramp.OfframpError, match="out of"):
         program(x.flip(0) + 3, table)
 

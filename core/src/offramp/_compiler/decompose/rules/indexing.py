@@ -104,6 +104,16 @@ def select_scatter(node: Node, args: dict[str, Any], out: Tensor) -> Tensor:
     return torch.slice_scatter(x, args["src"].to(x.dtype).unsqueeze(axis), axis, index, index + 1)
 
 
+@expands(views.IndexPut)
+def index_copy(node: Any) -> Any:
+    """`index_put` would count a negative index from the end, so it gets one that is too large."""
+    if node.wraps:
+        return None
+    *whole, index = node.indices
+    index = index.masked_fill(index < 0, node.input.shape[len(whole)])
+    return torch.ops.aten.index_put(node.input, [*whole, index], node.values)
+
+
 @rewrites("index_put.default")
 def masked_put(node: Node, args: dict[str, Any], out: Tensor) -> Tensor | None:
     """`x[mask] = values`, where the values are the same at each masked position."""
