@@ -169,6 +169,7 @@ CALLS = {
     ),
     "indexing.slice_scatter": lambda x, n: x.slice_scatter(-x[:, :2], 1, -3, -1),
     "indexing.select_scatter": lambda x, n: x.select_scatter(x[..., 0], -1, -2),
+    "indexing.index_copy": lambda x, n: x.index_copy(1, tensor([2, 0]), -x[:, :2]),
     "indexing.masked_put": lambda x, n: (
         x.index_put((x[..., 0] > 0,), x[0, 0, :1]),
         x.index_put((x > 0,), x[0, 0, 0, 0], accumulate=True),
