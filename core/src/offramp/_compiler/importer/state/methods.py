@@ -24,7 +24,7 @@ from offramp._compiler.importer.state.tracing import (
     interchangeable,
     listed,
 )
-from offramp._compiler.importer.state.unknown import Branches, DependsError, unknown_builtins
+from offramp._compiler.importer.state.unknown import Branches, DependsError
 from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
 
@@ -71,16 +71,7 @@ def _interleave(
 
     def run(module: torch.nn.Module, function: Any, given: Any, branches: Branches) -> Any:
         call = TracedCall(module, branches, unknown)
-        inputs = {i: x for i, x in enumerate(pytree.tree_leaves(given)) if torch.is_tensor(x)}
-        numbering.begin(held | inputs)
-        try:
-            with unknown_builtins() if unknown else contextlib.nullcontext():
-                results = call.run(function, *given)
-        except DependsError:
-            raise
-        except Exception as error:  # The method failed on changed or unknown state.
-            raise DependsError(*branches.used or names) from error
-        found = numbering.end(results)
+        found = call.run_numbered(function, given, numbering, held, names)
         names.extend(call.names())
         fresh.update(
             slot

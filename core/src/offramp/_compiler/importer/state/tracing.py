@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,10 +144,10 @@ class TracedCall:
         self,
         model: torch.nn.Module,
         branches: Branches,
-        unknown: Iterable[Slot] = (),
+        unknown: Collection[Slot] = (),
         earlier: Snapshot | None = None,
     ) -> None:
-        self._branches = branches
+        self._branches, self._has_unknown = branches, bool(unknown)
         for slot in unknown:
             slot.set(Unknown(slot.name, branches))
         self.snapshot = Snapshot(model, earlier)
@@ -179,6 +179,29 @@ class TracedCall:
         }
         return results
 
+    def run_numbered(
+        self,
+        forward: Callable[..., Any],
+        given: Any,
+        numbering: Numbering,
+        held: dict[Hashable, torch.Tensor],
+        suspects: list[str],
+    ) -> Any:
+        """Run the call. The result is equal for calls that compute the same.
+
+        If it fails, the error names the unknown values that it branched on, or else `suspects`.
+        """
+        inputs = {i: x for i, x in enumerate(pytree.tree_leaves(given)) if torch.is_tensor(x)}
+        numbering.begin(held | inputs)
+        try:
+            with unknown_builtins() if self._has_unknown else contextlib.nullcontext():
+                results = self.run(forward, *given)
+        except DependsError:
+            raise
+        except Exception as error:  # The model failed on changed or unknown state.
+            raise DependsError(*self._branches.used or suspects) from error
+        return numbering.end(results)
+
     def names(self) -> list[str]:
         # A tensor that is only stored is the least likely to matter, so those come last.
         slots = sorted(self.changes, key=lambda slot: torch.is_tensor(self.changes[slot][1]))
@@ -206,16 +229,7 @@ def _require_independent(model: torch.nn.Module, forward: Any, args: Any, kwargs
         given = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         if count == 1:
             held.update(call.snapshot.tensors.items())
-        inputs = {i: x for i, x in enumerate(pytree.tree_leaves(given)) if torch.is_tensor(x)}
-        numbering.begin(held | inputs)
-        try:
-            with unknown_builtins() if unknown else contextlib.nullcontext():
-                results = call.run(forward, *given)
-        except DependsError:
-            raise
-        except Exception as error:  # The model failed on changed or unknown state.
-            raise DependsError(*branches.used or names) from error
-        found = numbering.end(results)
+        found = call.run_numbered(forward, given, numbering, held, names)
         expected = expected or found
         if found != expected:
             raise DependsError(*sorted(branches.used) or names)
