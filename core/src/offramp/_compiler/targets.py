@@ -51,6 +51,11 @@ class Target:
         declared = self.plugin.backend.max_magnitude
         return declared(self.options) if callable(declared) else declared
 
+    @property
+    def saturates(self) -> bool:
+        """Whether the engine clamps what its floats cannot hold, infinities included."""
+        return self.max_magnitude is not None and not self.plugin.backend.propagates_nan
+
 
 def target_of(backend: str | ConfiguredBackend) -> Target:
     configured = discovery.backend(backend) if isinstance(backend, str) else backend

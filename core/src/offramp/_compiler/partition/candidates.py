@@ -142,9 +142,8 @@ class CandidateFinder:
             if formula and (safe := self.formula(formula, node, request, state)):
                 return safe
             # An engine that saturates -inf cannot tell it from the lowest float, so `host` must.
-            saturates = not target.plugin.backend.propagates_nan
             mask = view.mask if isinstance(view, Attention) else None
-            if saturates and mask and mask in state.on_host:
+            if target.saturates and mask and mask in state.on_host:
                 candidate.on_host[mask] = True
         # If this call has no view although its op has one, that is the obstacle.
         reason = read(node) if view is None and direct.kind == "no_visitor" else None

@@ -69,11 +69,11 @@ def owners_of_piece(node: Node, target: Target, on_host: Mapping[Value, bool]) -
     """Who may run an op of a decomposition: `target`, or `host` for a mask that needs no engine."""
     if not target.is_vendor:
         return [target]
-    operands, limits = node.operands(), target.plugin.backend
+    operands = node.operands()
     if not target.whole_graph and prefers_host(node, on_host):
         # An engine that saturates -inf cannot find the rows that a float mask hides completely.
-        saturates = target.max_magnitude is not None and not limits.propagates_nan
-        if not _asks_for_whole_graph(target) or (saturates and not all(map(is_discrete, operands))):
+        is_inexact = target.saturates and not all(map(is_discrete, operands))
+        if not _asks_for_whole_graph(target) or is_inexact:
             return [HOST_TARGET, target]
     needs_no_engine = all(value in on_host for value in operands)
     is_mask = _all_masks(operands, on_host) or is_discrete(node.results()[0])

@@ -48,7 +48,7 @@ def saturated_factors(claims: Sequence[Claim]) -> dict[tuple[str, str], Refused]
     vetoes = {}
     for claim in claims:
         view, limit = claim.view, claim.target.max_magnitude
-        if limit is None or claim.target.plugin.backend.propagates_nan:
+        if limit is None or not claim.target.saturates:
             continue
         if not isinstance(view, Binary) or view.function in _TERMS:
             continue
