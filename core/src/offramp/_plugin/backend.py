@@ -1,6 +1,6 @@
 """How a plugin describes its backend."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -52,6 +52,22 @@ class Scheme:
     integer_only: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """One way of running a model on a backend, for `offramp.tune` to try.
+
+    Attributes:
+        options: Values for the backend's options. The others keep their defaults.
+        scheme: A key of `Backend.schemes`, or None for float. Layers that the budget keeps in float
+            run as `options` say.
+        exact: It computes in float32 throughout. Only exact settings compete without a budget.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    scheme: str | None = None
+    exact: bool = False
+
+
 @dataclass(frozen=True)
 class NoOptions:
     """The options of a backend that has none."""
@@ -91,6 +107,10 @@ class Backend:
             takes an argument, that is the run options.
         run_options: A dataclass like `options`, for settings of the machine that runs a program,
             such as a device or a cache folder. They are never saved.
+        settings: Gives the `Setting`s that `offramp.tune` should try on this machine, the most
+            promising first. If it takes an argument, that is the run options. Without it, `tune`
+            tries the default options, in float and with each scheme. The float one then counts as
+            exact if `tolerance` is below 1e-3 and there is no `max_magnitude`.
     """
 
     name: str
@@ -110,3 +130,4 @@ class Backend:
     verify: bool = False
     availability: Callable[..., Availability] = Availability
     run_options: type = NoOptions
+    settings: Callable[..., Iterable[Setting]] | None = None

@@ -19,7 +19,7 @@ from importlib_metadata import EntryPoint
 
 from offramp._errors import OfframpError, PluginError
 from offramp._plugin import hookspecs, metadata, run_options
-from offramp._plugin.backend import Availability, Backend, NoOptions
+from offramp._plugin.backend import Availability, Backend, NoOptions, Setting
 from offramp._plugin.delegate import RuntimeAdapter, Serializer
 from offramp._plugin.run_options import RunOptions
 from offramp._plugin.visitor import NodeVisitor, VisitorTarget, pattern_target
@@ -112,6 +112,22 @@ class Plugin:
             if not isinstance(here, Availability):
                 raise TypeError(f"availability must return an Availability, not {here!r}")
         return here
+
+    def settings(self) -> list[Setting] | None:
+        """What it declares for `tune`, with the run options in effect."""
+        ask = self.backend.settings
+        if ask is None:
+            return None
+        with blame(self.package, "listing its settings"):
+            settings = list(ask(self.run_options()) if _takes_argument(ask) else ask())
+            for each in settings:
+                if not isinstance(each, Setting):
+                    raise TypeError(f"settings must give Setting objects, not {each!r}")
+                if each.scheme is not None and (
+                    each.exact or each.scheme not in self.backend.schemes
+                ):
+                    raise ValueError(f"{each} must name one of its schemes, and cannot be exact")
+        return settings
 
     def serializer(self, options: Any, **attributes: Any) -> Serializer:
         with blame(self.package, "loading its serializer"):

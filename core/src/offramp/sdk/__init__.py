@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from offramp._ir.values import Array, Value
     from offramp._ir.views.chain import Chain
     from offramp._ir.weights import Weights
-    from offramp._plugin.backend import Availability, Backend, Scheme
+    from offramp._plugin.backend import Availability, Backend, Scheme, Setting
     from offramp._plugin.builder import Builder
     from offramp._plugin.child import ChildProcess
     from offramp._plugin.delegate import (
@@ -63,6 +63,7 @@ __all__ = [
     "RuntimeAdapter",
     "Scheme",
     "Serializer",
+    "Setting",
     "Subgraph",
     "Sym",
     "Symbol",
@@ -91,7 +92,7 @@ _MODULES = {
     "_ir.values": ("Array", "Value"),
     "_ir.views.chain": ("Chain",),
     "_ir.weights": ("Weights",),
-    "_plugin.backend": ("Availability", "Backend", "Scheme"),
+    "_plugin.backend": ("Availability", "Backend", "Scheme", "Setting"),
     "_plugin.builder": ("Builder",),
     "_plugin.child": ("ChildProcess",),
     "_plugin.delegate": (

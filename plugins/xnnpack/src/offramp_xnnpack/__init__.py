@@ -10,6 +10,7 @@ from offramp.sdk import (
     RuntimeAdapter,
     Scheme,
     Serializer,
+    Setting,
     hookimpl,
     visitors_in,
 )
@@ -22,6 +23,17 @@ class XnnpackOptions:
     """`fp16` runs linear layers and convolutions on fp16 kernels, with 16-bit weights."""
 
     fp16: bool = False
+
+
+def _settings() -> list[Setting]:
+    """fp16 is faster only with fp16 arithmetic. Other CPUs convert to float32 in each kernel."""
+    from offramp_xnnpack.rewrites import cpu
+
+    floats = [Setting(exact=True)]
+    if cpu.has("ASIMDHP", "AVX512_SPR"):
+        floats.append(Setting(options={"fp16": True}))
+    schemes = ("int8", "int8-dynamic", "int4")
+    return [*floats, *(Setting(options=f.options, scheme=s) for s in schemes for f in floats)]
 
 
 @hookimpl
@@ -43,6 +55,7 @@ def offramp_backend() -> Backend:
             "int4": Scheme(activations="dynamic", weight_bits=4, block=BLOCK_MULTIPLE),
         },
         availability=installation.availability,
+        settings=_settings,
     )
 
 
