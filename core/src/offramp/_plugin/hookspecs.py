@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from offramp._ir.executable import Compiled
     from offramp._ir.subgraph import Op, Subgraph
     from offramp._plugin.backend import Backend
@@ -80,3 +82,22 @@ def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path] | None:
 @hookspec(firstresult=True)
 def offramp_pte_writer() -> type[PteWriter] | None:
     """Optional. The class that writes partitions as delegates for ExecuTorch's runtime."""
+
+
+@hookspec(firstresult=True)
+def offramp_describe_machine(options: Any, run_options: Any) -> Mapping[str, str] | None:
+    """Optional. The chip, and the versions of the SDK, driver and libraries, each under a label.
+
+    `offramp conform --report` shows them, and its users post that report in public: give no serial
+    number or path. It is called in a worker process, also where the engine cannot start, so give
+    "not found" for what is missing instead of raising.
+    """
+
+
+@hookspec(firstresult=True)
+def offramp_probes() -> Mapping[str, tuple[Any, ...]] | None:
+    """Optional. A few calls aimed at the engine's known faults, which the conformance kit adds.
+
+    Each is `(function, *args)` under a name, with a PyTorch function or module. Tensors among the
+    arguments are inputs, and `nn.Parameter`s constants. The kit seeds torch before it calls this.
+    """

@@ -12,8 +12,10 @@ also load in older releases marks it `@hookimpl(optionalhook=True)`.
 from offramp._plugin.hookspecs import (
     offramp_backend,
     offramp_compile,
+    offramp_describe_machine,
     offramp_export_native,
     offramp_node_visitors,
+    offramp_probes,
     offramp_pte_writer,
     offramp_review_partition,
     offramp_runtime_adapter,
@@ -24,8 +26,10 @@ from offramp._plugin.hookspecs import (
 __all__ = [
     "offramp_backend",
     "offramp_compile",
+    "offramp_describe_machine",
     "offramp_export_native",
     "offramp_node_visitors",
+    "offramp_probes",
     "offramp_pte_writer",
     "offramp_review_partition",
     "offramp_runtime_adapter",
