@@ -95,9 +95,10 @@ def offramp_describe_machine(options: Any, run_options: Any) -> Mapping[str, str
 
 
 @hookspec(firstresult=True)
-def offramp_probes() -> Mapping[str, tuple[Any, ...]] | None:
+def offramp_probes(torch: Any) -> Mapping[str, tuple[Any, ...]] | None:
     """Optional. A few calls aimed at the engine's known faults, which the conformance kit adds.
 
     Each is `(function, *args)` under a name, with a PyTorch function or module. Tensors among the
-    arguments are inputs, and `nn.Parameter`s constants. The kit seeds torch before it calls this.
+    arguments are inputs, and `nn.Parameter`s constants. `torch` is the module, already seeded, so
+    that the plugin need not import it.
     """
