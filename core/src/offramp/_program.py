@@ -118,7 +118,8 @@ class Method:
         leaves = self._dispatcher.general.convention.leaves(args, kwargs)
         variant, session = self._dispatcher.choose(leaves), self._instance.session
         arrays, sizes, _ = variant.convention.arrays(leaves)
-        with session.lock, self._instance.weights._unchanged(), run_options.using(session.options):
+        weights = self._instance.weights
+        with session.reserved(), weights._unchanged(), run_options.using(session.options):
             return profile_call(variant, arrays, sizes)
 
     def _described(self) -> list[Executable]:
@@ -135,7 +136,7 @@ class Program:
     """A lowered model, which `lower` and `load` make. Call it as you would the model.
 
     Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays. Results share
-    memory with nothing. Calls from several threads run one at a time.
+    memory with nothing. Calls from several threads run at the same time, unless they use state.
 
     Attributes:
         methods: Each `Method` by name. Calling the program calls "forward".
@@ -221,7 +222,7 @@ class Program:
         return export_native(self._executables, Path(directory))
 
     def __copy__(self) -> Program:
-        """A program with the same weights, and adapters and state of its own."""
+        """A program with state of its own. It shares the weights, and the engines' packed ones."""
         twin = Program(
             *self._executables,
             threads=self._threads,
@@ -229,6 +230,7 @@ class Program:
             metadata=self.metadata,
             options=self._options,
         )
+        twin._instance.session.common = self._instance.session.common
         twin._instance.state.update(self.get_state())
         return twin
 

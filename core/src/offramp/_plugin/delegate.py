@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from offramp._ir.executable import Compiled, Symbol
@@ -83,13 +83,18 @@ class RunSettings:
         threads: How many the engine may use.
         simulate: Use the stand-in, since the user allows it and the engine is not here.
         shared: One dict for all of this backend's adapters in a program, for pools and caches.
+            If they are `concurrent`, each replica of the program has its own.
         options: The backend's `run_options`, as the user gave them on this machine.
+        common: One dict for this backend's adapters in every replica and copy of a program, for
+            packed weights and compiled models. Fill it in `__init__`; what it holds must be
+            thread-safe. It is dropped with the last copy, and a forked child gets a new one.
     """
 
     threads: int
     simulate: bool
     shared: dict[str, Any]
     options: Any = None
+    common: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,19 +148,24 @@ class DeviceBuffer:
 class RuntimeAdapter:
     """Runs one partition. It is made before the first call, and again in a forked child.
 
-    The adapters of one program are never called at the same time. Raise `EngineError` when the
-    engine fails, `FormatError` for an invalid payload, and `InputError` for inputs that
-    PyTorch would reject too, such as an index out of range. Any other exception is reported as the
-    plugin's bug.
+    Adapters with the same `settings.shared` are never called at the same time. Raise
+    `EngineError` when the engine fails, `FormatError` for an invalid payload, and `InputError` for
+    inputs that PyTorch would reject too, such as an index out of range. Any other exception is
+    reported as the plugin's bug.
 
     Attributes:
         delegate: The partition.
         settings: How it is to run.
         has_full_range: Set it to True if this adapter, such as a float32 simulator, is free of the
             backend's `max_magnitude` and propagates NaN. The core then checks no values.
+        concurrent: Set it to True on the class to let calls of one program overlap. The core then
+            makes a replica of the adapters for each overlapping call, one adapter at a time. The
+            adapters of one partition get the same `delegate`, which can be a key in
+            `settings.common`. They are closed in any order, while those of other copies run.
     """
 
     has_full_range: bool = False
+    concurrent: ClassVar[bool] = False
 
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         self.delegate = delegate

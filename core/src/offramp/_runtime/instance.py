@@ -22,17 +22,18 @@ _MAX_CACHED_SHAPES = 256
 
 
 class Instance:
-    """All the methods of a program. They share one state and one lock, so calls take turns."""
+    """All the methods of a program. They share one state, and the calls that use it take turns."""
 
     def __init__(
         self, executables: Sequence[Executable], threads: int | None, simulate: bool
     ) -> None:
         check_threads(threads)
         steps = (step for each in executables for step in each.main.partitions())
-        for step in {step.backend: step for step in steps}.values():
+        by_backend = {step.backend: step for step in steps}
+        for step in by_backend.values():
             require_installed(step)
         self.weights = executables[0].weights
-        self.session = Session(self.weights, threads, simulate)
+        self.session = Session(self.weights, list(by_backend), threads, simulate)
         weakref.finalize(self, self.session.close)
         self.initial = {name: value for each in executables for name, value in each.state.items()}
         self.state = self.session.state

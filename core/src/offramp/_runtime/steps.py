@@ -30,9 +30,22 @@ def check_threads(threads: int | None) -> None:
         raise OfframpError(f"threads must be None or an int from 1 to {MAX_THREADS}: {threads!r}")
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_threads() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MAX_DEFAULT_THREADS)
+    return min(usable_cpus(), _MAX_DEFAULT_THREADS)
+
+
+def is_concurrent(backend: str) -> bool:
+    """Whether replicas of its adapters may run at the same time."""
+    try:
+        plugin = discovery.plugin(backend)
+        with blame(plugin.package, "loading its runtime"):
+            return getattr(plugin.adapter(), "concurrent", False) is True
+    except OfframpError:  # The call that needs this backend reports it.
+        return False
 
 
 def require_installed(step: Step) -> None:
@@ -47,7 +60,11 @@ def require_installed(step: Step) -> None:
 
 
 def settings_for(
-    plugin: Plugin, threads: int | None, simulate: bool, shared: dict[str, Any]
+    plugin: Plugin,
+    threads: int | None,
+    simulate: bool,
+    shared: dict[str, Any],
+    common: dict[Any, Any] | None = None,
 ) -> RunSettings:
     """How a backend runs here: on its engine, else on its stand-in if `simulate` allows that."""
     here = plugin.availability()
@@ -60,6 +77,7 @@ def settings_for(
         simulate=not here.native,
         shared=shared,
         options=plugin.run_options(),
+        common={} if common is None else common,
     )
 
 
@@ -89,8 +107,11 @@ def delegate_for(step: Step, weights: Weights) -> Delegate:
 
 def open_step(step: Step, weights: Weights, settings: RunSettings) -> RuntimeAdapter:
     """A new adapter for the step. The caller closes it."""
+    return open_delegate(step, delegate_for(step, weights), settings)
+
+
+def open_delegate(step: Step, delegate: Delegate, settings: RunSettings) -> RuntimeAdapter:
     plugin = discovery.plugin(step.backend)
-    delegate = delegate_for(step, weights)
     with blame(plugin.package, f"loading partition {step.partition}"):
         return plugin.adapter()(delegate, settings)
 

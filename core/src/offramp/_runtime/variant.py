@@ -11,7 +11,7 @@ from offramp._runtime.arrays import Boundary, make_private
 from offramp._runtime.blocks import inconsistent
 from offramp._runtime.calling import Convention
 from offramp._runtime.device_state import OnDevice
-from offramp._runtime.session import Session
+from offramp._runtime.session import Replica, Session
 
 
 class Variant:
@@ -36,21 +36,32 @@ class Variant:
             is_plain = len(args) == convention.plain_arity and not kwargs
             leaves = args if is_plain else convention.leaves(args, kwargs)
         arrays, sizes, as_torch = convention.arrays(leaves)
-        with session.lock:
-            if self._updated:
-                return self._call_and_update(leaves, arrays, sizes, as_torch, self._updated)
-            run = session.runners.get(self._main)
-            if self._weights._file_guard:
-                with self._weights._file_guard():
-                    results = (run or session.runner(self._main))(arrays, sizes)
+        replica = session.first
+        if replica.calls and not self._state_names:
+            replica = session.least_busy()
+        # CPython neither switches threads nor delivers Ctrl-C between here and the count.
+        try:
+            replica.calls += 1
+            with replica.lock:
+                if self._updated:
+                    return self._call_and_update(
+                        replica, leaves, arrays, sizes, as_torch, self._updated
+                    )
+                run = replica.runners.get(self._main)
+                if self._weights._file_guard:
+                    with self._weights._file_guard():
+                        results = (run or session.runner(self._main, replica))(arrays, sizes)
+                        make_private(results, arrays)
+                else:
+                    results = (run or session.runner(self._main, replica))(arrays, sizes)
                     make_private(results, arrays)
-            else:
-                results = (run or session.runner(self._main))(arrays, sizes)
-                make_private(results, arrays)
+        finally:
+            replica.calls -= 1
         return convention.results(results, as_torch)
 
     def _call_and_update(
         self,
+        replica: Replica,
         leaves: Sequence[Any],
         arrays: list[Any],
         sizes: Mapping[str, int],
@@ -65,9 +76,9 @@ class Variant:
         token = undo.active_log.set(log)
         try:
             with self._weights._unchanged():
-                run = session.runner(self._main)
+                run = session.runner(self._main, replica)
                 outputs = run([*arrays, *self.state_inputs()], sizes)
-                if session.uses_device:
+                if session.uses_device and self._state_names:
                     session.device.finish(self.executable, outputs)
                 results = outputs[: self._result_count]
                 new = updated.check(outputs[self._result_count :], sizes)
@@ -83,7 +94,7 @@ class Variant:
                 undo.roll_back(log)
             raise
         finally:
-            if session.uses_device:
+            if session.uses_device and self._state_names:
                 session.device.end()
             undo.active_log.reset(token)
         return result
@@ -95,6 +106,6 @@ class Variant:
 
     def state_inputs(self) -> list[Any]:
         """The state for one call, after which the caller calls `session.device.end`."""
-        if self.session.uses_device:
+        if self.session.uses_device and self._state_names:
             return self.session.device.begin(self.executable, self.session.adapter)
         return list(map(self._state.__getitem__, self._state_names))

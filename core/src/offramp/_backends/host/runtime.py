@@ -45,6 +45,8 @@ _Step: TypeAlias = tuple[Op, Callable[..., Any], Result]
 class HostRuntime(RuntimeAdapter):
     """Runs the operations one by one with NumPy kernels."""
 
+    concurrent = True
+
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
         self._graph = graph = delegate.graph()

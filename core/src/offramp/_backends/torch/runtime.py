@@ -14,6 +14,8 @@ from offramp._runtime.arrays import Boundary
 class TorchAdapter(RuntimeAdapter):
     """Runs the nodes one by one with PyTorch's eager kernels."""
 
+    concurrent = True
+
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
         self.graph = delegate.graph()
