@@ -131,7 +131,7 @@ def test_a_wrong_op_is_found_if_only_the_new_state_shows_it(tmp_path):
 
 
 def test_what_the_export_got_wrong_is_not_put_down_to_a_backend():
-    module, x = as_module(lambda x: x.sin() + torch.compiler.is_exporting()), randn(3)
+    module, x = as_module(lambda x: x.sin() + (type(x) is torch.Tensor)), randn(3)
     assert offramp.check(module, on_toy(module, x), (x,)).cause == "export"
 
 

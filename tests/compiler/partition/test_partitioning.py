@@ -299,3 +299,11 @@ def test_a_backend_is_configured_by_one_name():
 def test_a_refusal_has_a_kind_that_is_saved(function, options, kind):
     program = reloaded(lowered(function, randn(2, 3), backends=["xnnpack"], **options))
     assert {refusal.kind for refusal in program.plan.refusals} == {kind}
+
+
+def test_an_excluded_path_that_names_no_module_is_an_error():
+    model, x = nn.Sequential(nn.ReLU(), nn.Identity()).eval(), randn(3)
+    with pytest.raises(offramp.OfframpError, match="'relu' matches no node, and none of model"):
+        offramp.partition(model, (x,), backends=["xnnpack"], exclude_modules=["relu"])
+    with pytest.warns(UserWarning, match="'1' matches no node"):
+        offramp.partition(model, (x,), backends=["xnnpack"], exclude_modules=["1"])

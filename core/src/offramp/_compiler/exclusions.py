@@ -72,21 +72,28 @@ class ModuleSelector:
                     f"submodules of the model, not this {type(module).__name__}"
                 )
         self._paths = [path for paths in self._keys for path in paths]
+        # A traced graph, such as one from `torch.compile`, may hold only a part of the model.
+        self._known = [] if isinstance(model, torch.fx.GraphModule) else [p for p, _ in named]
 
     def __call__(self, node: Node) -> bool:
         by_class = any(self._is_inside(kind, node) for kind in self._classes)
-        return by_class or any(_matches_module(path, node) for path in self._paths)
+        return by_class or any(_matches_module(path, node.origin.module) for path in self._paths)
 
     def _is_inside(self, kind: type, node: Node) -> bool:
         return not self._classes[kind].isdisjoint(node.origin.classes)
 
     def unmatched(self, nodes: Sequence[Node]) -> list[str]:
-        """A message for each key that selects none of the nodes."""
+        """A message for each key that selects no node. Raises if a path names no module either."""
         paths = [
             own[0]
             for own in self._keys
-            if not any(_matches_module(path, node) for path in own for node in nodes)
+            if not any(_matches_module(path, node.origin.module) for path in own for node in nodes)
         ]
+        for path in paths if self._known else ():
+            if not any(_matches_module(path, module) for module in self._known):
+                raise OfframpError(
+                    f"{self.argument}: {path!r} matches no node, and none of model.named_modules()"
+                )
         kinds = [k for k in self._classes if not any(self._is_inside(k, node) for node in nodes)]
         return [_no_match(self.argument, key) for key in (*paths, *kinds)]
 
@@ -119,8 +126,7 @@ def _matches_op(name: str, node: Node) -> bool:
     return any(f"{op}.".startswith(f"{name}.") for op in (node.op, node.origin.op))
 
 
-def _matches_module(path: str, node: Node) -> bool:
-    module = node.origin.module
+def _matches_module(path: str, module: str) -> bool:
     return (
         not path
         or fnmatch.fnmatchcase(f"{module}.", f"{path}.*")

@@ -59,6 +59,10 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     given.update(kwargs)
     if unknown := given.keys() - arguments.keys:
         raise mismatch(f"the model was exported without an input {min(unknown)!r}")
+    if arguments.name == classes.ORDERED_DICT:
+        order = [key for key in arguments.keys if key in kwargs and key not in signature.positional]
+        if order != [key for key in kwargs if key in order]:
+            raise mismatch(f"the model depends on the order of its keywords: pass them as {order}")
     leaves: list[Any] = []
     for key, child in zip(arguments.keys, arguments.children, strict=True):
         if key not in given and not (child.kind == "literal" and child.literal is None):

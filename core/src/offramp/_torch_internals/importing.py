@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -104,6 +106,31 @@ def rewrite_calls(rewrite: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Any:
         return original(handler, *rewrite(function, args, kwargs), kwargs)
 
     return mock.patch.object(_NonStrictTorchFunctionHandler, "_override", override)
+
+
+@contextlib.contextmanager
+def watch_mode_queries(note: Callable[[FrameType], None]) -> Iterator[None]:
+    """Give `note` the frame that calls `is_compiling` or `is_exporting`.
+
+    This replaces their code, since a model may have imported the functions by name.
+    """
+
+    def read(flag: str) -> Any:
+        note(sys._getframe(2))
+        return getattr(torch.compiler, flag)
+
+    vars(torch.compiler)["_offramp_read"], earlier = read, vars(torch.compiler).get("_offramp_read")
+    functions = torch.compiler.is_compiling, torch.compiler.is_exporting
+    originals = [function.__code__ for function in functions]
+    try:
+        for function in functions:
+            source = f"_offramp_read('_{function.__name__}_flag')"
+            function.__code__ = compile(source, __file__, "eval")
+        yield
+    finally:
+        vars(torch.compiler)["_offramp_read"] = earlier or read
+        for function, code in zip(functions, originals, strict=True):
+            function.__code__ = code
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ import torch
 from torch.export import ExportedProgram
 
 from offramp._compiler.importer.assumptions.branches import refuse_other_branches
+from offramp._compiler.importer.assumptions.comparison import Comparison
+from offramp._compiler.importer.assumptions.eager import require_same_as_eager, with_keyword_order
 from offramp._compiler.importer.assumptions.observe import observing
 from offramp._compiler.importer.assumptions.ranges import user_names
 from offramp._compiler.importer.export import (
@@ -36,7 +38,12 @@ def import_model(
         with observing() as observed:
             exported = export(model, args, kwargs, dynamic_shapes)
         imported = import_program(exported, positional_names(model), constants, shared_state)
-        refuse_other_branches(model, exported, imported, observed)
+        comparison = Comparison(model, exported, imported)
+        if observed.mode_read:
+            require_same_as_eager(comparison, observed.mode_read)
+        refuse_other_branches(comparison, observed)
+        arguments = with_keyword_order(comparison)
+        imported.signature = dataclasses.replace(imported.signature, arguments=arguments)
     elif args is None and kwargs is None and dynamic_shapes is None:
         require_no_lost_data(exported := model)
         imported = import_program(exported, None, constants, shared_state)

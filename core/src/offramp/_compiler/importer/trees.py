@@ -2,7 +2,7 @@
 
 import enum
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -76,12 +76,23 @@ class _OrderedKeys(list[Any]):
     """The context of a dict whose order the model depends on."""
 
 
-def fix_order(spec: Any, ordered: Collection[tuple[Any, ...]]) -> None:
-    """Have calls keep the order of each dict in `spec` whose keys are among `ordered`."""
-    if spec.type is dict and tuple(spec.context) in ordered:
-        set_context(spec, _OrderedKeys(spec.context))
+class _UnpackedKeys(list[Any]):
+    """The context of a dict that the model passes on as `**keywords`."""
+
+
+def fix_order(spec: Any, ordered: Mapping[tuple[Any, ...], bool]) -> None:
+    """Mark each dict in `spec` whose keys are among `ordered`, as `Arguments` fills that."""
+    if spec.type is dict and (keys := tuple(spec.context)) in ordered:
+        set_context(spec, _OrderedKeys(keys) if ordered[keys] else _UnpackedKeys(keys))
     for child in spec.children():
         fix_order(child, ordered)
+
+
+def unpacked_dicts(spec: Any) -> Iterator[tuple[Any, ...]]:
+    if isinstance(spec.context, _UnpackedKeys):
+        yield tuple(spec.context)
+    for child in spec.children():
+        yield from unpacked_dicts(child)
 
 
 class _Member(str):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
-from torch.export import ExportedProgram
 
 from offramp._compiler.importer.assumptions.aliasing import layout_of
 from offramp._compiler.importer.assumptions.comparison import Comparison
@@ -29,13 +28,11 @@ from offramp._ir.executable import LAYOUT_KINDS, Signature
 _MAX_SEARCHED = 4096
 
 
-def refuse_other_branches(
-    module: torch.nn.Module, exported: ExportedProgram, model: Model, observed: Observed
-) -> None:
+def refuse_other_branches(comparison: Comparison, observed: Observed) -> None:
     """Fill in `model.branches`, and have the signature refuse the calls that take them."""
     if not observed.decisions and not observed.layout_read:
         return
-    comparison = Comparison(module, exported, model)
+    model = comparison.model
     outcomes = list(_branches(comparison, observed))
     problems = {corner: problem for corner, _, problem in outcomes}
     model.branches = [

@@ -31,6 +31,8 @@ from offramp._torch_internals.importing import storage_of
 Sizes = Mapping[str, int]
 # Changes to the layout of the module's inputs, by position.
 Relayout = Mapping[int, Callable[[torch.Tensor], torch.Tensor]]
+# Gives the module its args and kwargs with the keys in another order.
+Reorder = Callable[[Any, Any], Any] | None
 
 # The scales of random data; None stands for the example's own. Large and small numbers of both
 # signs show a clamp or an epsilon that only one branch has.
@@ -52,7 +54,6 @@ class Comparison:
         self._state = (self.model.examples or [])[sum(map(varies, self.model.arguments)) :]
         floats = any(isinstance(x, torch.Tensor) and _is_real(x) for x in self._examples)
         self._scales = _SCALES if floats else _INTEGER_SCALES
-        self._weights = large_weights(self.model)
         self._controls: dict[float | None, bool | None] = {}
         self._tried = [dict(self.model.sizes)]
 
@@ -64,11 +65,18 @@ class Comparison:
         short = short if admits(self.model.signature, short) else dict(sizes)
         return self.agree([(sizes, None), *((short, scale) for scale in self._scales)], {})
 
-    def agree(self, trials: list[tuple[Sizes, float | None]], relayout: Relayout) -> bool:
+    def differs(self) -> bool:
+        """Whether results differ at the example's sizes, on any data that the module accepts."""
+        scales = (scale for scale in (None, *self._scales) if scale == scale)
+        return any(self._outcome(self.model.sizes, s, {}, may_refuse=True) is False for s in scales)
+
+    def agree(
+        self, trials: list[tuple[Sizes, float | None]], relayout: Relayout, reorder: Reorder = None
+    ) -> bool:
         """Whether some trial gives equal results, and none differs unless its control does too."""
         shown = False
         for sizes, scale in trials:
-            outcome = self._outcome(sizes, scale, relayout)
+            outcome = self._outcome(sizes, scale, relayout, reorder)
             if outcome is False and self._control_agrees(scale):
                 return False
             shown |= bool(outcome)
@@ -80,8 +88,18 @@ class Comparison:
             self._controls[scale] = self._outcome(self.model.sizes, scale, {})
         return bool(self._controls[scale])
 
-    def _outcome(self, sizes: Sizes, scale: float | None, relayout: Relayout) -> bool | None:
-        """Whether results and changed inputs are equal. None if both sides refuse the data."""
+    def _outcome(
+        self,
+        sizes: Sizes,
+        scale: float | None,
+        relayout: Relayout,
+        reorder: Reorder = None,
+        may_refuse: bool = False,
+    ) -> bool | None:
+        """Whether results and changed inputs are equal.
+
+        None if both sides refuse the data, or if the module does and it `may_refuse`.
+        """
         model, generator = self.model, torch.Generator().manual_seed(0)
         flat = [
             _input(item, example, sizes, scale, generator)
@@ -97,12 +115,13 @@ class Comparison:
 
         matmuls = SharedMatmuls(self._weights)
         with _as_exported(), matmuls if self._weights else nullcontext():
-            expected = self._run_module(flat, slots, bool(relayout) or sizes not in self._tried)
+            is_new = bool(relayout or reorder or may_refuse) or sizes not in self._tried
+            expected = self._run_module(flat, slots, is_new, reorder)
             self._tried.append(dict(sizes))
             matmuls.recording = False
             actual = self._run_graph(inputs, sizes)
         if expected is None or actual is None:
-            return None if expected is actual else False
+            return None if expected is None and (may_refuse or actual is None) else False
         tolerance = _LOOSE_TOLERANCE if abs(scale or 0) > 100 else _TOLERANCE
         return len(actual) == len(expected) and all(
             map(_equal, actual, expected, itertools.repeat(tolerance))
@@ -119,12 +138,15 @@ class Comparison:
         changed = {position: next(outputs) for position in model.signature.mutated}
         return [*results, *(changed.get(i, x) for i, x in enumerate(inputs)), *outputs]
 
-    def _run_module(self, flat: list[Any], slots: list[int], is_new: bool) -> list[Any] | None:
+    def _run_module(
+        self, flat: list[Any], slots: list[int], is_new: bool, reorder: Reorder
+    ) -> list[Any] | None:
         """Like `_run_graph`. The list is longer if the call writes a tensor that is not state.
 
         A call that `is_new` may take a branch that writes to other parameters than any before.
         """
         args, kwargs = pytree.tree_unflatten(reveal_enums(flat), self.exported.call_spec.in_spec)
+        args, kwargs = reorder(args, kwargs) if reorder else (args, kwargs)
         snapshot, held, copies = self._before
 
         def save(storage: int | None) -> None:
@@ -156,6 +178,10 @@ class Comparison:
                 if slot in copies and not _equal(memory, copies[slot], 0):
                     memory.copy_(copies[slot])
             snapshot.restore()
+
+    @functools.cached_property
+    def _weights(self) -> set[int]:
+        return large_weights(self.model)
 
     @functools.cached_property
     def _before(self) -> tuple[Snapshot, dict[Slot, tuple[Any, Any]], dict[Slot, torch.Tensor]]:

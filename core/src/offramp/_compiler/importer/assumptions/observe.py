@@ -1,4 +1,4 @@
-"""Records what a model's Python code asks about sizes and strides while it is exported.
+"""Records what a model's Python code asks about sizes, strides and export itself.
 
 Export assumes that no dynamic size is 0 or 1 and that inputs have the example's strides. It keeps
 no guard for a branch that those assumptions decide, and no node for a `contiguous()` that does not
@@ -6,6 +6,7 @@ copy. This module patches PyTorch during the export to see both.
 """
 
 import operator
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +22,12 @@ import torch
 from offramp._compiler.importer.calls import aten
 from offramp._compiler.importer.symbols import SYMBOLIC
 from offramp._ir.sources import short_path
-from offramp._torch_internals.importing import FakeTensor, rewrite_calls, unsimplified
+from offramp._torch_internals.importing import (
+    FakeTensor,
+    rewrite_calls,
+    unsimplified,
+    watch_mode_queries,
+)
 
 # The methods that read the value of a symbolic number, each with its equivalent on plain numbers.
 _QUERIES: dict[str, Callable[..., Any]] = {
@@ -36,6 +42,10 @@ _LAYOUT_READERS = ("is_contiguous", "stride", "storage_offset", "dim_order")
 _MODEL_CODE = ("torch.nn.", "torch.functional", "torch.distributions", "torch._dynamo.utils")
 # Frames to skip: they only forward their caller's query.
 _RELAYS = ("__torch_function__", "handle_torch_function", "_tensor_min_max", "dim_order")
+# The names of `torch.compiler.is_exporting` and the like, and of the libraries' wrappers for them.
+_MODE_QUERY = re.compile(r"_?is_\w*(compiling|exporting|tracing)")
+# These ask only to skip checks and shortcuts that depend on data.
+_SAME_WHEN_EXPORTED = ("torch", "torchao", "transformers")
 _PATCHING = threading.RLock()
 
 
@@ -71,6 +81,8 @@ class Observed:
     decisions: dict[Any, Decision] = field(default_factory=dict)
     # Where the model first read a tensor's strides or offset, if it did.
     layout_read: str | None = None
+    # Where it first asked whether it is being exported or compiled.
+    mode_read: str | None = None
 
     def decide(self, function: Callable[..., Any], operands: tuple[Any, ...], place: str) -> None:
         if all(isinstance(operand, (*SYMBOLIC, int, float)) for operand in operands):
@@ -105,7 +117,14 @@ def observing() -> Iterator[Observed]:
                 function, args = _through_alias(function, name, args)
         return function, args
 
-    with _PATCHING, rewrite_calls(rewrite), ExitStack() as patches:
+    def asked(frame: FrameType) -> None:
+        while frame.f_back and _MODE_QUERY.fullmatch(frame.f_code.co_name):
+            frame = frame.f_back
+        package = (frame.f_globals.get("__name__") or "").partition(".")[0]
+        if package not in _SAME_WHEN_EXPORTED and threading.get_ident() == thread:
+            observed.mode_read = observed.mode_read or _model_line(frame)
+
+    with _PATCHING, rewrite_calls(rewrite), watch_mode_queries(asked), ExitStack() as patches:
         for kind in (torch.SymInt, torch.SymFloat):
             for name in _QUERIES.keys() & vars(kind).keys():
                 method = recording(vars(kind)[name], _QUERIES[name])

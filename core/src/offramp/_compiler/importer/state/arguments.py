@@ -10,20 +10,22 @@ from offramp._errors import OfframpError
 from offramp._torch_internals import pytree
 from offramp._torch_internals.importing import flatten_as_dict
 
-# `f(**batch)` reads the keys, but matches them by name.
+# `f(**batch)` matches the keys by name. Their order shows only if `f` has `**kwargs`.
 _UNPACKING = ("DICT_MERGE", "CALL_FUNCTION_EX")
 
 
 class _Watched(dict[Any, Any]):
     """A dict that notes whether the order of its keys was seen."""
 
-    iterated = False
+    iterated = unpacked = False
 
 
 def _noting(name: str) -> Any:
     def method(self: _Watched) -> Any:
         caller = sys._getframe(1)
-        self.iterated |= dis.opname[caller.f_code.co_code[caller.f_lasti]] not in _UNPACKING
+        unpacks = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _UNPACKING
+        self.iterated |= not unpacks
+        self.unpacked |= unpacks
         return getattr(dict, name)(self)
 
     return method
@@ -42,8 +44,8 @@ class Arguments:
         self._dicts: list[tuple[tuple[Any, ...], _Watched]] = []
         self.args = self._watch(args)
         self.kwargs = {name: self._watch(item) for name, item in kwargs.items()}
-        # The keys of each dict that `forward` iterated over.
-        self.ordered: set[tuple[Any, ...]] = set()
+        # By its keys, whether `forward` iterated over a dict (True) or only unpacked it (False).
+        self.ordered: dict[tuple[Any, ...], bool] = {}
 
     def _watch(self, item: Any) -> Any:
         if type(item) is dict:
@@ -54,7 +56,8 @@ class Arguments:
 
     def finish(self, results: Any) -> Any:
         """The results with plain dicts. Raises if a tensor was stored and is not among them."""
-        self.ordered = {keys for keys, watched in self._dicts if watched.iterated}
+        self.ordered = {keys: False for keys, watched in self._dicts if watched.unpacked}
+        self.ordered |= {keys: True for keys, watched in self._dicts if watched.iterated}
         arguments = self.args, self.kwargs
         known = set(map(id, [*self.leaves, *pytree.tree_leaves(results)]))
         for position, leaf in enumerate(pytree.tree_leaves(arguments)):

@@ -91,7 +91,7 @@ def export_with_state(
     model: torch.nn.Module, export: Callable[[], ExportedProgram]
 ) -> ExportedProgram:
     changed: list[str] = []
-    ordered: set[tuple[Any, ...]] = set()
+    ordered: dict[tuple[Any, ...], bool] = {}
     traces: list[Trace] = []
 
     def once(earlier: Snapshot, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -153,7 +153,7 @@ class TracedCall:
         self.snapshot = Snapshot(model, earlier)
         self.changes: dict[Slot, tuple[Any, Any]] = {}
         self.used_generator = False
-        self.ordered: set[tuple[Any, ...]] = set()
+        self.ordered: dict[tuple[Any, ...], bool] = {}
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         snapshot, generators = self.snapshot, _generators()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
+from offramp._compiler.importer.state.logs import is_only_logged
 from offramp._torch_internals import pytree
 
 _MAX_TESTS = 10_000
@@ -74,11 +75,12 @@ class Unknown:
         caller = sys._getframe(1)
         return branches.taken.setdefault((caller.f_code, caller.f_lasti), False)
 
-    def __format__(self, spec: str) -> str:
+    def __format__(self, spec: str = "") -> str:
+        if not is_only_logged(sys._getframe(1)):
+            self._refuse()
         return f"<{self._derive()._name}>"
 
-    def __repr__(self) -> str:
-        return format(self)
+    __repr__ = __format__
 
     @classmethod
     def __torch_function__(
