@@ -32,7 +32,8 @@ class Scheme:
     Attributes:
         activations: An integer dtype for calibrated ranges, "dynamic" for `quantize_input` in the
             views of layers, or None for float.
-        weight_bits: 8 or 4.
+        weight_bits: 8, 7 or 4. With 7, weights are int8 from -63 to 63, for kernels that add pairs
+            of products in 16 bits.
         block: With 4 bits, matrices whose rows split into runs of this length have a scale per run,
             exact in bfloat16. Other weights keep 8 bits.
         symmetric_activations: Calibrated activations have the middle of their dtype as zero point.
@@ -111,6 +112,8 @@ class Backend:
             promising first. If it takes an argument, that is the run options. Without it, `tune`
             tries the default options, in float and with each scheme. The float one then counts as
             exact if `tolerance` is below 1e-3 and there is no `max_magnitude`.
+        standby: With `backends=None`, it is used only if no backend without this runs natively.
+            So installing it changes no default program. `tune` tries it all the same.
     """
 
     name: str
@@ -131,3 +134,4 @@ class Backend:
     availability: Callable[..., Availability] = Availability
     run_options: type = NoOptions
     settings: Callable[..., Iterable[Setting]] | None = None
+    standby: bool = False

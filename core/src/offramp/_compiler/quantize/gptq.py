@@ -69,7 +69,7 @@ def corrected(weight: Value, nearest: Value, inputs: Tensor) -> Value:
     factor = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
     shares = (factor / factor.diagonal()).T.contiguous().numpy()
 
-    low, high = (-8, 7) if nearest.quantization.bits == 4 else (-127, 127)
+    low, high = {4: (-8, 7), 7: (-63, 63)}.get(nearest.quantization.bits, (-127, 127))
     scales = nearest.quantization.scale
     scales = np.ascontiguousarray(scales.reshape(len(scales), -1).T)
     scales = scales[order.numpy() // (len(order) // len(scales))]

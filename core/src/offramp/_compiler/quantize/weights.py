@@ -19,7 +19,8 @@ def integers_of(weight: Weight, scheme: Scheme) -> Value:
     if weight.integers is None:
         # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
         # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
-        bits = 8 if weight.is_tied or weight.min_scale is not None else scheme.weight_bits
+        keeps_bytes = scheme.weight_bits == 4 and (weight.is_tied or weight.min_scale is not None)
+        bits = 8 if keeps_bytes else scheme.weight_bits
         weight.integers = quantize_weight(
             weight.value, bits, scheme.block, weight.min_scale, scheme.per_tensor_weights
         )
@@ -46,7 +47,7 @@ def quantize_weight(
     """`weight` has its output channels first. Matrices whose rows split into blocks get `bits`.
 
     `min_scale` is the smallest scale that each channel of an 8-bit weight may have.
-    With `per_tensor`, every weight has 8 bits and one scale.
+    With `per_tensor`, every weight has one scale, and no blocks.
     """
     real = to_tensor(weight.data, "float32").reshape(int(weight.shape[0]), -1)
     if bits == 4 and block and not per_tensor and weight.rank == 2 and real.shape[1] % block == 0:
@@ -54,8 +55,9 @@ def quantize_weight(
         pieces = [_four_bits(piece) for piece in blocks.split(_ROWS_AT_ONCE // block)]
         integers, scale = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     else:
-        bits, largest = 8, torch.maximum(real.amax(1, True), -real.amin(1, True))
-        scale = _positive_normal(largest / 127)
+        bits = 7 if bits == 7 else 8
+        largest = torch.maximum(real.amax(1, True), -real.amin(1, True))
+        scale = _positive_normal(largest / (2 ** (bits - 1) - 1))
         if min_scale is not None:
             scale = scale.maximum(to_tensor(min_scale, "float32").reshape(-1, 1))
         if per_tensor:
