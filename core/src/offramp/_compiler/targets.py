@@ -70,7 +70,7 @@ def target_of(backend: str | ConfiguredBackend) -> Target:
 def vendor_targets(backends: Backends) -> list[Target]:
     """The vendors' backends among the user's, in order. None means those that run natively."""
     if backends is None:
-        backends = _native_vendors()
+        backends = native_vendors(standby=False) or native_vendors(standby=True)
     chosen: dict[str, Target] = {}
     listed: Sequence[Any] = backends if isinstance(backends, list | tuple) else [backends]
     for target in map(target_of, listed):
@@ -95,17 +95,22 @@ def with_whole_graph(backend: str | ConfiguredBackend) -> list[Target]:
     return [dataclasses.replace(target_of(backend), whole_graph=True)]
 
 
-def _native_vendors() -> list[str]:
-    """By priority and then by name. A broken plugin is left out with a warning."""
+def native_vendors(standby: bool | None = None) -> list[str]:
+    """By priority and then by name. A broken plugin is left out with a warning.
+
+    With `standby`, only the backends that have that value of `Backend.standby`.
+    """
     priorities = {}
     for name in discovery.names():
         try:
             plugin = discovery.plugin(name)
-            if plugin.is_vendor and plugin.availability().native and plugin.visitors:
+            wanted = plugin.is_vendor and standby in (None, plugin.backend.standby)
+            if wanted and plugin.availability().native and plugin.visitors:
                 target_of(name)
                 priorities[name] = plugin.backend.priority
         except OfframpError as error:
-            warn(f"leaving out the backend {name!r}: {error}")
+            if not standby:  # The pass before this one has warned.
+                warn(f"leaving out the backend {name!r}: {error}")
     return sorted(priorities, key=lambda name: -priorities[name])
 
 
