@@ -32,7 +32,7 @@ def engine(monkeypatch):
     yield from fake_programs.installed(monkeypatch)
 
 
-def test_calls_from_threads_run_one_at_a_time(engine):
+def test_calls_that_use_state_run_one_at_a_time(engine):
     def count(old):
         time.sleep(0.0005)
         return [old + 1]

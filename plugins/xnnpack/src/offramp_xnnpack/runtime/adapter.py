@@ -12,9 +12,11 @@ from offramp_xnnpack.rewrites.patches import copy_patches
 from offramp_xnnpack.rewrites.streaming import stream_weights
 from offramp_xnnpack.rewrites.sums import stage_sums
 from offramp_xnnpack.rewrites.winograd import expand_winograd
+from offramp_xnnpack.runtime.common import Common
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.hazards import Hazards
 from offramp_xnnpack.runtime.network import Network
+from offramp_xnnpack.runtime.packing import WeightsCache
 from offramp_xnnpack.selftest import has_fp16_kernels, tested_library
 from offramp_xnnpack.sizing import check_types, with_sizes
 
@@ -25,35 +27,55 @@ KEPT_NETWORKS = 64
 KEPT_BYTES = 128 << 20
 
 
+class _Partition:
+    """A decoded payload. Replicas share it, since packed weights are found by their address."""
+
+    def __init__(self, delegate: Delegate, weights: WeightsCache, widen: bool) -> None:
+        self.payload = delegate.graph()
+        self.fp16_checks: RangeChecks | None = None
+        if delegate.options.fp16:
+            from offramp_xnnpack.rewrites import fp16
+
+            self.payload, self.fp16_checks = fp16.take_checks(self.payload)
+        self.graph = expand_winograd(self.payload)
+        check_types(self.graph)
+        # XNNPACK's own fallback converts weights into temporaries, whose addresses would
+        # collide in the weights cache.
+        if delegate.options.fp16 and (widen or not has_fp16_kernels()):
+            self.payload = fp16.to_float32(self.payload, weights.widened)
+            self.graph, self.fp16_checks = expand_winograd(self.payload), None
+
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        """Lazy, because `with_sizes` must validate the operations first."""
+        return Hazards(self.payload, self.fp16_checks)
+
+
 class XnnpackAdapter(RuntimeAdapter):
     # A call that leaves the range of fp16 runs again in float32.
     has_full_range = True
+    concurrent = True
 
     def __init__(self, delegate: Delegate, settings: RunSettings, *, widen: bool = False) -> None:
         """With `widen`, an fp16 payload runs in float32."""
         super().__init__(delegate, settings)
-        self._payload = delegate.graph()
-        self._fp16_checks: RangeChecks | None = None
-        self._in_float32: XnnpackAdapter | None = None
-        if delegate.options.fp16:
-            from offramp_xnnpack.rewrites import fp16
-
-            self._payload, self._fp16_checks = fp16.take_checks(self._payload)
-        self._graph = expand_winograd(self._payload)
+        if "xnnpack" not in settings.common:
+            settings.common["xnnpack"] = Common(tested_library(), settings.threads)
+        common: Common = settings.common["xnnpack"]
+        with common.lock:
+            if (delegate, widen) not in settings.common:
+                settings.common[delegate, widen] = _Partition(delegate, common.weights, widen)
+        self._partition: _Partition = settings.common[delegate, widen]
+        self._graph = self._partition.graph
         self._output_count = len(self._graph.outputs)
-        check_types(self._graph)
         self._dynamic = any(op.is_dynamic for op in self._graph.ops)
         self._networks: OrderedDict[Hashable, Network] = OrderedDict()
+        self._in_float32: XnnpackAdapter | None = None
         if "engine" not in settings.shared:
-            settings.shared["engine"] = Engine(tested_library(), settings.threads)
+            settings.shared["engine"] = Engine(tested_library(), settings.threads, common)
         self._engine: Engine = settings.shared["engine"]
         try:
             self._engine.users.add(self)
-            # XNNPACK's own fallback converts weights into temporaries, whose addresses would
-            # collide in the weights cache.
-            if delegate.options.fp16 and (widen or not has_fp16_kernels()):
-                self._payload = fp16.to_float32(self._payload, self._engine.weights.widened)
-                self._graph, self._fp16_checks = expand_winograd(self._payload), None
             if not self._dynamic:
                 self._only = self._build((), {})
         except BaseException:
@@ -67,11 +89,11 @@ class XnnpackAdapter(RuntimeAdapter):
             self._networks.move_to_end(key)
         else:
             network = self._only
-        if not self._hazards.in_inputs(inputs):
+        if not self._partition.hazards.in_inputs(inputs):
             results = network.run(inputs)
             if len(results) == self._output_count or math.isfinite(results.pop().item()):
                 return results
-        if self._fp16_checks is None:
+        if self._partition.fp16_checks is None:
             return self._run_reference(inputs, sizes)
         if self._in_float32 is None:
             self._in_float32 = XnnpackAdapter(self.delegate, self.settings, widen=True)
@@ -101,21 +123,16 @@ class XnnpackAdapter(RuntimeAdapter):
             with closing(Network(self._engine, graph, with_sizes(graph, sizes))) as network:
                 return network.run(arrays)
 
-        return run_reference(self._payload, inputs, sizes, native)
+        return run_reference(self._partition.payload, inputs, sizes, native)
 
     def _network(self, sizes: Mapping[str, int], *, timed: bool = False) -> Network:
         checked = with_sizes(self._graph, sizes)
         graph = stage_sums(self._graph, sizes)
         if not timed:
-            graph = self._hazards.with_alarm(graph, sizes) or graph
+            graph = self._partition.hazards.with_alarm(graph, sizes) or graph
         graph = copy_patches(stream_weights(graph, sizes), sizes)
         sized = checked if graph is self._graph else with_sizes(graph, sizes)
         return Network(self._engine, graph, sized, timed=timed)
-
-    @functools.cached_property
-    def _hazards(self) -> Hazards:
-        """Lazy, because `with_sizes` must validate the operations first."""
-        return Hazards(self._payload, self._fp16_checks)
 
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:
         networks = self._networks

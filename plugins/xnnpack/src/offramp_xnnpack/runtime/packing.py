@@ -1,4 +1,4 @@
-"""A weights cache, so that each weight is packed once for all the runtimes of a program.
+"""A weights cache, so that each weight is packed once for all the runtimes of a program's copies.
 
 XNNPACK's own cache never finds anything by key: it packs again and then compares the bytes. This
 one replaces its three functions that run while a runtime is created. The two that run on each call
