@@ -168,7 +168,8 @@ if __name__ == "__main__":
 
     # The first export imports much of torch. A thread pool would not survive the forks.
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    # `torch.manual_seed` would seed the GPU's generator too, and Metal does not survive a fork.
+    torch.default_generator.manual_seed(0)
     torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
     for module in "offramp._api", "pytest", "torch.export.pt2_archive._package":
         importlib.import_module(module)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 from dataclasses import dataclass
 
@@ -24,6 +25,22 @@ from offramp.sdk import (
 @dataclass(frozen=True)
 class Options:
     fault: str = ""
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """`engine` is "native", "absent", "abort", "hang", or a file that exists while it works."""
+
+    engine: str = ""
+    fault: str = ""
+    message: str = "it is a toy"
+    cache: str = ""
+
+
+def is_fork():
+    """A process's auxiliary vector has random addresses, which only a fork shares."""
+    with open("/proc/self/auxv", "rb") as own, open(f"/proc/{os.getppid()}/auxv", "rb") as parent:
+        return own.read() == parent.read()
 
 
 @register_node_visitor
@@ -80,7 +97,13 @@ def index_put(node: ops.IndexPut, graph: Builder):
 class Runtime(RuntimeAdapter):
     def __init__(self, delegate, settings):
         super().__init__(delegate, settings)
-        self.fault, self.remembered = delegate.options.fault, {}
+        self.fault, self.remembered = delegate.options.fault or settings.options.fault, {}
+        if self.fault == "no_start":
+            raise EngineError(settings.options.message)
+        if self.fault == "forked" and is_fork():
+            raise EngineError("the engine does not survive a fork")
+        if self.fault == "unplugged" and os.path.exists(settings.options.engine):
+            os.remove(settings.options.engine)
 
     def first(self, op, value):
         """What this op was given in the first call."""
@@ -161,21 +184,47 @@ def misbehave(fault, slope, after_conv, graph):
     if fault == "exit":
         print("giving up", flush=True)
         os._exit(0)
-    if fault == "hang":
+    if fault in ("SIGINT", "SIGKILL"):  # For the command, whose worker this is.
+        os.kill(os.getppid(), getattr(signal, fault))
+    if fault in ("hang", "SIGINT", "SIGKILL"):
         time.sleep(600)
     wrong = {"wrong": True, "fusion": after_conv, "crowd": len(graph.ops) > 3}
     return abs(slope) if wrong.get(fault) else slope
 
 
+def availability(given):
+    if given.engine == "abort":
+        os.abort()
+    if given.engine == "hang":
+        time.sleep(600)
+    if given.engine == "native" or os.path.exists(given.engine):
+        return Availability()
+    stand_in = None if given.engine == "absent" else "simulator"
+    return Availability(native=False, stand_in=stand_in, reason=given.message)
+
+
+@hookimpl
+def offramp_describe_machine(run_options):
+    if run_options.engine == "abort":
+        os.abort()
+    return {"Chip": "Toy 9", "Serial number": "R58M123", "<b>Driver</b>": run_options.message}
+
+
+@hookimpl
+def offramp_probes(torch):
+    leaky = torch.nn.functional.leaky_relu
+    return {"steep": (leaky, torch.randn(4), 3.0), "negative": (leaky, torch.randn(9), -1.0)}
+
+
 @hookimpl
 def offramp_backend():
-    simulated = Availability(native=False, stand_in="simulator", reason="it is a toy")
     return Backend(
         "toy",
         options=Options,
         dtypes=("float32", "float16", "int64"),
         dynamic_shapes=True,
-        availability=lambda: simulated,
+        availability=availability,
+        run_options=RunOptions,
     )
 
 

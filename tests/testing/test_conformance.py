@@ -2,15 +2,13 @@
 
 import json
 import re
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 import offramp
-from offramp._plugin import discovery
+from faulty_install import installed_toy  # noqa: F401
 from offramp._tools.cli import main
 from offramp.sdk import ops
 from offramp.testing import Report, Result, assert_conforms, conform, operators
@@ -19,23 +17,6 @@ from offramp.testing._worker import Died, Worker
 LEAKY = ["view.LeakyRelu"]
 # The samples of that grid with a negative slope, which is where the plugin misbehaves.
 PLAIN, AFTER_CONV = "4", "4+conv"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def installed_toy(tmp_path_factory):
-    site = tmp_path_factory.mktemp("site packagés")
-    shutil.copy(Path(__file__).parents[1] / "helpers/faulty_plugin.py", site / "offramp_toy.py")
-    info = site / "offramp_toy-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: offramp-toy\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[offramp.backends.v1]\ntoy = offramp_toy\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site)
-        discovery._entry_points.cache_clear()
-        yield
-    discovery._entry_points.cache_clear()
-    discovery.plugin.cache_clear()
-    sys.modules.pop("offramp_toy", None)
 
 
 def toy(fault):
@@ -121,6 +102,20 @@ def test_a_request_that_times_out_is_reported():
         worker.call("operators", False)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the toy reads /proc")
+def test_the_worker_is_no_fork_since_metal_would_not_survive_one():
+    report = conform(toy("forked"), LEAKY)
+    assert not report.faults and report.counts("toy")["delegated"] == 9
+
+
+def test_a_plugins_probes_run_alone_and_only_on_it():
+    report = conform([toy("wrong"), "host"], ["probe.*toy"])
+    found = [(result.backend, result.sample, result.outcome) for result in report.results]
+    assert found == [("toy", "steep", "delegated"), ("toy", "negative", "wrong")]
+    with pytest.raises(offramp.OfframpError, match="no operator matches"):
+        operators("probe.host")
+
+
 def test_a_compilers_veto_is_a_refusal():
     report = conform(toy("veto"), LEAKY)
     (vetoed,) = (result for result in report.results if result.sample == PLAIN)
@@ -192,6 +187,7 @@ def test_the_command_is_quick_unless_told_what_to_run(args, quick, with_opinfo, 
     assert result.exit_code == 0, result.output
     assert asked["quick"] == quick == ("--all runs the whole sweep" in result.stderr)
     assert {"view.Conv", "scenario.int64", "quantized.conv"} < set(asked["names"])
+    assert {"model.whole", "model.saved", "probe.toy"} < set(asked["names"])
     assert ("erfinv" in asked["names"]) == with_opinfo
 
 

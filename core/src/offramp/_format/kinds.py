@@ -14,11 +14,15 @@ REPRODUCER_MARK = "offramp_reproducer"
 
 
 class Kind(NamedTuple):
-    """A file type. `start` is a pattern for a file's first bytes."""
+    """A file type. `start` is a pattern for a file's first bytes.
+
+    With `by_suffix`, a file of no known kind counts as a damaged one of this kind, if named so.
+    """
 
     name: str
     suffixes: tuple[str, ...]
     start: bytes = rb"(?!)"
+    by_suffix: bool = True
 
 
 PROGRAM = Kind("an Offramp program", (".offramp",), b"...." + IDENTIFIER)
@@ -27,12 +31,15 @@ ARRAYS = Kind("a NumPy file", (".npy", ".npz"), rb"\x93NUMPY")
 PAGE = Kind("an HTML page", (".html", ".htm"), rb"(?i)\s*<(!doctype )?html")
 TRACE = Kind("a trace", (".json",), rb'\{.*"traceEvents"')
 RESULTS = Kind("conformance results", (".jsonl", ".json"), rb'\{"offramp_conformance"')
-TABLE = Kind("an operator table", (".md",), rb"# Operators\r?\n")
+TABLE = Kind("an operator table", (".md",), rb"# Operators\r?\n", by_suffix=False)
+HARDWARE_REPORT = Kind(
+    "a hardware report", (".md",), rb"# Offramp hardware report: ", by_suffix=False
+)
 REPRODUCER = Kind("a reproducer", (".pt2",))
 _EXPORT = Kind("an exported model", (".pt2",))
 _ARCHIVE = Kind("an archive", (".zip",), rb"PK\x03\x04")
 _KINDS = (
-    *(PROGRAM, PTE, ARRAYS, PAGE, TRACE, RESULTS, TABLE, _ARCHIVE),
+    *(PROGRAM, PTE, ARRAYS, PAGE, TRACE, RESULTS, TABLE, HARDWARE_REPORT, _ARCHIVE),
     Kind("a JSON file", (".json",), rb"\s*[{[]"),
     Kind("a document or a script", (".md", ".py"), rb"#"),
 )
@@ -45,7 +52,7 @@ _SUFFIXES = {
 def check_output(path: str | os.PathLike[str], kind: Kind) -> None:
     """Refuse another format's suffix, and an existing file that is not of this kind.
 
-    A file that is of no known kind, as a damaged one is, counts as what its suffix says.
+    A file that is of no known kind, as a damaged one is, may count as what its suffix says.
     """
     name = os.fsdecode(path)
     suffix = os.path.splitext(name)[1].lower()
@@ -63,7 +70,7 @@ def check_output(path: str | os.PathLike[str], kind: Kind) -> None:
         return
     found = _kind_of(name)
     # Behind a link, the name that counts is the target's.
-    named = os.path.realpath(name).lower().endswith(kind.suffixes)
+    named = kind.by_suffix and os.path.realpath(name).lower().endswith(kind.suffixes)
     if found != kind and (found or not named):
         raise OfframpError(
             f"cannot write {name}: that file exists, and is {f'{found.name}, ' if found else ''}"

@@ -1,4 +1,4 @@
-"""The operators and their samples: PyTorch's OpInfo database, the grids and the scenarios."""
+"""The operators and their samples: PyTorch's OpInfo database, the kit's own, and probes."""
 
 import dataclasses
 import functools
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from offramp._errors import OfframpError
+from offramp._plugin import discovery
 from offramp._torch_internals import pytree
 from offramp._torch_internals.conformance import opinfo_database
 from offramp.testing._grids import GRIDS, groups
-from offramp.testing._results import AFTER_CONV, GRID, QUANTIZED, SCENARIO
+from offramp.testing._results import AFTER_CONV, GRID, MODEL, PROBE, QUANTIZED, SCENARIO
 from offramp.testing._sample import Sample, is_image, seeded
 from offramp.testing._scenarios import SCENARIOS
+from offramp.testing._scenarios.models import MODELS
 
 # A model holds these operators' further tensors as weights, so their samples do too.
 _LAYERS = re.compile(
@@ -29,7 +31,8 @@ def opinfos() -> dict[str, Any]:
         op_db = opinfo_database()
     except ModuleNotFoundError as error:
         raise OfframpError(
-            f"PyTorch's OpInfo database needs the package {error.name}: pip install {error.name}"
+            f"PyTorch's OpInfo database needs the package {error.name}: "
+            "run pip install '.[testing]' in a clone of Offramp"
         ) from error
     return {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
 
@@ -37,14 +40,17 @@ def opinfos() -> dict[str, Any]:
 def operator_names(with_opinfo: bool) -> list[str]:
     ours = [*(GRID + name for name in GRIDS), *(QUANTIZED + name for name in groups.GRIDS)]
     ours += [SCENARIO + name for name in SCENARIOS]
+    ours += [MODEL + name for name in MODELS]
     return [*ours, *(sorted(opinfos()) if with_opinfo else ())]
 
 
 def samples_of(operator: str) -> dict[str, Sample]:
     """The operator's samples by name, the same in every process."""
-    if operator.startswith((QUANTIZED, SCENARIO)):
-        grids = groups.GRIDS if operator.startswith(QUANTIZED) else SCENARIOS
-        grid = grids[operator.partition(".")[2]]
+    kind, _, name = operator.partition(".")
+    if operator.startswith(PROBE):
+        return _probes(name)
+    if operator.startswith((QUANTIZED, SCENARIO, MODEL)):
+        grid = {QUANTIZED: groups.GRIDS, SCENARIO: SCENARIOS, MODEL: MODELS}[f"{kind}."][name]
         return {str(number): sample for number, sample in enumerate(seeded(list, grid()))}
     is_grid = operator.startswith(GRID)
     source = GRIDS[operator.removeprefix(GRID)]() if is_grid else _opinfo_samples(operator)
@@ -55,6 +61,13 @@ def samples_of(operator: str) -> dict[str, Sample]:
         if is_image(first, ranks=(3, 4, 5) if is_grid else (4,)):
             samples[f"{number}{AFTER_CONV}"] = dataclasses.replace(sample, after_conv=True)
     return samples
+
+
+def _probes(backend: str) -> dict[str, Sample]:
+    plugin = discovery.plugin(backend)
+    with discovery.blame(plugin.package, "making its probes"):
+        probes = seeded(lambda: plugin.hook.offramp_probes(torch=torch)) or {}
+        return {name: Sample(function, tuple(args)) for name, (function, *args) in probes.items()}
 
 
 def _opinfo_samples(operator: str) -> Any:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from offramp._plugin.discovery import ConfiguredBackend
 from offramp._plugin.run_options import RunOptions
-from offramp.testing._results import AFTER_CONV, SCENARIO, Result
+from offramp.testing._results import AFTER_CONV, MODEL, PROBE, SCENARIO, Result
 from offramp.testing._worker import Died, Worker
 
 Names: TypeAlias = tuple[str, ...]
@@ -20,7 +20,8 @@ _QUICK = 8
 class OperatorRun:
     """At most `limit` samples, chosen by `seed`, each with its copy after a convolution.
 
-    The limit "quick" keeps a scenario whole, and a few samples of any other operator.
+    The limit "quick" keeps a scenario whole, and a few samples of any other operator. Once
+    `max_deaths` single samples have killed the worker, the remaining ones are left out.
     """
 
     def __init__(
@@ -31,8 +32,11 @@ class OperatorRun:
         seed: int,
         timeout: float,
         run_options: RunOptions,
+        engines: Mapping[str, str],
+        max_deaths: float,
     ) -> None:
-        self._run_options = run_options
+        self._run_options, self._engines, self._deaths_left = run_options, engines, max_deaths
+        self._batch = 1 if operator.startswith((MODEL, PROBE)) else _BATCH
         self._worker, self._operator, self._timeout = worker, operator, timeout
         self._samples: dict[str, tuple[str, int]] = worker.call("samples", operator)
         chosen = [name for name in self._samples if AFTER_CONV not in name]
@@ -40,7 +44,7 @@ class OperatorRun:
         if isinstance(limit, int) and limit < len(chosen):
             chosen = generator.sample(chosen, limit)
         kept = {*chosen, *(name + AFTER_CONV for name in chosen)}
-        if limit == "quick" and not operator.startswith(SCENARIO):
+        if limit == "quick" and not operator.startswith((SCENARIO, MODEL, PROBE)):
             kept = self._few(generator.sample(chosen, len(chosen)))
         self._names = tuple(name for name in self._samples if name in kept)
         # For each fault that shows only in a batch, that batch.
@@ -54,8 +58,8 @@ class OperatorRun:
 
     def results(self, backends: Sequence[ConfiguredBackend]) -> dict[str, list[Result]]:
         found: dict[str, list[Result]] = {backend.name: [] for backend in backends}
-        for start in range(0, len(self._names), _BATCH):
-            batch = self._names[start : start + _BATCH]
+        for start in range(0, len(self._names), self._batch):
+            batch = self._names[start : start + self._batch]
             for names, reason in self._exports(batch):
                 for backend in backends:
                     found[backend.name] += (
@@ -66,11 +70,10 @@ class OperatorRun:
         return {b.name: self._with_reproducer(b, found[b.name]) for b in backends}
 
     def _call(self, request: str, names: Names, backend: ConfiguredBackend | None = None) -> Any:
-        spec = (
-            [(backend.name, dataclasses.asdict(backend.options), self._run_options)]
-            if backend
-            else []
-        )
+        spec = []
+        if backend:
+            options = dataclasses.asdict(backend.options)
+            spec = [(backend.name, options, self._run_options, self._engines[backend.name])]
         return self._worker.call(request, self._operator, names, *spec, timeout=self._timeout)
 
     def _result(self, backend: ConfiguredBackend, name: str, *finding: Any) -> Result:
@@ -97,14 +100,19 @@ class OperatorRun:
         return singles
 
     def _run(self, backend: ConfiguredBackend, names: Names) -> list[Result]:
+        if self._deaths_left <= 0:
+            return []
         try:
             findings = self._call("run", names, backend)
         except Died as error:
+            # Each probe is aimed at another fault, so all of them run.
+            self._deaths_left -= len(names) == 1 and not self._operator.startswith(PROBE)
             findings = [("crashed", str(error))] * len(names)
         together = [self._result(backend, n, *f) for n, f in zip(names, findings, strict=True)]
         if len(names) == 1:
             return together
-        results = [self._run(backend, (r.sample,))[0] if r.is_fault else r for r in together]
+        alone = (self._run(backend, (r.sample,)) if r.is_fault else [r] for r in together)
+        results = [result for each in alone for result in each]
         suspects = [position for position, result in enumerate(together) if result.is_fault]
         explained = any(r.is_fault or r.outcome == "unexportable" for r in results)
         if suspects and not explained:

@@ -9,25 +9,15 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind
 
 from offramp._plugin.discovery import ConfiguredBackend
-from offramp._tools.report.data import changed_options
+from offramp._plugin.run_options import RunOptions
 from offramp._torch_internals import OpOverload
+from offramp.testing._script import kit_call
 from offramp.testing._trial import Trial
 
 _MAX_ELEMENTS = 2000
 
 
-def _backend_text(backend: ConfiguredBackend) -> str:
-    given = "".join(f", {key}={item!r}" for key, item in changed_options(backend).items())
-    return f"offramp.backend({backend.name!r}{given})"
-
-
-def rerun_script(backend: ConfiguredBackend, name: str) -> str:
-    """A script that runs the whole operator again."""
-    call = f"offramp.testing.conform({_backend_text(backend)}, [{name!r}]).assert_ok()"
-    return f"import offramp.testing\n\n{call}\n"
-
-
-def script(trial: Trial, backend: ConfiguredBackend) -> str:
+def script(trial: Trial, backend: ConfiguredBackend, options: RunOptions) -> str:
     """A script of the exported calls and their exact inputs. Empty if those are too large."""
     exported = trial.exported
     if sum(x.numel() for sample in trial.samples for x in sample.tensors()) > _MAX_ELEMENTS:
@@ -64,7 +54,7 @@ def script(trial: Trial, backend: ConfiguredBackend) -> str:
         f"def model({', '.join(inputs)}):",
         *(f"    {line}" for line in body),
         "",
-        f"offramp.testing.assert_conforms({', '.join([_backend_text(backend), 'model', *inputs])})",
+        kit_call("assert_conforms", backend, options, f"{', '.join(['model', *inputs])})"),
     ]
     return "\n".join(lines) + "\n"
 

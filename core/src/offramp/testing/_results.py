@@ -11,8 +11,11 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 GRID = "view."
 QUANTIZED = "quantized."
 SCENARIO = "scenario."
+MODEL = "model."
+# A plugin's own samples are named with this prefix and its backend's name.
+PROBE = "probe."
 # The prefixes of operators that do not come from OpInfo.
-OURS = (GRID, QUANTIZED, SCENARIO)
+OURS = (GRID, QUANTIZED, SCENARIO, MODEL, PROBE)
 AFTER_CONV = "+conv"
 
 
@@ -22,6 +25,7 @@ class Result:
 
     Attributes:
         sample: Its number within the operator, with "+conv" if it follows a convolution.
+            A probe has its name.
         call: The call, with tensors shown by type.
         outcome: "delegated" (wholly on the backend, and right), "refused" (some of it elsewhere,
             and right), "wrong", "crashed", "no-op" (nothing to compute, and right) or
@@ -123,6 +127,7 @@ class Report:
             table("Op view", (name for name in names if name.startswith(GRID))),
             table("On integers", (name for name in names if name.startswith(QUANTIZED))),
             table("Scenario", (name for name in names if name.startswith(SCENARIO))),
+            table("Model", (name for name in names if name.startswith((MODEL, PROBE)))),
             table("OpInfo operator", (name for name in names if not name.startswith(OURS))),
         ]
         blocks = ["\n".join(map(_row, rows)) for rows in tables if len(rows) > 2]

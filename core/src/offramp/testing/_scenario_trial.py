@@ -1,7 +1,9 @@
 """Trials of samples that are called several times, with the run-time checks that users have."""
 
 import dataclasses
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.export import Dim
@@ -12,7 +14,7 @@ from offramp._compiler.pipeline import build_program, plan_program
 from offramp._compiler.targets import with_whole_graph
 from offramp._errors import EngineError, InputError
 from offramp._plugin.discovery import ConfiguredBackend
-from offramp._program import Program
+from offramp._program import Program, load
 from offramp.testing._judge import Precision, judge
 from offramp.testing._sample import Sample, SampleModule, seeded
 from offramp.testing._trial import Finding, Trial, first_line
@@ -39,10 +41,13 @@ class ScenarioTrial(Trial):
         shapes = [_dynamic_axes(sample, f"n{i}") for i, sample in enumerate(self.samples)]
         return (shapes,) if any(map(any, shapes)) else None
 
-    def _run(self, backend: ConfiguredBackend) -> list[Finding]:
+    def _program(self, backend: ConfiguredBackend) -> Program:
         options = Options(vendors=with_whole_graph(backend))
         planned = plan_program([import_model(self.exported)], options)
-        program = Program(*build_program(planned, verify=False)[1], simulate=True, threads=1)
+        return Program(*build_program(planned, verify=False)[1], simulate=True, threads=1)
+
+    def _run(self, backend: ConfiguredBackend) -> list[Finding]:
+        program = self._program(backend)
         precisions = self._precisions(program.plan, backend)
         findings = []
         for index, (placed, where) in enumerate(self._placements(program.plan, backend.name)):
@@ -80,6 +85,15 @@ class ScenarioTrial(Trial):
             yield make(later[0]._replace(label=f"{later[0].label} again, after set_state"))
             program.reset()
             yield make(first._replace(label=f"{first.label} again, after reset"))
+
+
+class SavedTrial(ScenarioTrial):
+    """Calls the program as a device does: loaded from a file, and on the default threads."""
+
+    def _program(self, backend: ConfiguredBackend) -> Program:
+        with tempfile.TemporaryDirectory() as folder:
+            super()._program(backend).save(path := Path(folder, "model.offramp"))
+            return load(path, simulate=True)
 
 
 def _raises(call: _Call) -> bool:

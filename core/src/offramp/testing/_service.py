@@ -8,17 +8,21 @@ from typing import Any, TypeAlias
 import torch
 import torch.fx.config
 
+from offramp._errors import OfframpError
 from offramp._plugin import run_options
 from offramp._plugin.discovery import backend
 from offramp.testing import _catalog, _reproducer
 from offramp.testing._grids.groups import BY_SCHEME
 from offramp.testing._quantized import QuantizedTrial
-from offramp.testing._results import QUANTIZED, SCENARIO
+from offramp.testing._results import MODEL, PROBE, QUANTIZED, SCENARIO
 from offramp.testing._sample import Sample
-from offramp.testing._scenario_trial import ScenarioTrial
+from offramp.testing._scenario_trial import SavedTrial, ScenarioTrial
+from offramp.testing._script import rerun_script
 from offramp.testing._trial import Trial, Unexportable
+from offramp.testing._worker import engine_and_reason
 
-Spec: TypeAlias = tuple[str, dict[str, Any], run_options.RunOptions]
+# A backend's name, its options, the run options, and the engine that the run reports.
+Spec: TypeAlias = tuple[str, dict[str, Any], run_options.RunOptions, str]
 
 _samples = functools.lru_cache(1)(_catalog.samples_of)
 
@@ -28,7 +32,10 @@ def _trial(operator: str, names: tuple[str, ...]) -> Trial:
     samples = [_samples(operator)[name] for name in names]
     if operator.startswith(QUANTIZED):
         return QuantizedTrial(samples, operator.removeprefix(QUANTIZED) in BY_SCHEME)
-    return ScenarioTrial(samples) if operator.startswith(SCENARIO) else Trial(samples)
+    if operator == f"{MODEL}saved":
+        return SavedTrial(samples)
+    is_scenario = operator.startswith((SCENARIO, MODEL, PROBE))
+    return ScenarioTrial(samples) if is_scenario else Trial(samples)
 
 
 @functools.cache
@@ -67,11 +74,15 @@ def export(operator: str, names: tuple[str, ...]) -> str:
 
 def run(operator: str, names: tuple[str, ...], spec: Spec) -> list[tuple[str, ...]]:
     with run_options.using(spec[2]):
+        # A crash may take the driver with it, and the simulator must not pass for the engine.
+        engine, reason = engine_and_reason(spec[0])
+        if engine != spec[3]:
+            raise OfframpError(f"{spec[0]} changed from {spec[3]} to {engine} in the run: {reason}")
         findings = _trial(operator, names).run(backend(spec[0], **spec[1]))
     return [tuple(found) for found in findings]
 
 
 def reproduce(operator: str, names: tuple[str, ...], spec: Spec) -> str:
     chosen, trial = backend(spec[0], **spec[1]), _trial(operator, names)
-    script = _reproducer.script(trial, chosen) if type(trial) is Trial else ""
-    return script or _reproducer.rerun_script(chosen, operator)
+    script = _reproducer.script(trial, chosen, spec[2]) if type(trial) is Trial else ""
+    return script or rerun_script(chosen, spec[2], operator)

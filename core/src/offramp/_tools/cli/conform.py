@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from offramp._extras import require_torch
 from offramp._format import kinds
+from offramp._plugin import discovery
 from offramp._tools.cli.options import (
     NEW_FILE,
     check_outputs,
@@ -20,6 +22,9 @@ from offramp._tools.cli.options import (
 )
 from offramp._tools.cli.progress import working
 from offramp._tools.report.files import write_text
+
+if TYPE_CHECKING:
+    from offramp.testing._hardware import HardwareCheck
 
 _COUNT = click.IntRange(min=1)
 
@@ -48,6 +53,12 @@ _COUNT = click.IntRange(min=1)
 @click.option("--results", type=NEW_FILE, help="Append each operator's results to this file.")
 @click.option("--resume", is_flag=True, help="Skip the operators that passed in --results.")
 @click.option("--table", type=NEW_FILE, help="Write the operator table to this Markdown file.")
+@click.option(
+    "--report",
+    "report_path",
+    type=NEW_FILE,
+    help="Write a report to post to this Markdown file: the machine, results and reproducers.",
+)
 @click.option("--list", "only_list", is_flag=True, help="List the operators, and run nothing.")
 @run_option
 @json_option
@@ -57,46 +68,75 @@ def conform(
     patterns: tuple[str, ...],
     pick: int | None,
     table: Path | None,
+    report_path: Path | None,
     only_list: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
     """Test backends against PyTorch, operator by operator.
 
-    By default this is a quick run of about a minute: the scenarios, and a few samples of every op
-    view. --all runs every sample, with PyTorch's OpInfo database, and --op, --pick and --samples
-    select from that. Exits with status 1 if a sample is wrong or crashes.
+    By default this is a quick run of about a minute: the scenarios, small models, and a few samples
+    of every op view. --all runs every sample, with PyTorch's OpInfo database, and --op, --pick and
+    --samples select from that. Exits with status 1 if a sample is wrong or crashes.
     """
     require_torch("offramp conform")
     from offramp import testing
-    from offramp.testing._run import QUICK, engine
+    from offramp.testing._hardware import FIRST, HardwareCheck
+    from offramp.testing._run import QUICK, Sweep, probes, require_positive
+    from offramp.testing._worker import engine_and_reason
 
     if not backends and not only_list:
         raise click.UsageError("Name a backend; `offramp backends` lists them.")
     if settings["resume"] and not settings["results"]:
         raise click.UsageError("--resume needs --results.")
+    if report_path and (len(backends) != 1 or only_list):
+        raise click.UsageError("--report takes one backend, and no --list.")
+    require_positive(timeout=settings["timeout"])
+    outputs = table, settings["results"], report_path
+    check_outputs(
+        zip(outputs, (kinds.TABLE, kinds.RESULTS, kinds.HARDWARE_REPORT), strict=True), []
+    )
+
+    check = None
+    if report_path and (name := backends[0].partition(":")[0]) in discovery.names():
+        check = HardwareCheck(name, report_path, settings["timeout"])
+        click.get_current_context().call_on_close(partial(_announce, check))
+        check.load_plugin()
     chosen = [parse_backend(text) for text in backends]
-    check_outputs([(table, kinds.TABLE), (settings["results"], kinds.RESULTS)], [])
-    for backend in chosen:
-        if (kind := engine(backend.name)) != "native":
+    for backend in () if check else chosen:
+        if (kind := engine_and_reason(backend.name)[0]) != "native":
             click.echo(f"The engine of {backend.name} is not here: using its {kind}.", err=True)
 
     quick = not (everything or patterns or pick or settings["samples"] or only_list)
     if quick:
-        patterns = QUICK
         click.echo("This is a quick run; --all runs the whole sweep.", err=True)
-    with working("Loading the operators"):
+    if not patterns:
+        patterns = (*(QUICK if quick else ["*"]), *probes(backend.name for backend in chosen))
+    with working("Loading the operators"), check.preparing() if check else nullcontext():
         names = testing.operators(*patterns, pick=pick, seed=settings["seed"])
     if only_list:
         echo_json(names) if as_json else click.echo("\n".join(names))
         return
+    if check:
+        names = [FIRST, *(name for name in names if name != FIRST)]
     with _progress(len(names)) as advance:
-        report = testing.conform(chosen, names, quick=quick, progress=advance, **settings)
+        if check:
+            report = check.run(Sweep(chosen, quick=quick, **settings), names, advance)
+        else:
+            report = testing.conform(chosen, names, quick=quick, progress=advance, **settings)
     if table:  # First, since whatever reads stdout may have gone.
         write_text(table, report.to_markdown(), kinds.TABLE)
     echo_json(report.to_dict()) if as_json else click.echo(report)
     if report.faults:
         sys.exit(1)
+
+
+def _announce(check: "HardwareCheck") -> None:
+    if check.is_written:
+        record = check.record
+        if record.engine not in ("", "native"):
+            click.echo(f"This run used the {record.engine}: {record.reason}", err=True)
+        click.echo(f"Wrote {check.path}. Read it, then post it as an issue.", err=True)
 
 
 @contextmanager

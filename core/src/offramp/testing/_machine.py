@@ -1,0 +1,95 @@
+"""The versions and the hardware that a report names. Imports no torch."""
+
+import contextlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import importlib_metadata
+
+from offramp._plugin import discovery, metadata
+
+
+def software(backend: str) -> dict[str, str]:
+    """The versions of Offramp, the plugin, its extensions, and the packages that they need."""
+    entries = (entry for entry in metadata.entry_points() if entry.name == backend)
+    ours = list(dict.fromkeys(["offramp", *map(metadata.package, entries)]))
+    required = [
+        re.split(r"[^\w.-]", requirement)[0]
+        for package in ours[1:]
+        for requirement in importlib_metadata.requires(package) or ()
+    ]
+    versions = {}
+    for package in dict.fromkeys([*ours, "torch", "numpy", *required]):
+        with contextlib.suppress(importlib_metadata.PackageNotFoundError):
+            dist = importlib_metadata.distribution(package)
+            versions[package] = dist.version + (_commit(dist) if package in ours else "")
+    return versions | {"Python": platform.python_version()}
+
+
+def _commit(dist: importlib_metadata.Distribution) -> str:
+    """Every install from a clone has the same version, so add the commit that the clone is at."""
+    origin = json.loads(dist.read_text("direct_url.json") or "{}")
+    commit = origin.get("vcs_info", {}).get("commit_id", "")[:12]
+    if "dir_info" in origin:
+        folder = unquote(urlparse(origin["url"]).path)
+        commit = _output("git", "-C", folder, "describe", "--always", "--dirty", "--exclude=*")
+    return f" (source at {commit})" if commit else ""
+
+
+def hardware() -> dict[str, str]:
+    if sys.platform == "darwin":
+        system = f"macOS {platform.mac_ver()[0]} ({_sysctl('kern.osversion')})"
+        cpu, board = _sysctl("machdep.cpu.brand_string"), _sysctl("hw.model")
+    else:
+        system = f"{platform.system()} {platform.release()}"
+        with contextlib.suppress(OSError):
+            system = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {system}"
+        # Arm's kernels give part numbers instead of a name.
+        info = _read("/proc/cpuinfo")
+        names = re.findall(r"^(?:model name|Hardware)\s*: (.+)", info, re.MULTILINE)
+        parts = [f"part {n}" for n in re.findall(r"^CPU part\s*: (.+)", info, re.MULTILINE)]
+        cpu = ", ".join(dict.fromkeys([*names, *parts]))
+        board = _read("/proc/device-tree/model") or _read("/sys/devices/soc0/machine")
+    facts = {
+        "OS": system,
+        "CPU": f"{cpu or 'unknown'} ({platform.machine()}, {os.cpu_count()} cores)",
+    }
+    with contextlib.suppress(ValueError, OSError):
+        size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        facts["Memory"] = f"{size / 2**30:.0f} GiB"
+    return facts | ({"Board": board} if board else {})
+
+
+def from_plugin(backend: discovery.ConfiguredBackend) -> dict[str, str]:
+    """What the plugin says of the machine. This may load the vendor's libraries."""
+    plugin = discovery.plugin(backend.name)
+    with discovery.blame(plugin.package, "describing the machine"):
+        facts = plugin.hook.offramp_describe_machine(
+            options=backend.options, run_options=plugin.run_options()
+        )
+        return {str(label): str(fact) for label, fact in (facts or {}).items()}
+
+
+def _sysctl(name: str) -> str:
+    return _output("/usr/sbin/sysctl", "-n", name)
+
+
+def _output(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace").strip("\0\n ")
+    except OSError:
+        return ""
