@@ -1,8 +1,8 @@
 """Split a PyTorch model between a vendor's engine and PyTorch, save it in one file, and run it.
 
-Start with `lower` and `load`. `lower`, `partition`, `check` and `to_pte` need the extra `torch`.
-Apart from `Example` and the errors, the classes here are return types: use them for annotations and
-`isinstance`. Their constructors are not public.
+Start with `lower` and `load`. `lower`, `partition`, `tune`, `check` and `to_pte` need the extra
+`torch`. Apart from `Example` and the errors, the classes here are return types: use them for
+annotations and `isinstance`. Their constructors are not public.
 """
 
 import importlib
@@ -16,15 +16,25 @@ if TYPE_CHECKING:
     from offramp._api import lower, partition
     from offramp._example import Example
     from offramp._integrations.executorch.api import to_pte
-    from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal
+    from offramp._ir.summary import (
+        Candidate,
+        Crossing,
+        Partition,
+        PlanNode,
+        QuantizationReport,
+        Refusal,
+        TuningReport,
+    )
     from offramp._plugin.discovery import BackendInfo, ConfiguredBackend, backend, backends
     from offramp._program import Method, Plan, Program, TensorSpec, load
     from offramp._tools.check.compare import check
     from offramp._tools.check.report import CheckReport, LayerDeviation
     from offramp._tools.report.profile import OperatorTime, PartitionTime, Profile
+    from offramp._tools.tune.api import tune
 
 __all__ = [
     "BackendInfo",
+    "Candidate",
     "CheckReport",
     "ConfiguredBackend",
     "Crossing",
@@ -46,6 +56,7 @@ __all__ = [
     "QuantizationReport",
     "Refusal",
     "TensorSpec",
+    "TuningReport",
     "backend",
     "backends",
     "check",
@@ -53,6 +64,7 @@ __all__ = [
     "lower",
     "partition",
     "to_pte",
+    "tune",
 ]
 
 # Each name is imported on first use, so that loading and running a file needs no torch.
@@ -60,14 +72,18 @@ _MODULES = {
     "_api": ("lower", "partition"),
     "_tools.check.compare": ("check",),
     "_tools.check.report": ("CheckReport", "LayerDeviation"),
-    "_ir.summary": ("Crossing", "Partition", "PlanNode", "QuantizationReport", "Refusal"),
+    "_ir.summary": (
+        *("Candidate", "Crossing", "Partition", "PlanNode"),
+        *("QuantizationReport", "Refusal", "TuningReport"),
+    ),
+    "_tools.tune.api": ("tune",),
     "_plugin.discovery": ("BackendInfo", "ConfiguredBackend", "backend", "backends"),
     "_integrations.executorch.api": ("to_pte",),
     "_tools.report.profile": ("OperatorTime", "PartitionTime", "Profile"),
     "_example": ("Example",),
     "_program": ("Method", "Plan", "Program", "TensorSpec", "load"),
 }
-_NEED_TORCH = "lower", "partition", "check", "to_pte"
+_NEED_TORCH = "lower", "partition", "tune", "check", "to_pte"
 
 
 def _without_torch(name: str) -> Callable[..., object]:

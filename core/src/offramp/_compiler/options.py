@@ -45,7 +45,7 @@ class Options:
         names = dict.fromkeys([first, *(target.name for _, target in self.place)])
         return list(map(group, names)) if self.place else []
 
-    def check_quantization(self) -> None:
+    def check_budget(self) -> None:
         if (self.metric is None) != (self.max_drop is None) or not callable(self.metric or abs):
             raise OfframpError(
                 "metric and max_drop go together: metric(run) scores something that is called "
@@ -55,6 +55,12 @@ class Options:
             isinstance(self.max_drop, int | float) and self.max_drop >= 0
         ):
             raise OfframpError(f"max_drop must be a number from 0 up, not {self.max_drop!r}")
+        budget = self.max_error
+        if budget is not None and (type(budget) not in (int, float) or not budget > 0):
+            raise OfframpError(f"max_error must be a positive number, such as 0.02, not {budget!r}")
+
+    def check_quantization(self) -> None:
+        self.check_budget()
         if self.quantize is None:
             for name in ("calibration", "max_error", "keep_float", "metric"):
                 if getattr(self, name) is not None:
@@ -64,12 +70,10 @@ class Options:
             raise OfframpError(
                 f"quantize={self.quantize!r} needs a vendor's backend; install one and list it"
             )
-        first, budget = self.vendors[0], self.max_error
+        first = self.vendors[0]
         schemes = first.plugin.backend.schemes
         if not isinstance(self.quantize, str) or self.quantize not in schemes:
             offer = f"it takes {', '.join(map(repr, schemes))}" if schemes else "it takes none"
             raise OfframpError(
                 f"backend {first.name!r} has no quantization scheme {self.quantize!r}; {offer}"
             )
-        if budget is not None and (type(budget) not in (int, float) or not budget > 0):
-            raise OfframpError(f"max_error must be a positive number, such as 0.02, not {budget!r}")

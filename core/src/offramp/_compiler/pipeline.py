@@ -52,7 +52,14 @@ class Planned:
 
 def plan_program(models: Sequence[Model], options: Options) -> Planned:
     """Optimize, quantize and partition the imported methods."""
-    widen, quantizing = _computes_in_float32(options), options.quantize is not None
+    optimize(models, options)
+    quantizer = None if options.quantize is None else ProgramQuantizer(models, options)
+    return partition_all(quantizer.models if quantizer else models, options, quantizer)
+
+
+def optimize(models: Sequence[Model], options: Options) -> None:
+    """Run the passes on the graphs, in place."""
+    widen, quantizing = computes_in_float32(options), options.quantize is not None
     widened: dict[Value, Value] = {}
     for model in models:
         run_passes(
@@ -63,11 +70,9 @@ def plan_program(models: Sequence[Model], options: Options) -> Planned:
             quantizing=quantizing,
             groups=options.placement_groups(),
         )
-    quantizer = None if options.quantize is None else ProgramQuantizer(models, options)
-    return _partition_all(quantizer.models if quantizer else models, options, quantizer)
 
 
-def _computes_in_float32(options: Options) -> bool:
+def computes_in_float32(options: Options) -> bool:
     """False where half precision is best left as it is.
 
     That is if only PyTorch would run it, if an engine has 16-bit floats and no wider ones, or if
@@ -85,8 +90,8 @@ def _has_half_weights(plan: Planned) -> bool:
     return any(isinstance(value, Widened) for node in nodes for value in node.values())
 
 
-def _partition_all(
-    models: Sequence[Model], options: Options, quantizer: ProgramQuantizer | None
+def partition_all(
+    models: Sequence[Model], options: Options, quantizer: ProgramQuantizer | None = None
 ) -> Planned:
     variants = [partition_model(*variant) for variant in variants_of(models, options)]
     return Planned(variants, options, quantizer)
@@ -151,7 +156,7 @@ def build_program(plan: Planned, verify: bool | None) -> tuple[Planned, list[Exe
                 dataclasses.replace(each, summary=plan.with_report(each.summary, each.method))
                 for each in executables
             ]
-        plan = _partition_all(quantizer.models, plan.options, quantizer)
+        plan = partition_all(quantizer.models, plan.options, quantizer)
 
 
 def _runs_natively(plan: Planned) -> bool:

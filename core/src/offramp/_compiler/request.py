@@ -1,4 +1,4 @@
-"""The user's arguments to `partition`, `lower` and `to_pte`, checked and turned into a plan."""
+"""The user's arguments to `partition`, `lower`, `tune` and `to_pte`, checked and made a plan."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from offramp._compiler.exclusions import Exclusions, ModuleSelector
 from offramp._compiler.importer.methods import import_methods
+from offramp._compiler.importer.model import Model
 from offramp._compiler.importer.training import warn_of_training
 from offramp._compiler.importer.weights import WeightChecksums
 from offramp._compiler.options import Options
@@ -61,10 +62,18 @@ class Request:
 
         With `watch_weights`, the checksums notice a later write to the model.
         """
+        targets = vendor_targets(self.backends) if vendors is None else vendors
+        models, options = self.imported(targets, Options.check_quantization)
+        weights = {value: name for model in models for name, value in model.weights.items()}
+        return plan_program(models, options), WeightChecksums(weights if watch_weights else {})
+
+    def imported(
+        self, vendors: Sequence[Target], check: Callable[[Options], None]
+    ) -> tuple[list[Model], Options]:
+        """`check` sees the options before the export, which is slow."""
         excluded = Exclusions(self.exclude_ops, self.exclude_modules, self.model)
-        options = self._options(
-            vendor_targets(self.backends) if vendors is None else vendors, excluded
-        )
+        options = self._options(vendors, excluded)
+        check(options)
         models = import_methods(self.model, self.forward, self.methods)
         nodes = [node for model in models for node in model.graph.walk()]
         for message in excluded.unmatched(nodes):
@@ -75,14 +84,13 @@ class Request:
         self._warn_of_training()
         if self.sizes is not None:
             options = dataclasses.replace(options, sizes=checked_sizes(self.sizes, models))
-        weights = {value: name for model in models for name, value in model.weights.items()}
-        return plan_program(models, options), WeightChecksums(weights if watch_weights else {})
+        return models, options
 
     def _options(self, vendors: Sequence[Target], excluded: Exclusions) -> Options:
         keep_float = None
         if self.keep_float is not None:
             keep_float = ModuleSelector("keep_float", self.keep_float, self.model)
-        options = Options(
+        return Options(
             vendors=vendors,
             excluded=excluded,
             builtins_requested=not vendors or names_a_builtin(self.backends),
@@ -95,8 +103,6 @@ class Request:
             metric=self.metric,
             max_drop=self.max_drop,
         )
-        options.check_quantization()
-        return options
 
     def _placements(self, vendors: Sequence[Target]) -> list[tuple[ModuleSelector, Target]]:
         if not isinstance(self.place, Mapping | None):

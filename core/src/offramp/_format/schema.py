@@ -203,11 +203,35 @@ class QuantizationReport(NamedTuple):
     adjustments: str = ""
 
 
+class Candidate(NamedTuple):
+    backend: str
+    status: str
+    options: str = ""
+    scheme: str = ""
+    exact: int = 0
+    reason: str = ""
+    seconds: float | None = None
+    error: float | None = None
+    score: float | None = None
+    nbytes: int | None = None
+    float_layers: int = 0
+
+
+class TuningReport(NamedTuple):
+    candidates: tuple[Candidate, ...] = ()
+    cpu: str = ""
+    threads: int = 0
+    max_error: float | None = None
+    max_drop: float | None = None
+    float_score: float | None = None
+
+
 class Summary(NamedTuple):
     nodes: tuple[PlanNode, ...] = ()
     partitions: tuple[Partition, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     quantization: QuantizationReport | None = None
+    tuning: TuningReport | None = None
 
 
 class FixedSize(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from offramp._errors import FormatError
 from offramp._format import schema
+from offramp._format.tuning import pack_tuning, unpack_tuning
 from offramp._format.values import pick
 from offramp._ir.sources import file_and_line, without_folders
 from offramp._ir.summary import Crossing, Partition, PlanNode, QuantizationReport, Refusal, Summary
@@ -65,7 +66,7 @@ def pack_summary(summary: Summary) -> schema.Summary:
             q.max_drop,
             q._adjustments,
         )
-    return schema.Summary(tables, partitions, refusals, report)
+    return schema.Summary(tables, partitions, refusals, report, pack_tuning(summary.tuning))
 
 
 def unpack_summary(table: schema.Summary) -> Summary:
@@ -121,7 +122,7 @@ def unpack_summary(table: schema.Summary) -> Summary:
             q.max_drop,
             q.adjustments,
         )
-    return Summary(partitions, refusals, report)
+    return Summary(partitions, refusals, report, tuning=unpack_tuning(table.tuning))
 
 
 def _migrated_kind(reason: str) -> str:

@@ -25,6 +25,7 @@ def merged(summaries: Mapping[str, Summary]) -> Summary:
         max(reports, key=lambda report: (report.error or 0, report.layers), default=None),
         flow,
         parts=tuple(parts),
+        tuning=next(iter(summaries.values())).tuning,
     )
 
 

@@ -120,6 +120,73 @@ class QuantizationReport:
     _adjustments: str = field(default="", repr=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One setting that `tune` considered. A figure that was not measured is None.
+
+    | status | meaning |
+    |---|---|
+    | chosen | the program that `tune` returned |
+    | tied | it holds the budget and is as fast, but is no more exact |
+    | slower | a faster candidate holds the budget |
+    | over_budget | its error or score misses the budget, or its results are not finite |
+    | failed | it raised an error, or crashed its engine |
+    | skipped | the time limit came first, or it does not apply to this model or machine |
+
+    Attributes:
+        backend: The first backend of its program.
+        options: That backend's options, where they differ from the defaults.
+        scheme: Its quantization scheme, if it has one.
+        exact: Whether it computes in float32 throughout.
+        status: One of the above. Later releases may add more.
+        reason: More on the status, for people.
+        seconds: The time of one call, or the sum for one call of each method and listed size.
+        error: The relative L2 error against PyTorch, on the engine.
+        score: What `metric` gave on the engine.
+        nbytes: The size of its weights and payloads, which is nearly that of its file.
+        float_layers: How many weights the budget kept in float, with a scheme.
+    """
+
+    backend: str
+    options: Mapping[str, bool | int | float | str | None] = field(default_factory=dict, hash=False)
+    scheme: str | None = None
+    exact: bool = False
+    status: str = "skipped"
+    reason: str = ""
+    seconds: float | None = None
+    error: float | None = None
+    score: float | None = None
+    nbytes: int | None = None
+    float_layers: int = 0
+
+    @property
+    def label(self) -> str:
+        """Such as "acme:precision=bf16 int8". The part before the scheme is a `--backend`."""
+        options = ",".join(f"{name}={value}" for name, value in self.options.items())
+        return self.backend + f":{options}" * bool(options) + f" {self.scheme}" * bool(self.scheme)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningReport:
+    """What `tune` measured.
+
+    Attributes:
+        candidates: In the order in which they were tried.
+        cpu: The processor that the times are from.
+        threads: How many threads the engines had.
+        max_error: The budget, if there was one.
+        max_drop: How far a score may be below `float_score`.
+        float_score: What `metric` gave for the model in PyTorch.
+    """
+
+    candidates: tuple[Candidate, ...]
+    cpu: str
+    threads: int
+    max_error: float | None = None
+    max_drop: float | None = None
+    float_score: float | None = None
+
+
 @dataclass(frozen=True)
 class ControlFlow:
     """A "cond", "while_loop", "map" or "scan". Its bodies are in the order of `Control.bodies`."""
@@ -153,6 +220,8 @@ class Summary:
     # The summaries that this one joins, if it is of several variants. Their partitions are this
     # one's in order, and their flow has this one's numbers.
     parts: tuple[Summary, ...] = field(default=(), repr=False, compare=False)
+    # It is about the whole program, and each variant has it.
+    tuning: TuningReport | None = None
 
     @property
     def label(self) -> str:

@@ -58,12 +58,22 @@ def call_of(
     models: Sequence[Model], method: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Call:
     """A copy of one call's arguments: a data loader may fill the same tensors again."""
+    return _call(models, method, lambda convention: convention.leaves(args, kwargs))
+
+
+def call_of_leaves(models: Sequence[Model], method: str, leaves: Sequence[Any]) -> Call:
+    return _call(models, method, lambda _: leaves)
+
+
+def _call(
+    models: Sequence[Model], method: str, leaves: Callable[[Convention], Sequence[Any]]
+) -> Call:
     errors = []
     for position, model in enumerate(models):
         if model.method == method:
             convention = convention_of(model)
             try:
-                arrays, sizes, _ = convention.arrays(convention.leaves(args, kwargs))
+                arrays, sizes, _ = convention.arrays(leaves(convention))
             except InputError as error:
                 errors.append(error)
             else:

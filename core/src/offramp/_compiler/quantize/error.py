@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+# How much of an output or a score two float computations may differ by.
+FLOAT_NOISE = 1e-5
 # An element this large that quantization leaves exactly as it is comes from a mask.
 _MASKED = 1e4
 # Rows whose variance is below this share of their mean square are constant but for rounding.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from offramp._compiler.quantize.calibration import (
     initial_state,
     step,
 )
+from offramp._compiler.quantize.error import FLOAT_NOISE
 from offramp._errors import InputError, OfframpError
 from offramp._ir.executable import FORWARD
 from offramp._runtime.instance import Methods
@@ -96,3 +98,23 @@ def score_of(metric: Callable[[Any], float], run: Run) -> float:
         raise OfframpError(
             f"metric must return one number, where higher is better, not a {type(score).__name__}"
         ) from None
+
+
+def score_in_float(
+    metric: Callable[[Any], float], models: Sequence[Model], run: Callable[[Call, Batch], list[Any]]
+) -> tuple[float, list[Round]]:
+    """The float model's score, and the first calls that the metric made."""
+    rounds: list[Round] = []
+    score = score_of(metric, simulated(models, run, rounds))
+    if not math.isfinite(score):
+        raise OfframpError(f"metric gives {score} for the float model")
+    if not rounds:
+        raise OfframpError("metric(run) never called run: it must score run, not the model")
+    return score, rounds
+
+
+def within_drop(score: float, float_score: float, max_drop: float, in_float: bool) -> bool:
+    """`in_float` allows for the rounding that separates two float computations."""
+    noise = FLOAT_NOISE * max(1, abs(float_score)) if in_float else 0
+    # 0.96 - 0.95 is a little more than 0.01.
+    return float_score - score <= max_drop * (1 + 1e-9) + noise

@@ -1,7 +1,5 @@
 """`quantize=`: quantizes a whole program, and keeps layers in float until its budgets hold."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -11,10 +9,10 @@ import torch
 from offramp._compiler.importer.model import Model
 from offramp._compiler.options import Options
 from offramp._compiler.quantize.calibration import Round, play, read_rounds
-from offramp._compiler.quantize.error import ErrorSum
-from offramp._compiler.quantize.metric import Run, score_of, simulated
+from offramp._compiler.quantize.error import FLOAT_NOISE, ErrorSum
+from offramp._compiler.quantize.metric import Run, score_in_float, score_of, simulated, within_drop
+from offramp._compiler.quantize.outcome import Outcome
 from offramp._compiler.quantize.quantizer import Quantizer
-from offramp._compiler.quantize.replay import record_adjustments, value_names
 from offramp._compiler.quantize.search import fewest_in_float, fewest_that_pass
 from offramp._compiler.quantize.simulation import Runner, in_pytorch, on_engines, sensitivities
 from offramp._errors import OfframpError
@@ -25,8 +23,6 @@ from offramp._runtime.instance import Instance
 
 # An engine rounds a little differently from the simulation, so the search stays under the budget.
 _MARGIN = 0.95
-# How much of a score two float computations may differ by.
-_FLOAT_NOISE = 1e-5
 
 
 class ProgramQuantizer:
@@ -43,7 +39,7 @@ class ProgramQuantizer:
         self._score: float | None = None
         self._float_score: float | None = None
         self._misses = 0
-        self._adjustments: dict[int, str] = {}
+        self._outcome = Outcome(quantizer, models, options)
 
         self._rounds = self._read_calibration()
         self._metric_rounds: list[Round] = []
@@ -80,13 +76,11 @@ class ProgramQuantizer:
         return read_rounds(self._float, options.calibration, required, needed_for)
 
     def _score_in_float(self) -> None:
-        run = simulated(self._float, in_pytorch(self._quantizer, ()), self._metric_rounds)
-        self._float_score = self._measure_score(run)
-        if not math.isfinite(self._float_score):
-            raise OfframpError(f"metric gives {self._float_score} for the float model")
+        assert self._options.metric
+        self._float_score, self._metric_rounds = score_in_float(
+            self._options.metric, self._float, in_pytorch(self._quantizer, ())
+        )
         called = {self._float[call.model].method for calls in self._metric_rounds for call in calls}
-        if not called:
-            raise OfframpError("metric(run) never called run: it must score run, not the model")
         if self._quantizer.is_static and not self._rounds:
             for name in self._methods_with_layers():
                 if name not in called:
@@ -97,43 +91,12 @@ class ProgramQuantizer:
 
     @property
     def models(self) -> list[Model]:
-        weights, models = set(self._ranked[self._kept :]), []
-        for position, model in enumerate(self._float):
-            graph = self._quantizer.graph(position, weights)
-            self._quantizer.rewriters[position].fold_clamps(graph, self._options.excluded)
-            models.append(dataclasses.replace(model, graph=graph))
-        return models
+        return self._outcome.models(self._ranked[: self._kept])
 
     def report(self, method: str) -> QuantizationReport | None:
         """None for a method that has no layer."""
-        position = [model.method for model in self._float].index(method)
-        rewriter, options = self._quantizer.rewriters[position], self._options
-        if not rewriter.layers:
-            return None
-        order = {w: i for i, w in enumerate([*self._ranked[: self._kept], *self._quantizer.kept])}
-        kept = sorted(
-            (node for node, weight in rewriter.layers.items() if weight in order),
-            key=lambda node: order[rewriter.layers[node]],
-        )
-        names = value_names(rewriter.graph)
-        if position not in self._adjustments:
-            self._adjustments[position] = record_adjustments(rewriter.layers)
-        return QuantizationReport(
-            scheme=str(options.quantize),
-            layers=len(rewriter.layers) - len(kept),
-            float_layers=(*(node.origin.name for node in kept), *rewriter.float_ops),
-            error=self._errors.get(method),
-            max_error=options.max_error,
-            score=self._score,
-            float_score=self._float_score,
-            max_drop=options.max_drop,
-            _ranges=tuple(
-                (names[value], q.scale.item(), q.zero_point.item())
-                for value, q in self._quantizer.ranges.items()
-                if value in names
-            ),
-            _adjustments=self._adjustments[position],
-        )
+        kept, error = self._ranked[: self._kept], self._errors.get(method)
+        return self._outcome.report(method, kept, error, self._score, self._float_score)
 
     def accepts(self, executables: Sequence[Executable]) -> bool:
         """Measure the program on its engines. If it misses a budget, keep more in float."""
@@ -149,7 +112,7 @@ class ProgramQuantizer:
                 if error > budget and self._kept < len(self._ranked):
                     self._fit_error(expected, _MARGIN * expected * budget / error)
                     return False
-                if error > max(budget, _FLOAT_NOISE):
+                if error > max(budget, FLOAT_NOISE):
                     raise OfframpError(
                         f"the error is {error:.3g} on the backend with every layer in float, above "
                         f"max_error={budget}. Raise max_error, or use a float32 engine"
@@ -224,9 +187,8 @@ class ProgramQuantizer:
 
     def _holds(self, score: float, kept: int) -> bool:
         assert self._float_score is not None and self._options.max_drop is not None
-        noise = _FLOAT_NOISE * max(1, abs(self._float_score)) if kept == len(self._ranked) else 0
-        # 0.96 - 0.95 is a little more than 0.01.
-        return self._float_score - score <= self._options.max_drop * (1 + 1e-9) + noise
+        in_float = kept == len(self._ranked)
+        return within_drop(score, self._float_score, self._options.max_drop, in_float)
 
     def _fit_metric(self) -> None:
         scores = {len(self._ranked): self._float_score}

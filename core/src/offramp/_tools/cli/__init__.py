@@ -14,6 +14,7 @@ from offramp._errors import OfframpError
 COMMANDS = [
     "backends",
     "lower",
+    "tune",
     "run",
     "generate",
     "explain",

@@ -37,12 +37,7 @@ _HF = "hf:"
 )
 @options.partitioning
 @options.quantizing
-@click.option(
-    "--verify/--no-verify",
-    default=None,
-    help="Compare each partition with PyTorch on the example inputs, and move wrong nodes to the "
-    "next backend. Each backend has its own default.",
-)
+@options.verify_option
 @options.metadata_option
 @options.import_option
 @options.pickle_option
@@ -86,12 +81,16 @@ def lower(
     elif max_length is not None:
         raise click.UsageError("--max-length is for hf:NAME. A .pt2 has its own sizes.")
     else:
-        files = _by_method(options.named_files(context, parameters["models"], models))
+        files = by_method(options.named_files(context, parameters["models"], models))
         path = None
         if output is not None:
             options.NEW_FILE(output, parameters["output"], context)
             path = Path(output)
         plan, written = _lower_exports(files, path, modules, allow_pickle, settings)
+    echo_written(plan, written, as_json)
+
+
+def echo_written(plan: offramp.Plan, written: Path, as_json: bool) -> None:
     size = written.stat().st_size
     if as_json:
         options.echo_json({"output": str(written), "bytes": size, "plan": plan.to_dict()})
@@ -106,11 +105,7 @@ def _lower_exports(
     allow_pickle: bool,
     settings: Mapping[str, Any],
 ) -> tuple[offramp.Plan, Path]:
-    for file in files.values():
-        require_exported(file)
-    if output is None and len(files) > 1:
-        raise click.UsageError("With several models, name the output with -o.")
-    output = output or _default_output(*files.values())
+    output = output_for(files, output)
     kind = kinds.PTE if output.suffix.lower() == ".pte" else kinds.PROGRAM
     options.check_outputs([(output, kind)], [*files.values(), *options.calibration_paths(settings)])
     exports = {name: read_exported(file, modules, allow_pickle) for name, file in files.items()}
@@ -126,7 +121,16 @@ def _lower_exports(
     return plan, output
 
 
-def _by_method(models: Sequence[Source]) -> dict[str, Path]:
+def output_for(files: Mapping[str, Path], output: Path | None) -> Path:
+    """The file to write, once the models are known to be exports."""
+    for file in files.values():
+        require_exported(file)
+    if output is None and len(files) > 1:
+        raise click.UsageError("With several models, name the output with -o.")
+    return output or _default_output(*files.values())
+
+
+def by_method(models: Sequence[Source]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for name, file in ((FORWARD if name is None else name, file) for name, file in models):
         if name in files:

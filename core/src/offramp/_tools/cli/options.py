@@ -209,12 +209,7 @@ partitioning = _together(
         help="Whether PyTorch may run what no backend takes. If not, that is an error.",
     ),
 )
-quantizing = _together(
-    click.option(
-        "--quantize",
-        metavar="SCHEME",
-        help="One of the first backend's schemes, such as int8, int8-dynamic or int4.",
-    ),
+calibrating = _together(
     click.option(
         "--calibration",
         metavar="[METHOD=]PATH",
@@ -237,6 +232,14 @@ quantizing = _together(
         help="Keep layers in float until the relative L2 error on the calibration data is "
         "within this, such as 0.02.",
     ),
+)
+quantizing = _together(
+    click.option(
+        "--quantize",
+        metavar="SCHEME",
+        help="One of the first backend's schemes, such as int8, int8-dynamic or int4.",
+    ),
+    calibrating,
 )
 
 
@@ -296,6 +299,12 @@ run_option = click.option(
     callback=_use_run_options,
     help="A backend's setting for this machine, such as a device or a cache folder. It is never "
     "saved. `offramp backends` lists them. Repeatable.",
+)
+verify_option = click.option(
+    "--verify/--no-verify",
+    default=None,
+    help="Compare each partition with PyTorch on the example inputs, and move wrong nodes to the "
+    "next backend. Each backend has its own default.",
 )
 simulate_option = click.option(
     "--simulate", is_flag=True, help="Allow a simulator or emulator where the engine is absent."

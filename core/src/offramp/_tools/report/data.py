@@ -63,6 +63,7 @@ def plan_data(summary: Summary) -> dict[str, Any]:
         ],
         "flow": plain(summary.flow),
         "quantization": plain(summary.quantization),
+        "tuning": plain(summary.tuning),
     }
 
 

@@ -15,11 +15,13 @@ from offramp._ir.summary import Summary
 from offramp._tools.report.data import plain, plan_data
 from offramp._tools.report.placement import BODIES, BUILT_IN
 from offramp._tools.report.profile import Profile
+from offramp._tools.report.tuning import page_data
 
 _SCRIPTS = (
     "common",
     "focus",
     "overview",
+    "tuning",
     "flow",
     "diagram",
     "partitions",
@@ -48,7 +50,9 @@ def framed(text: str) -> str:
 
 def _data(summary: Summary, profile: Profile | None) -> dict[str, Any]:
     data = plan_data(summary)
-    data.update(bodies=BODIES, builtIn=BUILT_IN)
+    data.update(
+        bodies=BODIES, builtIn=BUILT_IN, tuning=summary.tuning and page_data(summary.tuning)
+    )
     for refusal in (*data["refusals"], *data["host"]):
         refusal["node"] = refusal["node"]["name"]
     for entry, (_, variant) in zip(data["variants"], summary.variants(), strict=True):

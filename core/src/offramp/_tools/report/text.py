@@ -8,6 +8,7 @@ from offramp._ir.executable import FORWARD
 from offramp._ir.summary import PlanNode, Refusal, Summary, variant_label
 from offramp._plugin import discovery
 from offramp._plugin.discovery import HOST
+from offramp._tools.report import tuning
 from offramp._tools.report.data import compute_shares, engines_here
 from offramp._tools.report.placement import BUILT_IN, nesting
 
@@ -171,6 +172,8 @@ def render(summary: Summary) -> str:
     lines += _extensions(summary, packages)
     for method, variant in {v.method: v for _, v in summary.variants() if v.quantization}.items():
         lines += _quantization(variant, f" {method}" if summary.parts else "")
+    if summary.tuning:
+        lines += [f"Tuned on {tuning.heading(summary.tuning)}:", *tuning.table(summary.tuning)]
     if placed := [refusal for refusal in summary.refusals if refusal.kind == "placed"]:
         lines += ["Placed:", *_placements(placed)]
     if refusals := [refusal for refusal in summary.refusals if refusal.kind != "placed"]:

@@ -1,0 +1,63 @@
+"""One scheme's calibration and ranking, which all the candidates with that scheme share."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from offramp._compiler.importer.model import Model
+from offramp._compiler.options import Options
+from offramp._compiler.quantize.layers import Weight
+from offramp._compiler.quantize.outcome import Outcome
+from offramp._compiler.quantize.quantizer import Quantizer
+from offramp._compiler.quantize.simulation import sensitivities
+from offramp._errors import OfframpError
+from offramp._ir.dims import evaluate, symbols
+from offramp._ir.views.movement import Gather
+from offramp._tools.tune.budget import Budget
+
+
+class Calibrated:
+    """Any number of the weights can be kept in float. They are taken in the order of `ranking`."""
+
+    def __init__(self, models: Sequence[Model], options: Options, budget: Budget) -> None:
+        self.float_models, self._rounds = models, budget.calibration
+        self._quantizer = quantizer = Quantizer(models, options)
+        self.count = len(quantizer.weights)
+        called = {models[call.model].method for calls in self._rounds for call in calls}
+        for model, rewriter in zip(models, quantizer.rewriters, strict=True):
+            if quantizer.is_static and rewriter.layers and model.method not in called:
+                raise OfframpError(f"it needs calibration data for method {model.method!r}")
+        quantizer.prepare(self._rounds)
+
+    def outcome(self, options: Options) -> Outcome:
+        return Outcome(self._quantizer, self.float_models, options)
+
+    def kept(self, count: int) -> list[Weight]:
+        """The first `count` of the ranking, the most sensitive first."""
+        if not count:
+            return []
+        return sorted([*self.ranking][:count], key=lambda weight: -self.ranking[weight])
+
+    @functools.cached_property
+    def ranking(self) -> dict[Weight, float]:
+        """The error that each weight causes alone.
+
+        Squared errors add up, and so does the time that float layers cost. So those that remove
+        the most squared error for their work come first.
+        """
+        errors, work = sensitivities(self._quantizer, self.float_models, self._rounds), self._work()
+        order = sorted(errors, key=lambda weight: -errors[weight] / math.sqrt(work[weight] + 1))
+        return {weight: errors[weight] for weight in order}
+
+    def _work(self) -> Counter[Weight]:
+        """The multiplications with each weight, at the example sizes."""
+        work: Counter[Weight] = Counter()
+        for model, rewriter in zip(self.float_models, self._quantizer.rewriters, strict=True):
+            for node, weight in rewriter.layers.items():
+                shape = node.results()[0].shape
+                sizes = {name: model.sizes.get(name, 1) for name in symbols(shape)}
+                outputs = math.prod(evaluate(shape, sizes))
+                terms = 1 if weight.kinds == {Gather} else math.prod(weight.value.fixed_shape[1:])
+                work[weight] += outputs * terms
+        return work
