@@ -66,6 +66,7 @@ def pools(pool, x, **options):
 # For each rule, calls on a float32 tensor of shape (2, 4, 5, 6) and an int64 one of shape (5, 6).
 CALLS = {
     "attention.attention": attention,
+    "attention.attention_softmax": lambda x, n: prims.offramp_attention_softmax(x),
     "attention.causal_mask": lambda x, n: prims.offramp_causal_mask(x, (n > 0).float().log()),
     "elementwise.unary": lambda x, n: ([f(x * 3) for f in UNARY], n.floor(), n.square()),
     "elementwise.clamp": lambda x, n: (x.clamp(-0.5, 1), x.clamp(1, -1), n.relu()),

@@ -63,10 +63,12 @@ class RangeCheck:
         finite = self._check(inputs, 0, allow_special=self._ieee)
         outputs = self._adapter.run(inputs, sizes)
         if self._limit is not None and isinstance(outputs, list | tuple):
-            self._check(outputs, len(inputs), allow_special=self._ieee and not finite)
+            self._check(outputs, len(inputs), self._ieee and not finite, inputs)
         return outputs
 
-    def _check(self, arrays: Sequence[Any], start: int, allow_special: bool) -> bool:
+    def _check(
+        self, arrays: Sequence[Any], start: int, allow_special: bool, inputs: Sequence[Any] = ()
+    ) -> bool:
         """Raises `EngineError` if out of range. Returns whether all unmasked ones are finite."""
         finite = True
         for position, value, is_mask in self._floats:
@@ -77,6 +79,8 @@ class RangeCheck:
                 array = _extremes(value, array)
             else:
                 continue
+            if is_mask and not value.rank and position >= len(self._step.inputs):
+                is_mask = not self._saturated_infinity(array, inputs)
             high = float(array.max())
             low = 0.0 if is_mask or self._limit is None else float(array.min())
             worst = low if -low > high else max(high, 0.0)
@@ -89,6 +93,17 @@ class RangeCheck:
                 raise EngineError(self._message(value, worst, is_result))
         return finite
 
+    def _saturated_infinity(self, result: Array, inputs: Sequence[Any]) -> bool:
+        """Whether a scalar mask, the probe of a softmax's rows, may stand for an input's -inf."""
+        if self._ieee or result.min() > -(self._limit or math.inf):
+            return False
+        given = (
+            _extremes(value, x) if isinstance(x, DeviceBuffer) else _floats(value, np.asarray(x))
+            for value, x in zip(self._step.inputs, inputs, strict=True)
+            if is_float(value.dtype)
+        )
+        return any(np.isneginf(x).any() for x in given)
+
     def _message(self, value: Value, worst: float, is_result: bool) -> str:
         where = f"({value}) of partition {self._step.partition} on {self._step.backend}"
         limit = f"the engine holds magnitudes up to {self._limit or math.inf:g}"
@@ -96,6 +111,8 @@ class RangeCheck:
             problem = (
                 f"a result {where} overflowed or is undefined: it reads {worst:g}, and {limit}"
             )
+            if not value.rank:
+                problem += ". That may be a value inside it, or a softmax row that is all -inf"
         elif math.isnan(worst):
             problem = f"an input {where} holds NaN, which the engine would turn into a number"
         else:

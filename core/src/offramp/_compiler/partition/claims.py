@@ -46,6 +46,8 @@ class Claim:
     results: list[Value]
     # The operands and results whose very negative elements an engine may saturate without harm.
     masks: frozenset[Value] = frozenset()
+    # It computes nothing for the model, only an output for the range check. See `probes.py`.
+    is_probe: bool = False
 
     @property
     def backend(self) -> str:

@@ -6,12 +6,14 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from offramp._compiler.options import Options
 from offramp._compiler.partition.claims import Claim, NodeRefusal, claim_node, fallback_claim
 from offramp._compiler.partition.host_rules import takes_whole_graph
 from offramp._compiler.partition.placement import place_nodes
+from offramp._compiler.partition.probes import with_probes
 from offramp._compiler.partition.schedule import schedule
 from offramp._compiler.partition.shared_pieces import Decomposed
 from offramp._compiler.targets import HOST_TARGET, Target
@@ -58,6 +60,11 @@ class Part:
         written = {value for claim in self.claims for value in claim.results}
         read = (value for claim in self.claims for value in claim.operands)
         return tuple(dict.fromkeys(value for value in read if value not in written))
+
+    @cached_property
+    def probes(self) -> set[Value]:
+        """The values that are computed only for the range check."""
+        return {value for claim in self.claims if claim.is_probe for value in claim.results}
 
     def outputs_of(self, span: range) -> tuple[Value, ...]:
         """What these claims would have to give as a partition of their own."""
@@ -146,7 +153,7 @@ def partition_graph(graph: Graph, options: Options, sizes: Mapping[str, int]) ->
             tuple(value for claim in group for value in claim.results if value in crossing),
             tuple(partition_graph(body, options, sizes) for body in group[0].node.bodies),
         )
-        for group in groups
+        for group in with_probes(groups, crossing)
     ]
     outputs = tuple(placement.outputs)
     return Region(tuple(graph.inputs), outputs, parts, refusals, placement.decomposed)

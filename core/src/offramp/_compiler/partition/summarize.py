@@ -43,7 +43,7 @@ def summarize(
     region: Region, sizes: Mapping[str, int], notes: Mapping[Part, Sequence[str]]
 ) -> Summary:
     parts = list(region.partitions())
-    claims = {part: [each for claim in part.claims for each in claim.parts] for part in parts}
+    claims = {p: [each for c in p.claims if not c.is_probe for each in c.parts] for p in parts}
     sizes = expected_sizes((claim.node for part in parts for claim in claims[part]), sizes)
 
     def example(dim: Dim) -> int:
@@ -86,7 +86,7 @@ def summarize(
                 or [describe(c.node.op, c.root.origin, 0, c.recording.package) for c in part.claims]
             ),
             tuple(map(crossing, part.inputs)),
-            tuple(map(crossing, part.outputs)),
+            tuple(crossing(value) for value in part.outputs if value not in part.probes),
             tuple(map(without_folders, (*part.notes, *notes.get(part, ())))),
         )
 

@@ -84,7 +84,8 @@ class Verifier:
             finally:
                 adapter.close()
         pairs = zip(step.outputs, results, strict=True)
-        return max((self._difference(v, result) for v, result in pairs), default=0.0)
+        probes = self.part.probes
+        return max((self._difference(v, x) for v, x in pairs if v not in probes), default=0.0)
 
     def _difference(self, value: Value, actual: Array) -> float:
         assert self.reference is not None
@@ -202,7 +203,8 @@ class Verifier:
         for value in (*claim.results, *claim.operands):
             if is_float(value.dtype) and (tensor := self.reference[value]).numel():
                 tensor = tensor.float().nan_to_num(0, math.inf, -math.inf)
-                peak = float((tensor if value in self._masks else tensor.abs()).max())
+                is_mask = value in self._masks and not claim.is_probe
+                peak = float((tensor if is_mask else tensor.abs()).max())
                 if peak > largest:
                     return f"values reach {peak:.3g}, and the engine holds at most {largest:g}"
         return None

@@ -1,7 +1,8 @@
 """Attention as two matmuls and a softmax.
 
 A query that may attend to nothing must give zeros. PyTorch's own decomposition finds such rows by
-comparing the scores, which few engines can do. This one finds them from the mask.
+comparing the scores, which few engines can do. This one finds them from the mask, and leaves
+scores that are -inf by themselves to a visitor for `offramp_attention_softmax`.
 """
 
 import math
@@ -21,6 +22,16 @@ _CAUSAL_MASK = "prims::offramp_causal_mask"
 torch.library.define(_CAUSAL_MASK, "(Tensor scores, Tensor mask) -> Tensor")
 torch.library.impl(_CAUSAL_MASK, "CPU", lambda scores, mask: torch.where(mask < 0, mask, scores))
 torch.library.impl(_CAUSAL_MASK, "Meta", lambda scores, mask: torch.empty_like(scores))
+# A softmax over the last axis that gives zeros for a row of -inf, as PyTorch's attention does.
+_SOFTMAX = "prims::offramp_attention_softmax"
+torch.library.define(_SOFTMAX, "(Tensor self) -> Tensor")
+torch.library.impl(_SOFTMAX, "CPU", lambda x: torch.ops.aten._safe_softmax(x, -1))
+torch.library.impl(_SOFTMAX, "Meta", torch.empty_like)
+
+
+@rewrites("prims.offramp_attention_softmax")
+def attention_softmax(node: Node, args: dict[str, Any], out: Tensor) -> Any:
+    return args["self"].softmax(-1)
 
 
 @rewrites("prims.offramp_causal_mask")
@@ -78,5 +89,6 @@ def attention(node: Any) -> Any:
         mask, alive = _from_allowed(mask, query.dtype)
     elif mask is not None:
         mask, alive = _from_additive(wide(mask))
-    result = matmul((scores if mask is None else scores + mask).softmax(-1), value)
+    weights = torch.ops.prims.offramp_attention_softmax(scores if mask is None else scores + mask)
+    result = matmul(weights, value)
     return (result if alive is None else result * alive).to(node.query.dtype)

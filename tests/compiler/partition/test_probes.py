@@ -1,0 +1,89 @@
+"""Values that saturate inside a partition of Qualcomm's fp16 emulator, and come back into range."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import offramp
+from lowering_checks import as_module, assert_close, owners, reloaded
+
+LOWEST = torch.finfo().min
+
+
+def lowered(function, *args, **options):
+    return offramp.lower(as_module(function), args, backends=["qnn"], simulate=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "number"),
+    [
+        (lambda x, y: x * y / y, 1000),
+        (lambda x, y: x * -y * 0.001, 1000),
+        (lambda x, y: (x + y) / x, 40000),
+        (lambda x, y: x.square() - y.square() * 0.5, 400),
+        (lambda x, y: (x.exp() + y).log(), 12),
+        (lambda x, y: (x[None] @ y[:, None]).sqrt(), 1000),
+        (lambda x, y: 1 / (x * y).reshape(2, 2).t(), 1000),
+    ],
+)
+def test_saturation_inside_is_an_error(function, number):
+    small, large = torch.tensor([[1.0, 2, 3, 4], [1, 2, number, 4]])
+    program = reloaded(lowered(function, small, small + 1, verify=False), simulate=True)
+    assert owners(program) == ["qnn"]
+    assert_close(program(small, small), function(small, small), 1e-2)
+    with pytest.raises(offramp.EngineError, match="value inside it"):
+        program(large, large)
+
+
+def test_nodes_that_saturate_on_the_example_leave_the_engine():
+    x = torch.tensor([1.0, 1000])
+    program = lowered(lambda x, y: (x * y / y).relu(), x, x.clone())
+    assert "qnn" in owners(program)
+    assert any("1e+06" in refusal.reason for refusal in program.plan.refusals)
+    assert_close(program(x, x), x, 1e-2)
+
+
+def test_a_gate_needs_no_probe():
+    layer = nn.Linear(4, 4)
+    model = nn.Sequential(layer, as_module(lambda x: x * x.sigmoid() / 2), layer)
+    plan = offramp.partition(model.eval(), (torch.ones(2, 4),), backends=["qnn"])
+    (part,) = plan._planned[0].variants[0].region.parts
+    assert part.backend == "qnn" and not part.probes
+
+
+def filled(x, mask):
+    return (x * 20).masked_fill(mask < 0, -math.inf).softmax(-1) @ x
+
+
+def added(x, mask):
+    return ((x + mask) / 2).softmax(0)
+
+
+@pytest.mark.parametrize("excluded", [(), ("softmax",)])
+@pytest.mark.parametrize("function", [filled, added])
+def test_a_row_of_minus_infinity_is_an_error(function, excluded):
+    x, mask = torch.linspace(-1, 2, 9).reshape(3, 3), torch.zeros(3, 3)
+    program = lowered(function, x, mask, exclude_ops=excluded)
+    assert "qnn" in owners(program)
+    mask[1:, 1:] = -math.inf
+    assert_close(program(x, mask), function(x, mask), 2e-2)
+    mask[2, :] = mask[:, 2] = -math.inf
+    with pytest.raises(offramp.EngineError, match="row that is all -inf"):
+        program(x, mask)
+
+
+def test_a_row_of_the_lowest_float_has_equal_weights():
+    x, mask = torch.linspace(-1, 2, 9).reshape(3, 3), torch.zeros(3, 3)
+    program = lowered(added, x, mask)
+    mask[:, 2] = LOWEST
+    assert owners(program) == ["qnn"]
+    assert_close(program(x, mask), added(x, mask), 1e-2)
+
+
+@pytest.mark.parametrize("function", [filled, added])
+def test_such_a_row_in_the_example_moves_the_softmax(function):
+    x, mask = torch.linspace(-1, 2, 9).reshape(3, 3), torch.zeros(3, 3)
+    mask[2, :] = mask[:, 2] = -math.inf
+    assert_close(lowered(function, x, mask)(x, mask), function(x, mask), 2e-2)
