@@ -1,4 +1,4 @@
-"""A backend for `tune`, whose options say how long a call takes on a fake clock, and how it fails."""
+"""A backend for `tune`, whose options give a call's time on a fake clock, and its faults."""
 
 import os
 import signal

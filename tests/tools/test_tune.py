@@ -196,7 +196,7 @@ def test_a_time_limit_gives_the_best_so_far(declare, limit, tried):
 
 def test_when_nothing_holds_the_error_lists_every_candidate(declare):
     declare(setting(drift=0.1), setting(fault="error"))
-    with pytest.raises(offramp.OfframpError, match="(?s)holds the budget.*drift=0.1.*failed"):
+    with pytest.raises(offramp.OfframpError, match=r"(?s)holds the budget.*drift=0.1.*failed"):
         tune(max_error=0.01)
 
 
