@@ -1,8 +1,10 @@
 """`generate` on a lowered decoder gives the original's tokens."""
 
 import copy
+import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,6 +78,28 @@ def test_conversations_continue_from_their_own_caches_in_place(pair):
         text = torch.cat([text, padded(1, 9)["input_ids"]], 1)
         assert lowered.generate(text, cache=cache, **options).equal(model.generate(text, **options))
     assert list(map(id, state)) == list(map(id, lowered.program._instance.state.values()))
+
+
+def test_copies_generate_in_threads_and_pack_no_weights(pair, monkeypatch):
+    from offramp_xnnpack.runtime.packing import WeightsCache
+
+    model, lowered = pair
+    prompts = [padded(1, length) for length in (7, 9, 11)]
+    expected = [model.generate(**each, max_new_tokens=8).tolist() for each in prompts]
+
+    def generate(chat, prompt):
+        return chat.generate(**prompt, max_new_tokens=8).tolist()
+
+    assert [generate(lowered, each) for each in prompts] == expected
+    packed, reserve = [], WeightsCache._reserve
+    monkeypatch.setattr(WeightsCache, "_reserve", lambda *a: packed.append(a[2]) or reserve(*a))
+    chats = [lowered, copy.copy(lowered), copy.deepcopy(lowered)]
+    assert len({id(chat.program) for chat in chats}) == 3
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(generate, chats, prompts)) == expected
+    assert not packed
+    with pytest.raises(OfframpError, match="cannot be pickled: call save_pretrained"):
+        pickle.dumps(lowered)
 
 
 def test_what_the_program_cannot_do_is_an_error(pair):

@@ -172,10 +172,20 @@ class LoweredModel:
         generation_config.cache_implementation = None  # The program has the only implementation.
         return super()._prepare_cache_for_generation(generation_config, *args, **kw)  # type: ignore[misc]
 
-    def __deepcopy__(self, memo: object) -> Any:
+    def __copy__(self) -> Any:
+        """A model with a KV cache of its own. It shares the weights, and the packed ones."""
         twin = build(self, copy.copy(self.program), self._description)
         twin.processor = self.processor
         return twin
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise OfframpError(
+            "a lowered model cannot be pickled: call save_pretrained(folder), and open the folder "
+            "with offramp.transformers.load"
+        )
 
 
 def build(original: Any, program: Any, description: Mapping[str, Any]) -> Any:
