@@ -33,7 +33,7 @@ def reruns(monkeypatch):
     calls, original = [], adapter.XnnpackAdapter.run
 
     def run(self, *arguments):
-        if self._fp16_checks is None:
+        if self._partition.fp16_checks is None:
             calls.append(self)
         return original(self, *arguments)
 
