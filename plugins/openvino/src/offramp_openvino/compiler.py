@@ -1,0 +1,209 @@
+"""Builds OpenVINO's model from a partition's operations."""
+
+import functools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offramp.sdk import Delegate, Dim, FormatError, Op, Refused, Subgraph, Sym, Value
+from offramp_openvino import binding, hazards
+from offramp_openvino.binding import constant, node, ov
+
+# The operations of opset 13 that a payload may name. `Network` has a method for each other one.
+OPERATIONS = frozenset(
+    """Abs Acos Acosh Add Asin Asinh Atan Atanh AvgPool Broadcast Ceiling Clamp Concat Convert
+    ConvolutionBackpropData Cos Cosh CumSum Divide Elu Equal Erf Exp Floor Gather GatherElements
+    GatherND Gelu GroupConvolution GroupConvolutionBackpropData HSigmoid HSwish Interpolate IsInf
+    IsNaN Less LessEqual Log LogicalAnd LogicalNot LogicalOr LogicalXor LogSoftmax MatMul Maximum
+    MaxPool Minimum Multiply MVN NotEqual Pad Power PRelu Range ReduceLogicalAnd ReduceLogicalOr
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterUpdate Select
+    Sigmoid Sign Sin Sinh Slice Softmax Sqrt Subtract Swish Tan Tanh Transpose""".split()  # noqa: SIM905
+)
+# What the library and this module raise for operands and attributes that make no sense.
+_INVALID = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    Refused,
+)
+
+
+def _shape(value: Value) -> Any:
+    return ov.PartialShape([-1 if isinstance(size, Sym) else size for size in value.shape])
+
+
+def _type(value: Value) -> Any:
+    return ov.Type(np.dtype(value.dtype))
+
+
+class Network:
+    """A partition as OpenVINO's nodes. Raises `FormatError` if they do not fit together.
+
+    `unbounded` has the positions of the inputs that may be huge or NaN. With `saturates`, no int8
+    kernel gets a factor of more than 7 bits.
+
+    Attributes:
+        sizes: The dynamic sizes that no input's shape gives, each with its int64 parameter.
+        checks: Scalars that are finite only if the inputs of quantized layers are.
+    """
+
+    def __init__(self, graph: Subgraph, unbounded: Collection[int], saturates: bool) -> None:
+        self._graph, self._readers = graph, graph.readers()
+        self._saturates = saturates and any(op.type == "Dequantize" for op in graph.ops)
+        self._degrees = {
+            value: hazards.UNBOUNDED if position in unbounded else 1
+            for position, value in enumerate(graph.inputs)
+        }
+        self._varying = set(graph.inputs)
+        self._nodes: dict[Value, Any] = {}
+        self._fake_quantized: dict[Value, Any] = {}
+        self._dims: dict[Dim, Any] = {}
+        self.sizes: dict[Dim, Any] = {}
+        self.checks: list[Any] = []
+        where = "an input"
+        try:
+            self._parameters = [ov.op.Parameter(_type(x), _shape(x)) for x in graph.inputs]
+            for position, parameter in enumerate(self._parameters):
+                parameter.output(0).set_names({f"input{position}"})
+                self._nodes[graph.inputs[position]] = parameter.output(0)
+            for number, op in enumerate(graph.ops):
+                where = f"{op.type[:60]!r} of {op.origin[:60]!r}"
+                self._add(op, f"{op.origin}#{number}")
+        except _INVALID as error:
+            raise FormatError(f"the OpenVINO payload is invalid at {where}: {error}") from error
+
+    def model(self, results: Collection[Value], checks: bool = False) -> Any:
+        outputs = [self[value] for value in results]
+        if checks and self.checks:
+            outputs.append(node("Concat", *self.checks, axis=0))
+        return ov.Model(outputs, [*self._parameters, *self.sizes.values()], "partition")
+
+    def __getitem__(self, value: Value) -> Any:
+        if value not in self._nodes:
+            self._degrees[value] = 0 if hazards.is_moderate(value.data) else hazards.UNBOUNDED
+            self._nodes[value] = ov.op.Constant(binding.tensor(value.data), True).output(0)
+        return self._nodes[value]
+
+    def _add(self, op: Op, name: str) -> None:
+        (output,), inputs = op.outputs, [self[value] for value in op.inputs]
+        degrees = [self._degrees[value] for value in op.inputs]
+        attributes = {k: list(v) if isinstance(v, tuple) else v for k, v in op.attributes.items()}
+        if op.type in OPERATIONS:
+            if self._must_hide_right_operand(op):
+                inputs[1] = node("Maximum", -np.inf, inputs[1])
+            make = functools.partial(node, op.type, **attributes)
+        else:
+            make = functools.partial(getattr(self, f"_make_{op.type}"), op, **attributes)
+        if hazards.UNBOUNDED in degrees:
+            readers = [] if output in self._graph.outputs else self._readers[output]
+            result = hazards.guarded(op, inputs, make, readers)
+        else:
+            result = make(*inputs)
+        fits = result.get_partial_shape().compatible(_shape(output))
+        if not fits or result.get_element_type() != _type(output):
+            raise ValueError(f"its result is not a {output}")
+        if result not in inputs:
+            result.get_node().set_friendly_name(name)
+        self._nodes[output] = result
+        if not self._varying.isdisjoint(op.inputs):
+            self._varying.add(output)
+        self._degrees.setdefault(output, hazards.degree_of(op, degrees))
+
+    def _must_hide_right_operand(self, op: Op) -> bool:
+        """Whether OpenVINO would fuse wrongly. A maximum with -inf stops it."""
+        if op.type == "Divide":  # It turns `constant / layer` into `layer / constant`.
+            return op.inputs[0] not in self._varying and op.inputs[1] in self._varying
+        # It multiplies two quantized activations as int8, with all their 8 bits.
+        return op.type == "MatMul" and self._saturates and op.inputs[1] in self._varying
+
+    def _dim(self, size: Dim) -> Any:
+        if not isinstance(size, Sym):
+            return constant(np.array([size], np.int64))
+        if size not in self._dims:
+            if x := next((x for x in self._graph.inputs if size in x.shape), None):
+                shape = node("ShapeOf", self[x], output_type="i64")
+                self._dims[size] = node("Gather", shape, [x.shape.index(size)], [0])
+            else:
+                self.sizes[size] = ov.op.Parameter(ov.Type.i64, ov.Shape([1]))
+                self._dims[size] = self.sizes[size].output(0)
+                self._dims[size].set_names({size.to_text()})
+        return self._dims[size]
+
+    def _make_Sizes(self, op: Op, dims: list[Dim]) -> Any:
+        return node("Concat", *map(self._dim, dims), axis=0)
+
+    def _make_Indices(self, op: Op, x: Any, size: Dim, wraps: bool) -> Any:
+        """The adapter checks the range, so these must be an input."""
+        if op.inputs[0] not in self._graph.inputs or not isinstance(size, int | Sym):
+            raise ValueError("indices must be an input of the partition, and have a limit")
+        return node("Convert", x, destination_type="i32")
+
+    def _make_Convolution(self, op: Op, x: Any, weight: Any, **window: Any) -> Any:
+        """OpenVINO moves the stride of a 1x1 kernel into earlier layers.
+
+        That ignores the padding, and may insert a max pool, which loses NaN.
+        """
+        count, pads = len(window["strides"]), (window["pads_begin"], window["pads_end"])
+        is_moved = set(op.inputs[1].shape[2:]) == {1} and set(window["strides"]) != {1}
+        if is_moved and (any(map(any, pads)) or self._degrees[op.inputs[0]] == hazards.UNBOUNDED):
+            x = node("Pad", x, [0, 0, *pads[0]], [0, 0, *pads[1]], pad_mode="constant")
+            zeros, axes = [0] * count, list(range(2, 2 + count))
+            x = node("Slice", x, zeros, [2**31 - 1] * count, window["strides"], axes)
+            window |= {"strides": [1] * count, "pads_begin": zeros, "pads_end": zeros}
+        return node("Convolution", x, weight, **window)
+
+    def _make_RMS(self, op: Op, x: Any, axes: Any, eps: float) -> Any:
+        mean = node("ReduceMean", node("Power", x, 2), axes, keep_dims=True)
+        return node("Multiply", x, node("Power", node("Sqrt", node("Add", mean, eps)), -1))
+
+    def _make_Int4(self, op: Op, packed: Any) -> Any:
+        """The floats from 0 to 15 in a constant that has two to a byte."""
+        data, shape = op.inputs[0].data, op.outputs[0].fixed_shape
+        if 2 * data.nbytes != op.outputs[0].numel:
+            raise ValueError("the packed weight has another size")
+        nibbles = ov.Tensor(binding.tensor(data).data, ov.Shape(shape), ov.Type.u4)
+        return node("Convert", ov.op.Constant(nibbles, True).output(0), destination_type="f32")
+
+    def _make_Weight(self, op: Op, x: Any, scale: Any) -> Any:
+        """The int8 weight of a layer whose input is quantized too."""
+        data = op.inputs[0].data
+        if self._saturates and (data.min() < -64 or data.max() > 64):
+            return constant(data.astype(np.float32) * op.inputs[1].data)
+        return node("Multiply", node("Convert", x, destination_type="f32"), scale)
+
+    def _make_Finite(self, op: Op, x: Any, dynamic: bool = False) -> Any:
+        """What is about to be quantized, perhaps `dynamic`ally. Integers hold no NaN or infinity."""
+        if self._degrees[op.inputs[0]] == hazards.UNBOUNDED:
+            flat = node("Reshape", x, [-1], special_zero=False)
+            self.checks.append(node("ReduceSum", flat, [0], keep_dims=True))
+        self._degrees[op.outputs[0]] = 1
+        return x
+
+    def _make_Quantize(self, op: Op, integers: Any, x: Any, low: float, high: float) -> Any:
+        """`integers` is computed only if it leaves the partition. Inside, `x` is fake-quantized."""
+        fake = node("FakeQuantize", x, low, high, low, high, levels=256)
+        self._fake_quantized[op.outputs[0]] = fake
+        return integers
+
+    def _make_Dequantize(self, op: Op, integers: Any, real: Any) -> Any:
+        """OpenVINO runs a layer on integers if its input is a FakeQuantize."""
+        self._degrees[op.outputs[0]] = 1
+        return self._fake_quantized.get(op.inputs[0], real)
+
+
+def write_ir(delegate: Delegate, stem: Path) -> list[Path]:
+    graph = delegate.graph()
+    model = Network(graph, (), False).model(graph.outputs)
+    for position, output in enumerate(model.outputs):
+        output.add_names({f"output{position}"})
+    paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("xml", "bin")]
+    try:
+        ov.save_model(model, paths[0], compress_to_fp16=False)
+    except RuntimeError as error:
+        raise OSError(str(error)) from error
+    return paths

@@ -1,0 +1,1 @@
+"""Op views as operations of OpenVINO's opset 13."""
