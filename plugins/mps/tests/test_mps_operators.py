@@ -236,7 +236,6 @@ def test_writing_by_index():
     [
         (torch.sin, [randn(2).double()], "float64"),
         (F.conv2d, [randn(1, 1, 1, 300), randn(1, 1, 1, 256)], "sides above 255"),
-        (F.conv2d, [randn(1, 1, 1, 70000), randn(1, 1, 1, 2)], "above 65536"),
         (torch.pow, [tensor([2]), tensor([3])], "constant exponent"),
         (lambda x, i: x.index_put([i], x[:1]), [tensor([2**30 + 1, 5]), tensor([1])], "floats"),
     ],

@@ -13,7 +13,7 @@ from torch.export import Dim
 import lowering_checks
 import offramp
 from offramp.sdk import EngineError, FormatError, InputError, Serializer, Value
-from offramp_mps import binding, simulator
+from offramp_mps import binding, offramp_describe_machine, simulator
 
 NATIVE = binding.availability().native
 FP16 = offramp.backend("mps", fp16=True)
@@ -162,14 +162,13 @@ def test_dynamic_sizes_beyond_the_cache_of_graphs():
     lowering_checks.assert_close(results, [step(*args) for args in calls])
 
 
-def test_dynamic_sizes_that_mpsgraph_cannot_take():
+def test_a_dynamic_batch_may_be_large_but_not_empty():
     shapes = (({0: Dim("batch", min=0)}, None),)
     weight = randn(1, 1, 1, 1)
     program = lower(
         lambda x, w: F.conv2d(x, w).sum(), randn(2, 1, 1, 1), weight, dynamic_shapes=shapes
     )
-    with pytest.raises(InputError, match="at most 65535 images"):
-        program(randn(65536, 1, 1, 1), weight)
+    lowering_checks.assert_close(program(torch.ones(65536, 1, 1, 1), weight), weight.sum() * 65536)
     with pytest.raises(InputError, match="empty tensor"):
         program(randn(0, 1, 1, 1), weight)
 
@@ -189,6 +188,14 @@ def test_fp16_leaves_what_needs_float32s_range():
     with torch.no_grad():
         layers[1].weight *= 1e6
     lowering_checks.assert_lowers(layers, randn(1, 2, 4, 3), backend=FP16)
+
+
+def test_the_machine_is_described_with_or_without_a_gpu(monkeypatch):
+    assert (binding.describe_machine()["GPU"] != "not found") == NATIVE
+    monkeypatch.setattr(binding, "native", simulator.frameworks)
+    monkeypatch.setattr(binding.platform, "mac_ver", lambda: ("15.2", ("", "", ""), "arm64"))
+    expected = {"macOS": "15.2", "GPU": "simulator", "Largest Metal buffer": "8.0 GiB"}
+    assert offramp_describe_machine() == expected
 
 
 @pytest.fixture

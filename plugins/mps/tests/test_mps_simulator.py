@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from offramp_mps import simulator
+from offramp_mps import descriptors, simulator
 from offramp_mps.simulator.bridge import SELECTORS, Violation
 
 APPLE = simulator.frameworks()
@@ -92,24 +92,56 @@ def test_calls_that_a_mac_would_reject(graph, call, message):
         call(graph, placeholder(graph, 2, 3))
 
 
-def test_a_bad_index_reads_zero_as_in_mpsgraph(graph):
-    table, indices = constant(graph, np.float32([5, 6])), constant(graph, np.int32([1, 2, -1]))
-    taken = graph.gatherAlongAxis_withUpdatesTensor_indicesTensor_name_(0, table, indices, None)
-    device = APPLE.device()
+def run(graph, result, dtype):
+    device, shape = APPLE.device(), list(result.shape())
     executable = (
         graph.compileWithDevice_feeds_targetTensors_targetOperations_compilationDescriptor_(
             API.MPSGraphDevice.deviceWithMTLDevice_(device),
             {},
-            [taken],
+            [result],
             None,
             API.MPSGraphCompilationDescriptor.alloc().init(),
         )
     )
-    buffer = device.newBufferWithLength_options_(12, APPLE.metal.MTLResourceStorageModeShared)
-    result = API.MPSGraphTensorData.alloc().initWithMTLBuffer_shape_dataType_(
-        buffer, [3], taken.dataType()
+    length = np.empty(shape, dtype).nbytes
+    buffer = device.newBufferWithLength_options_(length, APPLE.metal.MTLResourceStorageModeShared)
+    data = API.MPSGraphTensorData.alloc().initWithMTLBuffer_shape_dataType_(
+        buffer, shape, result.dataType()
     )
     executable.runWithMTLCommandQueue_inputsArray_resultsArray_executionDescriptor_(
-        device.newCommandQueue(), [], [result], None
+        device.newCommandQueue(), [], [data], None
     )
-    assert np.frombuffer(buffer.contents().as_buffer(12), np.float32).tolist() == [6, 0, 0]
+    return np.frombuffer(buffer.contents().as_buffer(length), dtype).tolist()
+
+
+def test_a_gather_rounds_integers_and_reads_zero_at_a_bad_index(graph):
+    table, indices = (constant(graph, np.int32(x)) for x in ([5, 1832780943], [1, 2, -1]))
+    taken = graph.gatherAlongAxis_withUpdatesTensor_indicesTensor_name_(0, table, indices, None)
+    assert run(graph, taken, np.int32) == [1832780928, 0, 0]
+
+
+def test_average_pooling_loses_small_values_after_large_ones(graph):
+    window = {"kernel": (1, 2), "strides": (1, 2), "dilations": (1, 1), "padding": (0,) * 4}
+    x = constant(graph, np.float32([[[[2**30, 2**30, 1, 1]]]]))
+    descriptor = descriptors.pooling(API, window)
+    pooled = graph.avgPooling2DWithSourceTensor_descriptor_name_(x, descriptor, None)
+    assert run(graph, pooled, np.float32) == [2**30, 0]
+
+
+def matmul(graph, a, b):
+    return graph.matrixMultiplicationWithPrimaryTensor_secondaryTensor_name_(a, b, None)
+
+
+def test_tensors_and_matmuls_on_which_some_mac_fails(graph):
+    x = placeholder(graph, 2, 2)
+    with pytest.raises(Violation, match="4 GiB"):
+        placeholder(graph, 2**30)
+    with pytest.raises(Violation, match="depth of 32767"):
+        matmul(graph, placeholder(graph, 16, 32767), placeholder(graph, 32767, 16))
+    with pytest.raises(Violation, match="drops the addend"):
+        graph.additionWithPrimaryTensor_secondaryTensor_name_(matmul(graph, x, x), x, None)
+    with pytest.raises(Violation, match="fused attention"):
+        matmul(graph, graph.softMaxWithTensor_axis_name_(matmul(graph, x, x), 1, None), x)
+    rows = graph.reshapeTensor_withShape_name_(placeholder(graph, 2, 1, 2, 1, 2), [4, 2], None)
+    with pytest.raises(Violation, match="cannot fuse this reshape"):
+        matmul(graph, rows, x)

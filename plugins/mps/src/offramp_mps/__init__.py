@@ -1,6 +1,7 @@
 """Offramp's backend for Apple GPUs, through MPSGraph. Its modules are not a public API."""
 
 from pathlib import Path
+from typing import Any
 
 from offramp.sdk import (
     FLOAT16_MAX,
@@ -11,6 +12,7 @@ from offramp.sdk import (
     RuntimeAdapter,
     Scheme,
     Serializer,
+    Subgraph,
     hookimpl,
     visitors_in,
 )
@@ -41,8 +43,15 @@ def offramp_node_visitors() -> list[NodeVisitor]:
 
 
 @hookimpl
-def offramp_validate_op(op: Op) -> str | None:
-    return limits.exceeded(op)
+def offramp_validate_op(op: Op, options: MpsOptions) -> str | None:
+    reason = limits.exceeded(op)
+    if reason and options.fp16:
+        from offramp_mps.serializer import to_fp16
+
+        # A weight may fit once it is halved.
+        halved = to_fp16(Subgraph((), op.outputs, (op,)))
+        return next(filter(None, map(limits.exceeded, halved.ops)), None)
+    return reason
 
 
 @hookimpl
@@ -64,3 +73,15 @@ def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path]:
     from offramp_mps.export import write_package
 
     return write_package(binding.native(), delegate, stem)
+
+
+@hookimpl
+def offramp_describe_machine() -> dict[str, str]:
+    return binding.describe_machine()
+
+
+@hookimpl
+def offramp_probes() -> dict[str, tuple[Any, ...]]:
+    from offramp_mps.probes import probes
+
+    return probes()

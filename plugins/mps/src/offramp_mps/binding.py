@@ -1,5 +1,6 @@
 """Apple's frameworks, through PyObjC. The simulator offers the same five modules."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -77,3 +78,13 @@ def availability() -> Availability:
     except EngineError as error:
         return Availability(native=False, stand_in="simulator", reason=str(error))
     return Availability(stand_in="simulator")
+
+
+def describe_machine() -> dict[str, str]:
+    """The release of macOS, which MPSGraph is part of, and the GPU, whose name is the chip's."""
+    found = {"macOS": platform.mac_ver()[0] or "not found", "GPU": "not found"}
+    with contextlib.suppress(EngineError):
+        device = native().device()
+        found["GPU"] = str(device.name())
+        found["Largest Metal buffer"] = f"{device.maxBufferLength() / 2**30:.1f} GiB"
+    return found

@@ -1,6 +1,5 @@
 """Builds and compiles an MPSGraph from a graph that `specialize` has checked."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 from offramp.sdk import EngineError, Op, Subgraph, Value
 from offramp_mps import descriptors, vocabulary
 from offramp_mps.binding import Frameworks
-from offramp_mps.limits import MATMUL_TILE
 
 _BINARY = "WithPrimaryTensor_secondaryTensor"
 
@@ -35,7 +33,7 @@ def shape_of(value: Value) -> list[int]:
 def compile_graph(
     apple: Frameworks, device: Any, graph: Subgraph, constants: dict[Value, Any]
 ) -> Executable:
-    """Compile for a Metal device. `constants` caches weights as `NSData`, for the next graph."""
+    """Compile for a Metal device. Values that are keys of `constants` keep their `NSData` there."""
     builder = _Builder(apple, constants)
     read = {value for op in graph.ops for value in op.inputs}
     feeds = {builder.placeholder(value): value for value in graph.inputs if value in read}
@@ -93,9 +91,12 @@ class _Builder:
 
     def tensor(self, value: Value) -> Any:
         if value not in self.tensors:
-            if value not in self.constants:
-                self.constants[value] = self.data(value)
-            self.tensors[value] = self.constant(value, self.constants[value])
+            data = self.constants.get(value)
+            if data is None:
+                data = self.data(value)
+            if value in self.constants:
+                self.constants[value] = data
+            self.tensors[value] = self.constant(value, data)
         return self.tensors[value]
 
     def data(self, value: Value) -> Any:
@@ -175,35 +176,11 @@ class _Builder:
                 return values, self.as_int32(indices)
             case "matrixMultiplication":
                 left, right = inputs
-                depth = int(op.inputs[0].shape[-1])
                 if attrs["transposeSecondary"]:
                     axes = len(shape) - 2, len(shape) - 1
                     right = self.op("transposeTensor_dimension_withDimension", right, *axes)
-                return self.matmul(left, right, len(shape), (shape[-2], depth, shape[-1]))
+                return self.op(f"matrixMultiplication{_BINARY}", left, right)
         return self.move(op, inputs, shape)
-
-    def matmul(self, left: Any, right: Any, rank: int, sizes: tuple[int, int, int]) -> Any:
-        """`left @ right` in tiles small enough for MPSGraph to be correct. `sizes` is (M, K, N)."""
-
-        def tiles(tensor: Any, axis: int, size: int) -> list[Any]:
-            if size <= MATMUL_TILE:
-                return [tensor]
-            method = "sliceTensor_dimension_start_length"
-            starts = range(0, size, MATMUL_TILE)
-            return [self.op(method, tensor, axis, at, min(MATMUL_TILE, size - at)) for at in starts]
-
-        def joined(pieces: list[Any], axis: int) -> Any:
-            return self.op("concatTensors_dimension", pieces, axis) if pieces[1:] else pieces[0]
-
-        def summed(a: Any, b: Any) -> Any:
-            multiply = functools.partial(self.op, f"matrixMultiplication{_BINARY}")
-            terms = map(multiply, tiles(a, rank - 1, depth), tiles(b, rank - 2, depth))
-            return functools.reduce(functools.partial(self.op, f"addition{_BINARY}"), terms)
-
-        rows, depth, columns = sizes
-        panels = tiles(right, rank - 1, columns)
-        bands = [[summed(a, b) for b in panels] for a in tiles(left, rank - 2, rows)]
-        return joined([joined(band, rank - 1) for band in bands], rank - 2)
 
     def move(self, op: Op, inputs: list[Any], shape: list[int]) -> Any:
         attrs = op.attributes
@@ -259,10 +236,6 @@ class _Builder:
             case "depthwiseConvolution":
                 method = "depthwiseConvolution3DWithSourceTensor_weightsTensor_descriptor"
                 return self.op(method, *inputs, descriptors.depthwise(api, attrs))
-            case "avgPooling":
-                window = descriptors.pooling(api, attrs)
-                window.setIncludeZeroPadToAverage_(attrs["includeZeroPad"])
-                return self.op("avgPooling2DWithSourceTensor_descriptor", *inputs, window)
             case "maxPooling":
                 window = descriptors.pooling(api, attrs)
                 return self.op("maxPooling2DWithSourceTensor_descriptor", *inputs, window)

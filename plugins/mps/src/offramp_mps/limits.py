@@ -1,4 +1,4 @@
-"""Sizes at which MPSGraph aborts or gives wrong results.
+"""Sizes at which MPSGraph aborts or gives wrong results, and that no workaround avoids.
 
 Fixed sizes are checked when a model is lowered, and dynamic ones when it is called.
 """
@@ -7,20 +7,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from offramp_mps.vocabulary import CONVOLUTIONS, ITEM_SIZES
+
 if TYPE_CHECKING:
     from offramp.sdk import Dim, Op
 
 MAX_RANK = 16
 # Reductions, scans, sorts and matmuls work only on the last four axes.
 KERNEL_RANK = 4
-# Matmuls with a larger dimension are wrong on some GPUs and releases, without an error.
-MATMUL_TILE = 32768
+MAX_BYTES = 2**32 - 1
+MAX_KERNEL = 255
+# A larger convolution is cut into pieces, and a piece with its window must be within the limit.
+MAX_CONV_SIZE = 65536
+CONV_PIECE = MAX_CONV_SIZE // 2
 
 _MAX_ELEMENTS = 2**31 - 1
-_MAX_KERNEL = 255
-_MAX_BATCH = 65535
-_MAX_CONV_OUTPUT = 65536
-_CONVOLUTIONS = ("convolution", "convolutionDataGradient", "depthwiseConvolution")
 
 
 def _above(limit: int, *sizes: Dim) -> bool:
@@ -32,14 +33,21 @@ def exceeded(op: Op) -> str | None:
     for value in (*op.inputs, *op.outputs):
         if value.rank > MAX_RANK:
             return f"rank {value.rank}: MPSGraph takes at most {MAX_RANK} axes"
-        if not value.is_dynamic and _above(_MAX_ELEMENTS, value.numel):
-            return f"{value.numel} elements: MPSGraph takes fewer than 2**31 in a tensor"
-    if op.type in _CONVOLUTIONS:
-        kernel, shape = op.inputs[1].shape[2:], op.outputs[0].shape
-        if _above(_MAX_KERNEL, *kernel):
-            return f"kernel {list(kernel)}: MPSGraph is wrong for sides above {_MAX_KERNEL}"
-        if _above(_MAX_BATCH, shape[0]):
-            return f"batch {shape[0]}: MPSGraph convolves at most {_MAX_BATCH} images"
-        if _above(_MAX_CONV_OUTPUT, *shape):
-            return f"output {list(shape)}: macOS 14 convolves no size above {_MAX_CONV_OUTPUT}"
+        count = 0 if value.is_dynamic else int(value.numel)
+        if count > _MAX_ELEMENTS:
+            return f"{count} elements: MPSGraph takes fewer than 2**31 in a tensor"
+        if count * ITEM_SIZES.get(value.dtype, 1) > MAX_BYTES:
+            return f"{value}: MPSGraph takes no tensor of 4 GiB or more"
+    if op.type in CONVOLUTIONS:
+        source, kernel, result = (value.shape[2:] for value in (*op.inputs, *op.outputs))
+        if _above(MAX_KERNEL, *kernel):
+            return f"kernel {list(kernel)}: MPSGraph is wrong for sides above {MAX_KERNEL}"
+        for side, dilation, *sizes in zip(
+            kernel, op.attributes["dilations"], source, result, strict=True
+        ):
+            if _above(MAX_CONV_SIZE, *sizes) and _above(CONV_PIECE, (side - 1) * dilation + 1):
+                return (
+                    f"dilation {dilation}: on an axis above {MAX_CONV_SIZE}, "
+                    f"a window may span at most {CONV_PIECE} elements"
+                )
     return None

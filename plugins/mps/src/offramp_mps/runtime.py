@@ -39,7 +39,10 @@ class MpsRuntime(RuntimeAdapter):
             with self._apple.objc.autorelease_pool():
                 settings.shared["device"] = self._apple.device()
                 settings.shared["queue"] = settings.shared["device"].newCommandQueue()
-        self._constants: dict[Value, Any] = {}
+        # Only the payload's constants serve the next graph. Workarounds make theirs anew for each.
+        self._constants: dict[Value, Any] = {
+            value: None for op in self._graph.ops for value in op.inputs if value.is_constant
+        }
         self._prepared = functools.lru_cache(CACHED_GRAPHS)(self._prepare)
 
     def _prepare(self, sizes: frozenset[tuple[str, int]]) -> "_Prepared":

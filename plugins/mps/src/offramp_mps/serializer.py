@@ -9,7 +9,7 @@ from offramp.sdk import FLOAT16_MAX, Op, Serializer, Subgraph, Value, Weights
 
 class MpsSerializer(Serializer):
     def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
-        return super().serialize(_to_fp16(graph) if self.options.fp16 else graph, weights)
+        return super().serialize(to_fp16(graph) if self.options.fp16 else graph, weights)
 
 
 def _runs_in_fp16(op: Op) -> bool:
@@ -28,7 +28,7 @@ def _overflows(value: Value) -> bool:
     return bool(np.any(((data > FLOAT16_MAX) | (data < -FLOAT16_MAX)) & np.isfinite(data)))
 
 
-def _to_fp16(graph: Subgraph) -> Subgraph:
+def to_fp16(graph: Subgraph) -> Subgraph:
     """x, w -> op -> y   becomes   cast(x), half(w) -> op -> cast -> y"""
     ops: list[Op] = []
     halves: dict[Value, Value] = {}

@@ -1,11 +1,11 @@
-"""Specializes a payload's graph to the sizes of one call, and validates it."""
+"""Specializes a payload's graph to the sizes of one call, validates it and applies workarounds."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from offramp.sdk import FormatError, InputError, Op, Subgraph, Value, evaluate
-from offramp_mps import limits, validation
+from offramp_mps import limits, validation, workarounds
 
 
 def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
@@ -43,6 +43,18 @@ def specialize(graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph:
         attributes = {name: evaluated(attribute) for name, attribute in op.attributes.items()}
         ops.append(Op(op.type, inputs, outputs, attributes, op.origin))
         validation.check(ops[-1])
-        if reason := limits.exceeded(ops[-1]):
-            raise InputError(f"node {op.origin} is too large at these sizes: {reason}")
-    return Subgraph(tuple(map(sized, graph.inputs)), tuple(map(sized, graph.outputs)), tuple(ops))
+        _require_within_limits(ops[-1])
+    inputs, outputs = tuple(map(sized, graph.inputs)), tuple(map(sized, graph.outputs))
+    result, checked = workarounds.apply(Subgraph(inputs, outputs, tuple(ops))), set(ops)
+    for op in result.ops:
+        if op not in checked:
+            _require_within_limits(op)
+    return result
+
+
+def _require_within_limits(op: Op) -> None:
+    if reason := limits.exceeded(op):
+        raise InputError(
+            f"node {op.origin} is too large at these sizes: {reason}; use smaller inputs, or "
+            "lower the model again with fixed sizes or with the node in exclude_ops"
+        )

@@ -245,6 +245,11 @@ def _pooling(_: Type, x: Type, *, kernel: Ints, **window: Ints) -> Type:
     return x.with_shape((*x.shape[:2], *_windows(x, kernel, **window)))
 
 
+def _average_pooling(out: Type, x: Type, *, includeZeroPad: bool, **window: Ints) -> Type:
+    _expect(window.get("dilations") == (1, 1), "it has no dilation")
+    return _pooling(out, x, **window)
+
+
 def _pooling_with_indices(out: Type, x: Type, **window: Ints) -> list[Type]:
     return [_pooling(out, x, **window), Type("int32", out.shape)]
 
@@ -287,7 +292,7 @@ _RULES: dict[str, Callable[..., Type | list[Type]]] = {
     "depthwiseConvolution": _depthwise,
     "maxPooling": _pooling,
     "maxPoolingReturnIndices": _pooling_with_indices,
-    "avgPooling": lambda out, x, *, includeZeroPad, **window: _pooling(out, x, **window),
+    "avgPooling": _average_pooling,
     "resizeNearest": _resize,
     "resizeBilinear": lambda out, x, *, alignCorners: _resize(out, x),
 }

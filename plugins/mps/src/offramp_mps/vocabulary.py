@@ -15,6 +15,12 @@ DATA_TYPES = {
     "bfloat16": "BFloat16",
     "float32": "Float32",
 }
+ITEM_SIZES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "float32"), 4),
+    "int64": 8,
+}
 
 BOOL = frozenset({"bool"})
 INDEX = frozenset({"int32", "int64"})
@@ -52,10 +58,13 @@ BINARY = {
     **dict.fromkeys(("maximumWithNaNPropagation", "minimumWithNaNPropagation"), FLOAT),
     **dict.fromkeys(("maximum", "minimum"), INTEGER),
     **dict.fromkeys(("bitwiseAND", "bitwiseOR", "bitwiseXOR"), INTEGER),
+    **dict.fromkeys(("bitwiseLeftShift", "bitwiseRightShift"), INDEX),
     **dict.fromkeys(("logicalAND", "logicalOR", "logicalXOR"), BOOL),
 }
 
 RETURNS_BOOL = frozenset({*_COMPARISONS, "isNaN", "isInfinite", "signbit"})
+
+CONVOLUTIONS = ("convolution", "convolutionDataGradient", "depthwiseConvolution")
 
 # NAMEWithTensor:axes:name:. Reduced axes stay, with size 1.
 REDUCTIONS = {

@@ -3,6 +3,7 @@
 It is deliberately strict. `bridge` checks every call against Apple's declarations.
 `arithmetic`, `movement` and `images` raise where MPSGraph would abort, and compute the rest in
 NumPy. Where Apple leaves a behaviour undocumented, they choose the one least like PyTorch's.
+They have the faults reported for any chip or release of macOS, all at once.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ def frameworks(macos: tuple[int, int] = (OLDEST_MACOS, 0)) -> Frameworks:
     """Simulated PyObjC modules for a release of macOS."""
     methods = execution.METHODS | arithmetic.METHODS | movement.METHODS | images.METHODS
     mac = bridge.Mac(macos, methods)
-    device = mac.new("MTLDevice", maxBufferLength=2**33)
+    device = mac.new("MTLDevice", name="simulator", maxBufferLength=2**33)
     return Frameworks(
         objc=SimpleNamespace(autorelease_pool=contextlib.nullcontext, error=_ObjectiveCError),
         foundation=execution.foundation(mac),

@@ -19,6 +19,7 @@ from offramp_mps.simulator.tensors import (
     kind,
     kind_of,
     node,
+    producers,
     require,
     shape,
 )
@@ -91,6 +92,7 @@ _BINARY: _Table = {
         "minimumWithNaNPropagation": np.minimum,
     },
     INTEGERS: {f"bitwise{f}": getattr(np, f"bitwise_{f.lower()}") for f in ("AND", "OR", "XOR")},
+    INDICES: {"bitwiseLeftShift": np.left_shift, "bitwiseRightShift": np.right_shift},
     ("Bool",): {f"logical{f}": getattr(np, f"logical_{f.lower()}") for f in ("AND", "OR", "XOR")},
 }
 _REDUCTIONS: _Table = {
@@ -116,6 +118,9 @@ def _elementwise(
     name: str, allowed: Collection[str], function: Callable[..., Any], graph: Object, *xs: Object
 ) -> Object:
     operands = kind(allowed, *xs)
+    if name == "addition":
+        fused = any(producers(x, "matrixMultiplication", ("reshape",)) for x in xs)
+        require(not fused, "the fused matmul and addition drops the addend on macOS 26")
     is_test = name in (*_COMPARISONS, "isNaN", "isInfinite", "signbit")
     sizes = np.broadcast_shapes(*map(shape, xs))
     return node(graph, "Bool" if is_test else operands, sizes, function, *xs)
@@ -246,7 +251,15 @@ _method("bottomKWithSourceTensor:axis:k:")(functools.partial(_top_k, False))
 def _matmul(graph: Object, a: Object, b: Object) -> Object:
     (*left, rows, inner), (*right, depth, columns) = shape(a), shape(b)
     require(inner == depth, "the contracting dimensions differ")
-    require(max(rows, inner, columns) <= 2**15, "a side above 32768 gives wrong results")
+    require(max(rows, columns) <= 2**15, "a side above 32768 gives wrong results")
+    require(depth < 32767 or min(rows, columns) < 16, "M1 and M2 read past a depth of 32767")
+    for reshaped in producers(a, "reshape"):
+        source = shape(reshaped.fields["operands"][0])
+        require(len(source) <= 4 or source.count(1) < 2, "macOS 27 cannot fuse this reshape")
+    for weights in producers(a, "softMax", ("reshape",)):
+        between = ("reshape", "multiplication", "division", "addition")
+        fused = producers(weights.fields["operands"][0], "matrixMultiplication", between)
+        require(not fused, "the fused attention of macOS 15 and later gives wrong results")
     require(max(len(left), len(right)) <= 2, "a product of rank 5 or more")
     sizes = (*np.broadcast_shapes(tuple(left), tuple(right)), rows, columns)
     return node(graph, kind(FLOATS, a, b), sizes, functools.partial(np.matmul, dtype="f4"), a, b)

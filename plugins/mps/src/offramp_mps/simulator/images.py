@@ -47,6 +47,13 @@ def _output_sizes(sizes: Sequence[int], kernel: Sequence[int], window: dict[str,
     return [len(range(0, size + sum(edges) - (k - 1) * d, s)) for size, k, s, d, edges in axes]
 
 
+def _require_small(source: Sequence[int], result: Sequence[int], kernel: Sequence[int]) -> None:
+    """A convolution's limits. That on the input's sides is assumed; the others are reported."""
+    require(max(kernel) < 256, "a kernel side of 256 or more gives wrong results")
+    require(result[0] < 2**16, "a batch of 65536 or more gives wrong results")
+    require(max(*source[2:], *result) <= 2**16, "a size above 65536 gives wrong results")
+
+
 def _convolved(
     axes: str, source: Sequence[int], weights: Object, descriptor: Object
 ) -> tuple[list[int], dict[str, Any]]:
@@ -54,7 +61,6 @@ def _convolved(
     window, groups = _window(descriptor, axes), descriptor.fields["groups"]
     (batch, channels, *sizes), (filters, depth, *kernel) = source, shape(weights)
     require(channels == depth * groups and filters % groups == 0, "the channels do not match")
-    require(max(kernel) < 256, "a kernel side of 256 or more gives wrong results")
     return [batch, filters, *_output_sizes(sizes, kernel, window)], {**window, "groups": groups}
 
 
@@ -62,6 +68,7 @@ def _convolution(
     axes: str, graph: Object, x: Object, weights: Object, descriptor: Object
 ) -> Object:
     sizes, window = _convolved(axes, shape(x), weights, descriptor)
+    _require_small(shape(x), sizes, shape(weights)[2:])
     compute = functools.partial(kernels.conv, **window)
     return node(graph, kind(FLOATS, x, weights), sizes, compute, x, weights)
 
@@ -77,6 +84,10 @@ def _data_gradient(
         % window["stride"][i]
         for i, (size, k) in enumerate(zip(sizes[2:], shape(weights)[2:], strict=True))
     ]
+    _require_small(shape(x), sizes, shape(weights)[2:])
+    if window["groups"] == sizes[1]:
+        fits = all(n <= after for n, (_, after) in zip(unread, window["padding"], strict=True))
+        require(fits, "the depthwise gradient gets a negative `explicit_padding`")
     compute = functools.partial(kernels.conv_transpose, output_padding=unread, **window)
     allowed = FLOATS if len(axes) == 2 else ("Float32",)
     return node(graph, kind(allowed, x, weights), sizes, compute, x, weights)
@@ -109,6 +120,7 @@ def _depthwise(graph: Object, x: Object, weights: Object, descriptor: Object) ->
     require(kernel.pop(axis) == channels, "the channels do not match")
     sizes = _output_sizes(sizes, kernel, window)
     sizes.insert(axis, channels)
+    _require_small(shape(x), sizes, kernel)
 
     def compute(a: Array, w: Array) -> Any:
         volume, filters = np.moveaxis(a, axis, 0)[None], np.moveaxis(w, axis, 0)[:, None]
@@ -133,7 +145,13 @@ def _without_nan(pool: Callable[..., Array]) -> Callable[..., Array]:
 @_method("avgPooling2DWithSourceTensor:descriptor:")
 def _avg_pool(graph: Object, x: Object, descriptor: Object) -> Object:
     counted = descriptor.fields.get("includeZeroPadToAverage", False)
-    return _pool(graph, x, descriptor, functools.partial(kernels.avg_pool, count_padding=counted))
+
+    def pool(a: Array, kernel: Sequence[int], **window: Any) -> Array:
+        # Windows are differences of a running sum along the row, so its rounding reaches them all.
+        rounded = np.diff(a.cumsum(-1, np.float32), prepend=np.float32(0))
+        return kernels.avg_pool(rounded, kernel, count_padding=counted, **window)
+
+    return _pool(graph, x, descriptor, pool)
 
 
 @_method("maxPooling2DWithSourceTensor:descriptor:")

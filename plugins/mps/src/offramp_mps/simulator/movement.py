@@ -101,6 +101,11 @@ def _depth_to_space(
     return node(graph, kind(ANY, x), sizes, compute, x)
 
 
+def _as_gathered(a: Array) -> Array:
+    """Gathers pass integers through float32, which rounds those above 2**24."""
+    return a.astype(np.float32).astype(a.dtype) if a.dtype.kind == "i" else a
+
+
 @_method("gatherWithUpdatesTensor:indicesTensor:axis:batchDimensions:")
 def _gather(graph: Object, x: Object, indices: Object, axis: int, batch_axes: int) -> Object:
     require(batch_axes == 0, "batch dimensions are not simulated")
@@ -109,7 +114,7 @@ def _gather(graph: Object, x: Object, indices: Object, axis: int, batch_axes: in
     def compute(a: Array, places: Array) -> Array:
         taken = a.take(places, axis, mode="clip")
         taken[(slice(None),) * axis + ((places < 0) | (places >= a.shape[axis]),)] = 0
-        return taken
+        return _as_gathered(taken)
 
     return node(graph, kind(ANY, x), _replaced(x, axis, *shape(indices)), compute, x, indices)
 
@@ -121,7 +126,8 @@ def _gather_along_axis(graph: Object, axis: int, x: Object, indices: Object) -> 
 
     def compute(a: Array, places: Array) -> Array:
         safe = places.clip(0, a.shape[axis] - 1)
-        return np.where(safe == places, np.take_along_axis(a, safe, axis), a.dtype.type(0))
+        taken = _as_gathered(np.take_along_axis(a, safe, axis))
+        return np.where(safe == places, taken, a.dtype.type(0))
 
     return node(graph, kind(ANY, x), shape(indices), compute, x, indices)
 

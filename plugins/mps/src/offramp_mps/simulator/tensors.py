@@ -1,5 +1,6 @@
 """Simulated `MPSGraphTensor`s: a shape, a data type, and how to compute the elements."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -27,10 +28,29 @@ def graph_method(methods: Methods, selector: str) -> Callable[[_F], _F]:
     """Register the decorated function as `MPSGraph`'s `selector` followed by `name:`."""
 
     def register(function: _F) -> _F:
-        methods["MPSGraph", f"{selector}name:"] = function
+        def call(*arguments: Any) -> Any:
+            result = function(*arguments)
+            if isinstance(result, Object):
+                result.fields["selector"] = selector
+            return result
+
+        methods["MPSGraph", f"{selector}name:"] = call
         return function
 
     return register
+
+
+def producers(tensor: Object, method: str, through: tuple[str, ...] = ()) -> list[Object]:
+    """The results of `method` that `tensor` is, or is made from by only the methods `through`."""
+    found, seen, waiting = [], {tensor}, [tensor]
+    while waiting:
+        x = waiting.pop()
+        if x.fields.get("selector", "").startswith(method):
+            found.append(x)
+        elif x.fields.get("selector", "").startswith(through):
+            waiting += set(x.fields["operands"]) - seen
+            seen.update(x.fields["operands"])
+    return found
 
 
 def kind_of(data_type: Constant) -> str:
@@ -72,7 +92,8 @@ def node(
 ) -> Object:
     """A new tensor of `graph`. Without `compute` it is a placeholder."""
     require(len(sizes) <= 16 and min(sizes, default=0) > 0, f"no tensor has shape {list(sizes)}")
-    require(np.prod(sizes, dtype=object) < 2**31, "a tensor has more elements than INT_MAX")
+    require(math.prod(sizes) < 2**31, "a tensor has more elements than INT_MAX")
+    require(math.prod(sizes) * storage(kind).itemsize < 2**32, "a tensor of 4 GiB or more")
     # The graph's id, not the graph: a cycle would keep the weights alive after `close`.
     identity = graph.fields.setdefault("identity", object())
     require(all(x.fields["graph"] is identity for x in operands), "a tensor of another graph")

@@ -2,7 +2,8 @@
 
 import math
 
-from offramp.sdk import Builder, Value, broadcast_shapes, ops, register_node_visitor
+from offramp.sdk import Builder, Dim, Value, broadcast_shapes, ops, register_node_visitor
+from offramp_mps import limits
 from offramp_mps.limits import KERNEL_RANK
 from offramp_mps.visitors.reduction import scan
 from offramp_mps.visitors.tensor import Tensor
@@ -55,19 +56,28 @@ def _additive_mask(graph: Builder, value: Value) -> Tensor:
     return zero.where(mask, -math.inf) if mask.dtype == "bool" else mask
 
 
-@register_node_visitor
-def attention(node: ops.Attention, graph: Builder) -> None:
-    # MPSGraph's fused attention needs macOS 15.
-    key, value = (
-        _repeat_heads(Tensor.floating(graph, x), node.group_size) for x in (node.key, node.value)
-    )
-    scores = _matmul(Tensor.floating(graph, node.query) * node.scale, key, transposed=True)
-    mask = None if node.mask is None else _additive_mask(graph, node.mask)
+def _query_blocks(queries: Dim, scores_per_query: Dim) -> list[tuple[int, Dim]]:
+    """The start and length of each block. There are several if the scores exceed one tensor."""
+    if isinstance(queries, int) and isinstance(scores_per_query, int):
+        fitting = limits.MAX_BYTES // (4 * max(scores_per_query, 1))
+        if 0 < fitting < queries:
+            # Several tensors of a block's size are alive at once.
+            step = max(fitting // 4, 1)
+            return [(start, min(step, queries - start)) for start in range(0, queries, step)]
+    return [(0, queries)]
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal_from: int | None
+) -> Tensor:
+    """`causal_from` is the position of the first query, if it may see no later key."""
+    scores = _matmul(query, key, transposed=True)
     if mask is not None:
         scores = scores + mask
-    if node.causal:
+    if causal_from is not None:
         # A select, since adding -inf would let a NaN in a later key through.
-        queries, keys = (Tensor.arange(graph, size) for size in scores.shape[-2:])
+        queries, keys = (Tensor.arange(query.graph, size) for size in scores.shape[-2:])
+        queries = queries + causal_from if causal_from else queries
         future = queries.reshape((*queries.shape, 1)) < keys
         scores = scores.masked_fill(future, -math.inf)
         mask = None if mask is None else mask.masked_fill(future, -math.inf)
@@ -75,4 +85,24 @@ def attention(node: ops.Attention, graph: Builder) -> None:
     if mask is not None:
         mask = mask.with_rank(result.rank)
         result = result.masked_fill(mask.reduce("max", (mask.rank - 1,)).eq(-math.inf), 0)
-    result.store(node.output)
+    return result
+
+
+@register_node_visitor
+def attention(node: ops.Attention, graph: Builder) -> None:
+    # MPSGraph's fused attention needs macOS 15, and has faults there.
+    key, value = (
+        _repeat_heads(Tensor.floating(graph, x), node.group_size) for x in (node.key, node.value)
+    )
+    query = Tensor.floating(graph, node.query) * node.scale
+    *batch, queries, _ = node.output.shape
+    blocks = []
+    for start, count in _query_blocks(queries, math.prod(batch) * key.shape[-2]):
+        mask = None if node.mask is None else Tensor(graph, node.mask)
+        if mask is not None:
+            if mask.rank > 1 and mask.shape[-2] != 1 and count != queries:
+                mask = mask.slice(-2, start, count)
+            mask = _additive_mask(graph, mask.value)
+        block = query.slice(-2, start, count)
+        blocks.append(_attend(block, key, value, mask, start if node.causal else None))
+    Tensor.concat(blocks, -2).store(node.output)
