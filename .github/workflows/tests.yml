@@ -41,6 +41,8 @@ jobs:
       matrix:
         runner: [macos-15, macos-latest]
     runs-on: ${{ matrix.runner }}
+    # On these runners macOS 26 has faults of its own, such as a linear layer that drops its bias.
+    continue-on-error: ${{ matrix.runner != 'macos-15' }}
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
@@ -50,9 +52,17 @@ jobs:
           cache: pip
           cache-dependency-path: requirements/*.txt
       - run: pip install -r requirements/torch.txt ".[testing]" ./plugins/mps pytest pytest-xdist
+      - run: offramp conform mps --report report.md
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: hardware-report-${{ matrix.runner }}
+          path: report.md
       - name: Fail rather than pass on the simulator
-        run: python -c "from offramp_mps import binding; print(binding.native().device().name())"
+        if: ${{ !cancelled() }}
+        run: grep '^\*\*REAL ENGINE' report.md
       # In workers, so that an abort inside MPSGraph fails one test and names it.
       - run: python -m pytest -n 2 --max-worker-restart 100 plugins/mps tests/sdk/test_kernels.py
+        if: ${{ !cancelled() }}
       - run: offramp conform mps --all
         if: ${{ !cancelled() }}

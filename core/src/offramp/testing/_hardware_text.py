@@ -96,6 +96,9 @@ def _verdict(record: Record) -> Iterator[str]:
         yield "**NOT TESTED: no sample ran wholly on this backend.**"
     elif not stand_in:
         yield "**REAL ENGINE: this run used no simulator or emulator.**"
+    if record.engine == "native" and record.reason:  # It may run here, yet have no compiler.
+        yield "The plugin reports:"
+        yield _block(record.reason)
     if record.unfinished:
         done = f": {len(record.results)} of {len(record.operators)} operators finished"
         yield f"**INCOMPLETE{done if record.operators else ''}.**"
@@ -139,6 +142,9 @@ def _counts(record: Record) -> Iterator[str]:
         "Passed: wholly on the backend, and right. Fell back: partly or wholly elsewhere, and "
         "right. Skipped: nothing to compute, or PyTorch cannot export it."
     )
+    if rules := Counter(result.leniency for result in record.samples() if result.leniency):
+        counted = ", ".join(f"{n} as {rule}" for rule, n in rules.items())
+        yield f"Right by one of the kit's rules, and not by the tolerance alone: {counted}."
     if any(result.outcome == "crashed" for result in record.samples()):
         yield "Once two samples of an operator have killed the process, the rest are not counted."
 
