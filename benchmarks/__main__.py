@@ -20,6 +20,7 @@ from benchmarks import (
     lowering,
     quantized,
     running,
+    serving,
     starting,
 )
 from benchmarks.cache import Cache
@@ -42,6 +43,7 @@ SECTIONS = {
     "quantized": quantized.speed,
     "footprint": quantized.footprint,
     "generation": generation.generation,
+    "serving": serving.serving,
     "pte": pte,
 }
 # The keys of benchmarks/reference_models.py, which is too slow to import here.

@@ -121,9 +121,8 @@ class Session:
             if not replica.calls:
                 return replica
         # A call from within a call must not wait for another thread that may be doing the same.
-        busy: list[Any] = list(replicas.values())
-        replica = min(busy, key=lambda each: (not each.lock._is_owned(), each.calls))
-        return replica
+        busy = list(replicas.values())
+        return min(busy, key=lambda each: (not each.lock._is_owned(), each.calls))  # type: ignore[attr-defined]
 
     def _replica_limit(self) -> int:
         with self.common.lock:
