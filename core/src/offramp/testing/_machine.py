@@ -32,7 +32,7 @@ def software(backend: str) -> dict[str, str]:
     return versions | {"Python": platform.python_version()}
 
 
-def _commit(dist: importlib_metadata.Distribution) -> str:
+def _commit(dist: "importlib_metadata.IDistribution") -> str:
     """Every install from a clone has the same version, so add the commit that the clone is at."""
     origin = json.loads(dist.read_text("direct_url.json") or "{}")
     commit = origin.get("vcs_info", {}).get("commit_id", "")[:12]

@@ -59,8 +59,8 @@ class Transformer(nn.Module):
         heads = self.qkv(self.norm(hidden)).unflatten(-1, (12, 16)).transpose(1, 2)
         attended = F.scaled_dot_product_attention(*heads.chunk(3, 1))
         hidden = hidden + self.out(attended.transpose(1, 2).flatten(2))
-        hidden = hidden + self.mlp(hidden)
-        return hidden
+        result: Tensor = hidden + self.mlp(hidden)
+        return result
 
 
 def minimal() -> Samples:
