@@ -353,6 +353,15 @@ def test_it_exports_once_calibrates_each_scheme_once_and_holds_on_other_inputs(
     assert offramp.check(model, program, data[0]).ok
 
 
+def test_schemes_share_the_errors_of_layers_that_they_quantize_alike(timed_by_size, monkeypatch):
+    """Rows of 72 do not split into blocks, so int4 leaves the first weight at 8 bits."""
+    ranked, real = [], quantized.sensitivities
+    monkeypatch.setattr(quantized, "sensitivities", lambda *a: ranked.append(len(a[1])) or real(*a))
+    model, data = nn.Sequential(nn.Linear(72, 64), nn.Linear(64, 64)).eval(), items(2, 16, 72)
+    offramp.tune(model, data[0], backends=["xnnpack"], calibration=data, max_error=0.001)
+    assert ranked == [2, 2, 1]
+
+
 def test_a_metric_keeps_layers_in_float(timed_by_size):
     model, (x,) = network(), items(1, 64, 64)[0]
     wanted = model(x).detach()
@@ -392,6 +401,32 @@ def test_half_precision_models(timed_by_size, dtype, budget):
     program = offramp.tune(model, data[0], backends=["xnnpack"], calibration=data, max_error=budget)
     assert "failed" not in statuses(program) and bool(chosen(program).scheme) == bool(budget)
     assert torch.allclose(program(*data[0]), model(*data[0]), atol=0.05)
+
+
+class Around(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(64, 64), function
+
+    def forward(self, x):
+        return self.function(self.layer, x)
+
+
+def test_random_numbers_do_not_count_as_error(timed_by_size):
+    model, data = Around(lambda layer, x: layer(x) + torch.randn_like(x)).eval(), items(2, 4, 64)
+    program = offramp.tune(model, data[0], backends=["xnnpack"], calibration=data, max_error=0.02)
+    assert chosen(program).scheme
+
+
+def test_another_output_shape_misses_the_budget(timed_by_size):
+    model, data = Around(lambda layer, x: (y := layer(x))[y > 0]).eval(), items(2, 256, 64)
+    program = offramp.tune(model, data[0], backends=["xnnpack"], calibration=data, max_error=0.02)
+    assert statuses(program) == ["chosen", *["over_budget"] * 3]
+
+
+def test_a_model_that_takes_no_tensor(timed_by_size):
+    model = Around(lambda layer, n: layer(torch.ones(n, 64))).eval()
+    assert torch.allclose(offramp.tune(model, (3,), backends=["xnnpack"])(3), model(3), atol=1e-5)
 
 
 def test_the_command(declare, tmp_path, monkeypatch):

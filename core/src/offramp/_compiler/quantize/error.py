@@ -48,6 +48,8 @@ class ErrorSum:
 
 def _sums_of_squares(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Of the error and of `expected`, then of both with each row's mean removed."""
+    if actual.shape != expected.shape:  # A shape that depends on data.
+        return torch.tensor([math.inf, 1, math.inf, 1], dtype=torch.float64)
     counted = expected.isfinite() & ((actual != expected) | (expected.abs() < _MASKED))
     # A row lies along the last axis with several entries, such as C in (N, C, 1, 1).
     axes = range(expected.dim() > 1, expected.dim())

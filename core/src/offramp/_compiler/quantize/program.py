@@ -164,7 +164,7 @@ class ProgramQuantizer:
         """Sort the weights, the most sensitive first."""
         if not self._sensitivities:
             rounds = [*self._rounds, *self._metric_rounds]
-            errors = sensitivities(self._quantizer, self._float, rounds)
+            errors = sensitivities(self._quantizer, self._ranked, self._float, rounds)
             self._ranked = sorted(errors, key=lambda weight: -errors[weight])
             self._sensitivities = [errors[weight] for weight in self._ranked]
 

@@ -65,10 +65,13 @@ def on_engines(
 
 
 def sensitivities(
-    quantizer: Quantizer, models: Sequence[Model], rounds: Sequence[Round]
+    quantizer: Quantizer,
+    weights: Sequence[Weight],
+    models: Sequence[Model],
+    rounds: Sequence[Round],
 ) -> dict[Weight, float]:
     """The largest error that each weight causes alone, in the first call of each method."""
-    errors = dict.fromkeys(quantizer.weights, 0.0)
+    errors = dict.fromkeys(weights, 0.0)
     waiting = {models[call.model].method for calls in rounds for call in calls}
     # Where one call follows another, the state that it leaves may be its only result.
     counts_state = len(waiting) > 1 or any(len(calls) > 1 for calls in rounds)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from offramp._compiler.importer.model import Model
 from offramp._compiler.options import Options
@@ -11,6 +11,7 @@ from offramp._compiler.quantize.layers import Weight
 from offramp._compiler.quantize.outcome import Outcome
 from offramp._compiler.quantize.quantizer import Quantizer
 from offramp._compiler.quantize.simulation import sensitivities
+from offramp._compiler.quantize.weights import integers_of
 from offramp._errors import OfframpError
 from offramp._ir.dims import evaluate, symbols
 from offramp._ir.views.movement import Gather
@@ -18,10 +19,19 @@ from offramp._tools.tune.budget import Budget
 
 
 class Calibrated:
-    """Any number of the weights can be kept in float. They are taken in the order of `ranking`."""
+    """Any number of the weights can be kept in float. They are taken in the order of `ranking`.
 
-    def __init__(self, models: Sequence[Model], options: Options, budget: Budget) -> None:
-        self.float_models, self._rounds = models, budget.calibration
+    `known` collects the errors of single weights, which similar schemes share.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        options: Options,
+        budget: Budget,
+        known: dict[Hashable, float],
+    ) -> None:
+        self._models, self._rounds, self._known = models, budget.calibration, known
         self._quantizer = quantizer = Quantizer(models, options)
         self.count = len(quantizer.weights)
         called = {models[call.model].method for calls in self._rounds for call in calls}
@@ -31,7 +41,7 @@ class Calibrated:
         quantizer.prepare(self._rounds)
 
     def outcome(self, options: Options) -> Outcome:
-        return Outcome(self._quantizer, self.float_models, options)
+        return Outcome(self._quantizer, self._models, options)
 
     def kept(self, count: int) -> list[Weight]:
         """The first `count` of the ranking, the most sensitive first."""
@@ -46,14 +56,30 @@ class Calibrated:
         Squared errors add up, and so does the time that float layers cost. So those that remove
         the most squared error for their work come first.
         """
-        errors, work = sensitivities(self._quantizer, self.float_models, self._rounds), self._work()
+        keys, work = self._keys(), self._work()
+        if new := [weight for weight, key in keys.items() if key not in self._known]:
+            found = sensitivities(self._quantizer, new, self._models, self._rounds)
+            self._known.update((keys[weight], error) for weight, error in found.items())
+        errors = {weight: self._known[key] for weight, key in keys.items()}
         order = sorted(errors, key=lambda weight: -errors[weight] / math.sqrt(work[weight] + 1))
         return {weight: errors[weight] for weight in order}
+
+    def _keys(self) -> dict[Weight, Hashable]:
+        """Equal where two schemes quantize a layer alike. The ranking need not be precise."""
+        keys: dict[Weight, Hashable] = {}
+        for position, rewriter in enumerate(self._quantizer.rewriters):
+            scheme = rewriter.scheme
+            activations = (scheme.activations or "").removeprefix("u")
+            for node, weight in rewriter.layers.items():
+                qparams = integers_of(weight, scheme).quantization
+                layout = qparams and (qparams.bits == 4, qparams.scale.shape)
+                keys.setdefault(weight, (position, node.origin.name, activations, layout))
+        return {weight: keys[weight] for weight in self._quantizer.weights}
 
     def _work(self) -> Counter[Weight]:
         """The multiplications with each weight, at the example sizes."""
         work: Counter[Weight] = Counter()
-        for model, rewriter in zip(self.float_models, self._quantizer.rewriters, strict=True):
+        for model, rewriter in zip(self._models, self._quantizer.rewriters, strict=True):
             for node, weight in rewriter.layers.items():
                 shape = node.results()[0].shape
                 sizes = {name: model.sizes.get(name, 1) for name in symbols(shape)}

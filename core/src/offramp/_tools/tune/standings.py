@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from offramp._compiler.quantize.error import FLOAT_NOISE
 from offramp._ir.executable import Executable
 from offramp._runtime.instance import Instance
@@ -48,8 +50,12 @@ class Standings:
         self._unit: float | None = None
 
     def time(self, trial: Trial) -> None:
-        if trial.cost is not None:
-            return
+        if trial.cost is None:
+            # A model that draws random numbers must get the same ones in each comparison.
+            with torch.random.fork_rng(devices=[]):
+                self._time(trial)
+
+    def _time(self, trial: Trial) -> None:
         if self.contenders:
             fastest = self.contenders[0]
             trial.times, theirs = timing.compare(trial.instance, fastest.instance, self._calls)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from offramp._errors import OfframpError
 from offramp._runtime.instance import Instance
+from offramp._runtime.trees import unflatten
 
 clock = time.perf_counter
 
@@ -30,8 +31,10 @@ class TimedCall(NamedTuple):
     def time(self, instance: Instance) -> float:
         leaves = [copy.deepcopy(x) if i in self.mutated else x for i, x in enumerate(self.leaves)]
         variant = instance.methods[self.method].choose(leaves)
+        # Without any tensor, a call is given by its fixed arguments.
+        fixed = {} if leaves else unflatten(variant.executable.signature.arguments, iter(()))
         start = clock()
-        variant.call((), {}, leaves)
+        variant.call((), fixed, leaves)
         return clock() - start
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from offramp import _progress
 from offramp._compiler.importer.model import Model
@@ -48,6 +48,7 @@ class Tuner:
         self._probe = Probe(self._budget.timed, threads)
         # The current scheme's calibration, with what it was made for.
         self._calibrated: tuple[object, Calibrated] | None = None
+        self._sensitivities: dict[Hashable, float] = {}
         # The error bound of each backend and options in float.
         self._floors: dict[str, float] = {}
 
@@ -170,7 +171,7 @@ class Tuner:
         )
         if self._calibrated is None or self._calibrated[0] != key:
             self._calibrated = None
-            self._calibrated = key, Calibrated(models, options, self._budget)
+            self._calibrated = key, Calibrated(models, options, self._budget, self._sensitivities)
         if not self._calibrated[1].count:
             raise _Skipped("keep_float and place leave no layer to quantize")
         return self._calibrated[1]
