@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
     from offramp._compiler.importer.weights import WeightChecksums
     from offramp._compiler.pipeline import Planned
-    from offramp._ir.summary import Partition, QuantizationReport, Refusal, Summary
+    from offramp._ir.summary import Partition, QuantizationReport, Refusal, Summary, TuningReport
     from offramp._ir.values import Array
     from offramp._tools.report.profile import Profile
 
@@ -308,6 +308,11 @@ class Plan:
     def quantization(self) -> QuantizationReport | None:
         """What `quantize=` did: `.scheme`, `.layers`, `.float_layers`, `.error`, `.max_error`."""
         return self._summary.quantization
+
+    @property
+    def tuning(self) -> TuningReport | None:
+        """What `tune` measured: `.candidates`, and the `.cpu` and `.threads` that they ran on."""
+        return self._summary.tuning
 
     def lower(
         self,

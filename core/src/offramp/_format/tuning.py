@@ -23,7 +23,9 @@ def pack_tuning(report: TuningReport | None) -> schema.TuningReport | None:
 def unpack_tuning(table: schema.TuningReport | None) -> TuningReport | None:
     if table is None:
         return None
-    return TuningReport(**table._asdict() | {"candidates": tuple(map(_unpack, table.candidates))})
+    fields = table._asdict()
+    fields["candidates"] = tuple(map(_unpack, table.candidates))
+    return TuningReport(**fields)
 
 
 def _unpack(table: schema.Candidate) -> Candidate:
@@ -35,5 +37,6 @@ def _unpack(table: schema.Candidate) -> Candidate:
         raise FormatError("the options of a tuning candidate are not a JSON object of plain values")
     if table.seconds is not None and not 0 <= table.seconds < math.inf:
         raise FormatError(f"a tuning candidate has the time {table.seconds}")
-    converted = {"options": options, "scheme": table.scheme or None, "exact": bool(table.exact)}
-    return Candidate(**table._asdict() | converted)
+    fields = table._asdict()
+    fields.update(options=options, scheme=table.scheme or None, exact=bool(table.exact))
+    return Candidate(**fields)

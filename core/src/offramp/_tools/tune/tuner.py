@@ -74,7 +74,7 @@ class Tuner:
         if any(each.status == "over_budget" for each in report.candidates):
             problem = "no candidate holds the budget. Raise it, or list a float32 backend"
             if self._options.max_error is None and not self._options.metric:
-                problem = "no candidate is exact on this model. Allow an error with max_error"
+                problem = "no candidate is exact on this model. Set max_error to allow an error"
         raise OfframpError("\n".join([f"tune: {problem}", *table(report, whole_reasons=True)]))
 
     def _settle(self, entry: Entry, entries: Sequence[Entry]) -> None:
