@@ -118,6 +118,7 @@ def test_signs_of_zeros():
             x.fmod(other),
             x.fmod(-other),
         ]
+        results.append(torch.stack([x, x]).cumsum(0))
         return [torch.atan2(result, other) for result in results]
 
     x, other = tensor([0.0, -0.0]), -torch.ones(2)

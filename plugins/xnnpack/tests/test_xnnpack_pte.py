@@ -295,3 +295,23 @@ def test_denormal_numbers(tmp_path):
     assert_runs(lambda x: x.log() * 2, torch.rand(2), more=[(torch.tensor([1e-40, 1.0]),)])
     with pytest.raises(offramp.OfframpError, match="denormal number"):
         offramp.to_pte(as_module(lambda x: x / (x + 1e-40)), (randn(2),), path=tmp_path / "m.pte")
+
+
+def test_signs_of_zeros():
+    def forward(x):
+        functions = torch.neg, torch.sqrt, torch.tanh, torch.expm1, torch.log1p, torch.erf
+        return x.rsqrt(), *(1 / function(x) for function in functions)
+
+    assert_delegated(forward, torch.tensor([0.0, -0.0, 0.25, -0.25, 4, math.inf]))
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic"])
+def test_nan_into_a_quantized_layer_reaches_the_results(scheme, tmp_path):
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).eval(), randn(5, 64)
+    options = {"quantize": scheme, "calibration": [(x,)], "dynamic_shapes": ({0: Dim("n", max=9)},)}
+    plan = offramp.to_pte(model, (x,), path=tmp_path / "m.pte", backends=["xnnpack"], **options)
+    run = load(tmp_path / "m.pte")
+    assert owners(plan) == ["xnnpack"] and relative_l2(run(x)[0], model(x).detach()) < 0.05
+    for number in math.nan, math.inf, -math.inf:
+        x[2, 7] = number
+        assert run(x)[0].isnan().all()

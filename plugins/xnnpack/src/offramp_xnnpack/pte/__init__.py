@@ -21,9 +21,7 @@ class XnnpackPteWriter(PteWriter):
         from offramp_xnnpack.pte.overflow import nan_on_overflow
         from offramp_xnnpack.pte.payload import Payload
 
-        graph = delegate.graph()
-        if delegate.options.fp16:
-            graph = nan_on_overflow(graph)
+        graph = nan_on_overflow(delegate.graph(), delegate.options.fp16)
         payload = Payload(graph.inputs, graph.outputs, sizes)
         for op in graph.ops:
             if has_denormal_number(op):

@@ -1,7 +1,7 @@
-"""Makes an fp16 overflow visible in a `.pte`, whose runtime can neither raise nor run a call again.
+"""Makes a lost NaN or infinity visible in a `.pte`, whose delegate can neither raise nor rerun.
 
-A ReLU or a sigmoid would turn the infinity into a plausible number. So the values that may overflow
-are averaged, and unless that is finite, every result of the partition becomes NaN.
+A ReLU or a sigmoid would turn an fp16 overflow into a plausible number, and quantizing does that to
+NaN. So those values are averaged, and unless that is finite, every float result becomes NaN.
 """
 
 from dataclasses import replace
@@ -9,14 +9,18 @@ from dataclasses import replace
 from offramp.sdk import Op, Subgraph, Value
 from offramp_xnnpack.rewrites.fp16 import take_checks
 from offramp_xnnpack.rewrites.writer import Writer
+from offramp_xnnpack.runtime.hazards import quantizes_input
 
 
-def nan_on_overflow(graph: Subgraph) -> Subgraph:
-    """For a graph from `to_fp16`, whose outputs are all float32."""
-    graph, checks = take_checks(graph)
-    if not checks.overflow:
+def nan_on_overflow(graph: Subgraph, fp16: bool) -> Subgraph:
+    """With `fp16`, the graph is one from `to_fp16`."""
+    watched = {op.inputs[0] for op in graph.ops if quantizes_input(op)}
+    if fp16:
+        graph, checks = take_checks(graph)
+        watched.update(checks.overflow)
+    unchecked = {v: Value("float32", v.shape) for v in graph.outputs if v.dtype == "float32"}
+    if not watched or not unchecked:
         return graph
-    unchecked = {output: Value("float32", output.shape) for output in graph.outputs}
     ops: list[Op] = []
     total: list[Value] = []
     for op in graph.ops:
@@ -24,9 +28,10 @@ def nan_on_overflow(graph: Subgraph) -> Subgraph:
             tuple(unchecked.get(v, v) for v in side) for side in (op.inputs, op.outputs)
         )
         ops.append(replace(op, inputs=inputs, outputs=outputs))
-        if op.outputs[0] in checks.overflow:
+        for value in filter(watched.__contains__, (*op.inputs, *op.outputs)):
+            watched.remove(value)
             writer = Writer(op)
-            mean = _mean(writer, outputs[0])
+            mean = _mean(writer, unchecked.get(value, value))
             total = [writer.emit("add", [*total, mean]) if total else mean]
             ops += writer.ops
     writer = Writer(graph.ops[-1])

@@ -29,8 +29,10 @@ def exp(x: Tensor) -> Tensor:
 
 
 def _with_sign_of(x: Tensor, result: Tensor) -> Tensor:
-    """Restores -0.0 in a result that has the sign of `x`. ExecuTorch has no copysign."""
-    return result if x.graph.for_pte else result.binary("copysign", x)
+    """Restores -0.0 in a result that has the sign of `x`."""
+    if x.graph.for_pte:  # ExecuTorch has no copysign.
+        return abs(result) * (1 / x.clamp(-1, 1)).clamp(-1, 1)
+    return result.binary("copysign", x)
 
 
 def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

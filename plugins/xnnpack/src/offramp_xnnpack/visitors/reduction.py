@@ -43,7 +43,7 @@ def cumsum(node: ops.Cumsum, graph: Builder) -> None:
     size = int(x.shape[axis])
     for power in range((size - 1).bit_length()):
         x = x + x.slice(axis, 0, size - 2**power).pad({axis: (2**power, 0)})
-    x.store(node.output)
+    (x + 0).store(node.output)  # PyTorch's sum starts at +0.0, so it is never -0.0.
 
 
 @register_node_visitor
