@@ -7,8 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from offramp._plugin import shared_memory
 from offramp.sdk import ChildProcess, EngineError, FormatError
 
 VENDOR = """
@@ -79,6 +81,34 @@ def test_one_quiet_child_serves_every_thread_and_survives_exceptions(vendor, chi
         os.kill(pid, 0)
 
 
+def test_arrays_cross_through_shared_memory(child, monkeypatch):
+    def exchange(name, request, timeout):
+        reply = real_exchange(name, request, timeout)
+        assert len(request) + len(reply) < 4096
+        return reply
+
+    child.call(os.getpid)
+    real_exchange = child._child.exchange
+    monkeypatch.setattr(child._child, "exchange", exchange)
+    monkeypatch.setattr(shared_memory, "_KEPT", 1 << 20)
+    grid = np.arange(6000.0).reshape(60, 100)
+    sent = [[grid, grid.T, grid[:0]], [np.arange(300_000), grid > 9], [grid.astype(np.float16)]]
+    replies = [child.call(list, arrays) for arrays in sent]
+    np.testing.assert_equal(replies, sent)
+    assert replies[0][0].flags.writeable and replies[0][0].flags.aligned
+    assert os.fstat(child._child.memory).st_size < 1 << 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists the open files in /proc")
+def test_a_crash_frees_the_shared_memory(child):
+    before, x = len(os.listdir("/proc/self/fd")), np.arange(9000)
+    np.testing.assert_equal(child.call(np.negative, x), -x)
+    with pytest.raises(EngineError):
+        child.call(os.abort)
+    assert len(os.listdir("/proc/self/fd")) <= before
+    np.testing.assert_equal(child.call(np.negative, x), -x)
+
+
 def test_a_crash_or_a_hang_is_an_error_and_the_next_call_works(vendor, child):
     with pytest.raises(EngineError, match=r"Acme compiler crashed with SIGSEGV.*last words"):
         child.call(vendor.crash)
@@ -95,6 +125,7 @@ def test_a_fork_gets_its_own_child(child):
     if fork == 0:
         status = 1
         try:
+            assert child.call(np.sum, np.ones(9000)) == 9000
             status = int(child.call(os.getppid) != os.getpid())
         finally:
             os._exit(status)

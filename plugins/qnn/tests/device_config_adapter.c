@@ -1,5 +1,6 @@
-/* Stands in front of Qualcomm's library REAL, for ExecuTorch's prebuilt runtime. That was built for
- * an older SDK, whose device configuration has the SoC one word earlier. All else is passed on. */
+/* Stands in front of Qualcomm's library REAL, for the prebuilt runtime of ExecuTorch 1.5. That was
+ * built for an older SDK, whose device configuration has the SoC one word earlier. All else is
+ * passed on. ExecuTorch 1.6 needs no adapter. */
 
 #include <dlfcn.h>
 #include <stdint.h>

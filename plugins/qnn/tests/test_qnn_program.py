@@ -17,8 +17,9 @@ from lowering_checks import as_module, assert_close, owners, reloaded
 from offramp._format import container
 from offramp_qnn import installation, runtime, worker
 from offramp_qnn.binding.htp import ContextBinary, Port
-from offramp_qnn.compiler import CHILD, device
-from offramp_qnn.options import SOCS, QnnOptions
+from offramp_qnn.machine import CHILD, device
+from offramp_qnn.options import QnnOptions
+from offramp_qnn.socs import SOCS
 
 TOLERANCE = 1e-2
 
@@ -51,7 +52,7 @@ def test_the_emulator_runs_only_when_asked(program, example):
         reloaded(program)(example[1])
 
 
-@pytest.mark.parametrize("soc", SOCS)
+@pytest.mark.parametrize("soc", [name for name, soc in SOCS.items() if soc.has_fp16])
 def test_each_soc(soc, example):
     exported, x, expected = example
     program = offramp.lower(exported, backends=[offramp.backend("qnn", soc=soc)], simulate=True)
@@ -60,7 +61,7 @@ def test_each_soc(soc, example):
 
 
 def test_bad_options_are_named():
-    with pytest.raises(offramp.OfframpError, match=r"unknown soc 'SM1'.*SM8650, SM8750"):
+    with pytest.raises(offramp.OfframpError, match=r"unknown soc 'SM1'.*SM8650, SM8735"):
         offramp.backend("qnn", soc="SM1")
     with pytest.raises(offramp.OfframpError, match="timeout must be above 0"):
         offramp.backend("qnn", timeout=float("nan"))
@@ -70,7 +71,7 @@ def test_a_binary_for_another_soc_is_an_error(program, example, tmp_path, monkey
     edited = with_step(program, tmp_path / "a", lambda step: {"options": {"soc": "SM8550"}})
     with pytest.raises(offramp.OfframpError, match=r"compiled for SM8650, but .* for SM8550"):
         edited(example[1])
-    monkeypatch.setattr(installation, "host_soc", lambda: "SM8750")
+    monkeypatch.setattr(installation, "local_soc", lambda: "SM8750")
     with pytest.raises(offramp.OfframpError, match="for SM8650, but this machine is a SM8750"):
         reloaded(program, simulate=True)(example[1])
 
@@ -162,7 +163,7 @@ def test_exported_files_are_enough_to_run(program, example, tmp_path):
     ports = [[Port(**port) for port in manifest[side]] for side in ("inputs", "outputs")]
     binary = ContextBinary(data.read_bytes(), manifest["sdk_version"], *ports)
     CHILD.call(worker.load, device(QnnOptions()), -1, binary)
-    (result,) = CHILD.call(worker.execute, -1, [example[1].numpy()])
+    (result,), _ = CHILD.call(worker.execute, -1, [example[1].numpy()])
     np.testing.assert_allclose(result, example[2].detach(), atol=TOLERANCE)
 
 

@@ -6,7 +6,9 @@ import os
 import struct
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,24 +17,26 @@ from torch import nn, randn
 import offramp
 from cases import net
 from lowering_checks import as_module, assert_close, owners
-from offramp_qnn import installation
+from offramp_qnn import installation, machine, pte
 from offramp_qnn.binding import abi
+from offramp_qnn.socs import SOCS
 from pte_files import delegates
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:this .pte needs QAIRT")]
 
 RUN = """
-import sys, torch
+import gc, sys, torch
 from executorch.runtime import Runtime
 import executorch.kernels.quantized
-method = Runtime.get().load_program(sys.argv[1]).load_method("forward")
-torch.save([x.clone() for x in method.execute(torch.load(sys.argv[2]))], sys.argv[2])
+data, name, *paths = sys.argv[1:]
+methods = [Runtime.get().load_program(path).load_method(name) for path in paths]
+del methods[:-1]
+gc.collect()
+torch.save([x.clone() for x in methods[0].execute(torch.load(data))], data)
 """
 
 
-def run_on_the_emulator(path, inputs):
-    """In ExecuTorch's runtime, which finds Qualcomm's libraries by name."""
-    real, folder = installation.library(), path.parent
+def build_adapter(real, folder):
     position = abi.Provider.functions.offset // 8 + abi.FUNCTIONS["deviceCreate"][0]
     macros = {
         "REAL": json.dumps(str(real)),
@@ -42,9 +46,16 @@ def run_on_the_emulator(path, inputs):
     source = Path(__file__).with_name("device_config_adapter.c")
     flags = [f"-D{name}={value}" for name, value in macros.items()]
     subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", folder / real.name], check=True)
+
+
+def run_on_the_emulator(path, inputs, method="forward", unloading=()):
+    """In ExecuTorch's runtime. The files in `unloading` are loaded first, and then freed."""
+    real, folder = installation.library(), path.parent
+    if metadata.version("executorch").startswith("1.5."):
+        build_adapter(real, folder)
     torch.save(inputs, data := folder / "data.pt")
     done = subprocess.run(
-        [sys.executable, "-c", RUN, path, data],
+        [sys.executable, "-c", RUN, data, method, *unloading, path],
         env={**os.environ, "LD_LIBRARY_PATH": f"{folder}:{real.parent}"},
         capture_output=True,
     )
@@ -72,6 +83,49 @@ def test_two_delegates_around_other_kernels(quantize, tmp_path):
     assert_close(run_on_the_emulator(path, args), expected, 0.05 if quantize else 1e-2)
 
 
+def test_methods_other_than_forward_find_their_graph(tmp_path):
+    model, x, path = nn.Linear(4, 3).eval(), randn(2, 4), tmp_path / "model.pte"
+    shapes = ({0: torch.export.Dim("rows", max=8)},)
+    offramp.to_pte(
+        model, (x,), path=path, backends=["qnn"], dynamic_shapes=shapes, sizes={"rows": [2]}
+    )
+    assert len(delegates(path)[0]) == 1
+    assert_close(run_on_the_emulator(path, (x,), "forward_rows_2"), [model(x)], 1e-2)
+
+
+def test_files_with_an_equal_partition_share_no_context(tmp_path):
+    def write(name, head):
+        machine.CHILD.close()  # A binary's bytes depend on what the process has compiled before.
+        model, path = nn.Sequential(backbone, head).eval(), tmp_path / name
+        offramp.to_pte(model, (x,), path=path, backends=["qnn"], exclude_modules=["1"])
+        return path
+
+    backbone, x = nn.Linear(4, 3), randn(2, 4)
+    first, again, second = write("a", nn.Tanh()), write("b", nn.Tanh()), write("c", nn.Sigmoid())
+    (one,), (other,) = delegates(first)[1], delegates(second)[1]
+    assert one[12:] == other[12:] and one[4:12] != other[4:12]
+    assert delegates(again)[1] == delegates(first)[1]
+    assert_close(
+        run_on_the_emulator(second, (x,), unloading=[first]), [backbone(x).sigmoid()], 1e-2
+    )
+
+
+def test_an_sdk_newer_than_executorchs_is_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(pte, "metadata", SimpleNamespace(version=lambda _: "1.5.1+cpu"))
+    with pytest.warns(UserWarning, match=r"needs QAIRT 2\.51 .* built with 2\.37"):
+        offramp.to_pte(nn.Tanh().eval(), (randn(4),), path=tmp_path / "a.pte", backends=["qnn"])
+
+
+def test_the_table_of_chips_agrees_with_executorchs():
+    from executorch.backends.qualcomm.serialization import qc_schema as schema
+
+    for name, soc in SOCS.items():
+        assert pte._compile_spec(name)
+        if chip := schema.QcomChipset.__members__.get(name):
+            info = schema._soc_info_table[chip].htp_info
+            assert soc[:3] == (chip, info.htp_arch, info.vtcm_size_in_mb)
+
+
 def test_the_header_and_the_compile_spec(tmp_path):
     from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 
@@ -94,5 +148,5 @@ def test_the_other_kernels_are_tried_without_the_delegate(tmp_path):
 def test_float16_stays_off_the_delegate(tmp_path):
     args, path = (randn(4).half(),), tmp_path / "model.pte"
     plan = offramp.to_pte(nn.Tanh().eval(), args, path=path, backends=["qnn"])
-    assert "qnn" not in owners(plan)
-    assert "float16" in plan.refusals[0].reason
+    assert owners(plan) == ["host", "qnn", "host"]  # The casts are outside it.
+    assert_close(run_on_the_emulator(path, args), [args[0].tanh()], 1e-2)

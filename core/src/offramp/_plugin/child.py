@@ -17,9 +17,9 @@ _T = TypeVar("_T")
 
 _BOOTSTRAP = f"""\
 import sys
-sys.path[:] = sys.argv[3:]
+sys.path[:] = sys.argv[4:]
 from {__name__} import _serve
-_serve(int(sys.argv[1]), int(sys.argv[2]))
+_serve(*map(int, sys.argv[1:4]))
 """
 _OUTPUT_BYTES = 600
 _EXIT_SECONDS = 2
@@ -42,26 +42,32 @@ class ChildProcess:
     def call(self, function: Callable[..., _T], /, *args: Any, timeout: float | None = None) -> _T:
         """`function(*args)` in the child. It must be a module-level function outside `__main__`.
 
-        Arguments and the result are pickled. What the function leaves in its module stays until
-        the child ends. After a crash, or `timeout` seconds, this raises `EngineError` and the next
-        call gets a fresh child. An `OfframpError` or `MemoryError` passes through; any other
-        exception is a bug, and becomes a `RuntimeError` with the child's traceback.
-        """
-        import pickle
+        Arguments and the result are pickled, but the data of contiguous NumPy arrays is copied
+        through shared memory. What the function leaves in its module stays until the child ends.
 
-        request = pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL)
+        After a crash, or `timeout` seconds, this raises `EngineError` and the next call gets a
+        fresh child. An `OfframpError` or `MemoryError` passes through; any other exception is a
+        bug, and becomes a `RuntimeError` with the child's traceback.
+        """
+        from offramp._plugin import shared_memory
+
+        request = shared_memory.dumps((function, args))
+        result: _T
         with self._lock:
             if self._child is None or self._child.process.poll() is not None:
                 self._stop()
                 self._child = _Child()
+            memory = self._child.memory
             try:
-                reply = self._child.exchange(self.name, request, timeout)
+                reply = self._child.exchange(
+                    self.name, shared_memory.store(memory, request), timeout
+                )
             except BaseException:
                 # Ctrl-C too: the late reply would be taken for the next call's.
                 self._stop()
                 raise
-        result: _T
-        error, result = pickle.loads(reply)
+            error, result = shared_memory.loads(memory, reply)
+            shared_memory.trim(memory)
         if error is not None:
             raise error
         return result
@@ -85,15 +91,18 @@ class _Child:
         import tempfile
         from multiprocessing import Pipe
 
+        from offramp._plugin import shared_memory
+
         self._owned = contextlib.ExitStack()
         self.stop = weakref.finalize(self, self._owned.close)
         self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        self.memory = self._owned.enter_context(shared_memory.create()).fileno()
         self._channel, their_channel = Pipe()
         their_lifeline, self._lifeline = Pipe(duplex=False)
         self._owned.enter_context(self._channel)
         self._owned.enter_context(self._lifeline)
         with their_channel, their_lifeline:
-            descriptors = (their_channel.fileno(), their_lifeline.fileno())
+            descriptors = (their_channel.fileno(), their_lifeline.fileno(), self.memory)
             self.process = process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, (*descriptors, *sys.path))],
                 stdin=subprocess.DEVNULL,
@@ -106,7 +115,9 @@ class _Child:
         def kill() -> None:
             # A forked parent is not the child's parent, so there `poll` takes the child for gone.
             if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                # macOS refuses to signal a group whose last process has just ended.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
         self._owned.callback(kill)
@@ -151,31 +162,34 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_children)
 
 
-def _serve(channel_descriptor: int, lifeline: int) -> None:
+def _serve(channel_descriptor: int, lifeline: int, memory: int) -> None:
     """The child's main loop."""
     import fcntl
-    import pickle
     import resource
     import traceback
     from multiprocessing.connection import Connection
 
+    from offramp._plugin import shared_memory
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.set_inheritable(channel_descriptor, False)
+    os.set_inheritable(memory, False)
     # When the parent's end of the lifeline closes, Linux ends this process group with SIGIO.
     # Unlike a watching thread, that works while a library hangs holding the interpreter lock.
     signal.signal(signal.SIGIO, signal.SIG_DFL)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    with contextlib.suppress(OSError):  # Other systems may not allow it on a pipe.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def answer(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
-        return pickle.dumps((None, function(*args)), pickle.HIGHEST_PROTOCOL)
+        return shared_memory.store(memory, shared_memory.dumps((None, function(*args))))
 
     channel = Connection(channel_descriptor)
     lost = Connection(lifeline, writable=False)
     with contextlib.suppress(EOFError, OSError):
         while channel.poll(None) and not lost.poll():
             try:
-                channel.send_bytes(answer(*channel.recv()))
+                channel.send_bytes(answer(*shared_memory.loads(memory, channel.recv_bytes())))
             except (OfframpError, MemoryError) as error:
                 channel.send((error, None))
             except Exception:

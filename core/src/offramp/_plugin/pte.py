@@ -18,12 +18,16 @@ class PteDelegate:
         compile_specs: The settings that it is given with them.
         named_data: Blobs stored beside the payload. The keys are shared by the whole file, and by
             the runtime's caches: derive each from its content.
+        id_offset: For a runtime that caches delegates by an id in their payload, the position of
+            that id's 8 bytes. The core fills them with a positive little-endian number that depends
+            on the whole file and on the delegate's place in it.
     """
 
     backend_id: str
     payload: bytes = field(repr=False)
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
     named_data: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    id_offset: int | None = None
 
 
 class PteWriter:
@@ -33,9 +37,11 @@ class PteWriter:
         options: The backend's options.
         runs_on_host: Set this if the `executorch` package runs these delegates on any machine, so
             that each file can be tried.
+        method: During `write`, the name in the file of the method that calls the delegate.
     """
 
     runs_on_host: bool = False
+    method: str = "forward"
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -94,3 +94,10 @@ def offramp_pte_writer() -> type[PteWriter]:
     from offramp_qnn.pte import QnnPteWriter
 
     return QnnPteWriter
+
+
+@hookimpl
+def offramp_describe_machine(options: QnnOptions) -> dict[str, str]:
+    from offramp_qnn.machine import describe
+
+    return describe(options)

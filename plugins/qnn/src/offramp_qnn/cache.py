@@ -10,13 +10,14 @@ from pathlib import Path
 
 from offramp.sdk import Compiled, Delegate
 from offramp_qnn import installation
+from offramp_qnn.binding.htp import GRAPH_OPTIONS
 
 
 def entry_for(folder: str, delegate: Delegate) -> Path:
     """Its name is a digest of all that the compiler is given, and of the library's identity."""
     library = installation.library()
     status = library.stat()
-    identity = str(library), status.st_size, status.st_mtime_ns, delegate.options.soc
+    identity = str(library), status.st_size, status.st_mtime_ns, delegate.options.soc, GRAPH_OPTIONS
     digest = hashlib.sha256(repr(identity).encode() + bytes(delegate.payload))
     # The payload only refers to its weights and scales, by number.
     for op in delegate.graph().ops:

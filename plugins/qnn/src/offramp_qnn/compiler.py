@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 from offramp.sdk import (
-    ChildProcess,
     Compiled,
     Delegate,
     EngineError,
@@ -15,23 +14,20 @@ from offramp.sdk import (
     Quantization,
     Value,
 )
-from offramp_qnn import indices, installation, worker
-from offramp_qnn.binding.htp import ContextBinary, Port, declared_type
-from offramp_qnn.options import SOCS, QnnOptions
-
-CHILD = ChildProcess("Qualcomm's QNN library")
+from offramp_qnn import indices, machine, worker
+from offramp_qnn.binding.htp import GRAPH_NAME, ContextBinary, Port, declared_type
+from offramp_qnn.installation import MachineError
+from offramp_qnn.options import QnnOptions
+from offramp_qnn.socs import SOCS
 
 _Type = tuple[str, tuple[int, ...], Quantization | None, bool]
 
 
-def device(options: QnnOptions) -> worker.Device:
-    return installation.library(), SOCS[options.soc]
-
-
 def validate(op: Op, options: QnnOptions) -> str | None:
-    """The validator's reason to reject `op`. None too if the library cannot be loaded."""
-    # Half of all ops are float copies, which it always accepts.
-    if op.type == "Reshape" and op.inputs[0].dtype == "float32":
+    """The validator's reason to reject `op`. None too if there is no library to ask."""
+    # Half of all ops are float copies, which it always accepts for a chip with fp16.
+    has_fp16 = options.soc in SOCS and SOCS[options.soc].has_fp16
+    if has_fp16 and op.type == "Reshape" and op.inputs[0].dtype == "float32":
         return None
 
     def types(values: tuple[Value, ...]) -> tuple[_Type, ...]:
@@ -44,7 +40,9 @@ def validate(op: Op, options: QnnOptions) -> str | None:
         return _rejection(options, op.type, attributes, types(op.inputs), types(op.outputs))
     except EngineError as error:
         return str(error)
-    except OfframpError:
+    except MachineError:
+        raise
+    except OfframpError:  # Planning works without it, and compiling says what is missing.
         return None
 
 
@@ -61,14 +59,16 @@ def _rejection(
 
     op = Op(type, values(inputs), values(outputs), dict(attributes))
     constant = [is_constant for *_, is_constant in inputs]
-    reason = CHILD.call(worker.validate, device(options), op, constant, timeout=options.timeout)
+    reason = machine.call(worker.validate, options, op, constant)
+    if reason and "support FP16" in reason:
+        return f"{options.soc} has no fp16, so its NPU runs only what quantize= puts on integers"
     return reason and f"Qualcomm's validator rejects {type}: {reason}"
 
 
-def compile_delegate(delegate: Delegate) -> ContextBinary:
+def compile_delegate(delegate: Delegate, name: str = GRAPH_NAME) -> ContextBinary:
     options, graph = delegate.options, delegate.graph()
     indices.input_ranges(graph)  # Rejects gathers whose indices cannot be checked.
-    return CHILD.call(worker.compile_graph, device(options), graph, timeout=options.timeout)
+    return machine.call(worker.compile_graph, options, graph, name)
 
 
 def to_compiled(binary: ContextBinary, soc: str) -> Compiled:

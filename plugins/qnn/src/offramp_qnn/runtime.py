@@ -4,15 +4,16 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from offramp.sdk import Array, Delegate, EngineError, OfframpError, RunSettings, RuntimeAdapter
-from offramp_qnn import indices, installation, worker
+from offramp_qnn import indices, installation, machine, worker
 from offramp_qnn.binding.htp import ContextBinary, UnreadableBinaryError
-from offramp_qnn.compiler import CHILD, compile_delegate, device, stored_binary, to_compiled
-from offramp_qnn.options import SOCS
+from offramp_qnn.compiler import compile_delegate, stored_binary, to_compiled
+from offramp_qnn.machine import CHILD
 
 _keys = itertools.count()
 # The garbage collector may close an adapter in the middle of another's call to the child, so
@@ -25,14 +26,16 @@ class QnnRuntime(RuntimeAdapter):
 
     def __init__(self, delegate: Delegate, settings: RunSettings) -> None:
         super().__init__(delegate, settings)
-        soc, here = delegate.options.soc, installation.host_soc()
-        if here in SOCS and here != soc:
+        soc, here = delegate.options.soc, installation.local_soc()
+        if here not in (None, soc):
             raise OfframpError(
                 f"this program was compiled for {soc}, but this machine is a {here}; lower the "
-                f"model again with offramp.backend('qnn', soc={here!r})"
+                f"model again with offramp.backend('qnn', soc={here!r}). To compile here for "
+                "another chip, pass verify=False"
             )
         self._key = next(_keys)
         self._timeout = delegate.options.timeout
+        self._performance = "system" if settings.simulate else settings.options.performance
         self._binary = stored_binary(delegate)
         self._index_ranges = indices.input_ranges(delegate.graph())
 
@@ -57,7 +60,20 @@ class QnnRuntime(RuntimeAdapter):
                 CHILD.call(worker.release, _closed.popleft(), timeout=self._timeout)
 
     def _execute(self, inputs: Sequence[Array]) -> list[Array] | None:
-        return CHILD.call(worker.execute, self._key, inputs, timeout=self._timeout)
+        with machine.checked(self.delegate.options, on_npu=True):
+            reply = CHILD.call(
+                worker.execute, self._key, inputs, self._performance, timeout=self._timeout
+            )
+        if reply is None:
+            return None
+        results, failure = reply
+        if failure:
+            mode, self._performance = self._performance, "system"
+            warnings.warn(
+                f"the NPU runs at the system's speed, not in the mode {mode!r}: {failure}",
+                stacklevel=1,
+            )
+        return results
 
     def _load(self) -> None:
         """Load the saved binary if this SDK can read it, else the cached one, else compile."""
@@ -88,5 +104,4 @@ class QnnRuntime(RuntimeAdapter):
         return False
 
     def _load_binary(self, binary: ContextBinary) -> None:
-        where = device(self.delegate.options)
-        CHILD.call(worker.load, where, self._key, binary, timeout=self._timeout)
+        machine.call(worker.load, self.delegate.options, self._key, binary)

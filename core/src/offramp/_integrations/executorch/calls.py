@@ -10,6 +10,7 @@ from offramp._compiler.partition.claims import Claim
 from offramp._compiler.partition.regions import Part, Region
 from offramp._compiler.pipeline import Partitioned
 from offramp._errors import OfframpError
+from offramp._integrations.executorch.ids import with_placeholder
 from offramp._ir.dims import Dim
 from offramp._ir.executable import Executable
 from offramp._ir.graph import Node
@@ -85,8 +86,8 @@ def describe(call: Instruction | Node) -> str:
     return f"{origin.op or node.op} ({place})"
 
 
-def calls_of(plan: Partitioned, executable: Executable) -> Body:
-    """`executable` is what `plan` was lowered to."""
+def calls_of(plan: Partitioned, executable: Executable, method: str) -> Body:
+    """`executable` is what `plan` was lowered to, and `method` is its name in the file."""
     steps = {step.partition: step for step in steps_in(executable.main)}
     numbers: Mapping[Part, int] = {part: i for i, part in enumerate(plan.region.partitions())}
 
@@ -107,7 +108,9 @@ def calls_of(plan: Partitioned, executable: Executable) -> Body:
             compiled=step.compiled,
         )
         with blame(target.plugin.package, "writing a partition for ExecuTorch"):
+            target.pte.method = method
             written = target.pte.write(delegate, plan.model.sizes)
+            written = with_placeholder(written, method, numbers[part])
         return [Delegated(part, step.inputs, step.outputs, written, target.pte.runs_on_host)]
 
     def body(region: Region) -> Body:

@@ -16,7 +16,7 @@ from offramp._compiler.pipeline import Partitioned, Planned, build_program
 from offramp._compiler.reference import evaluate
 from offramp._compiler.targets import TORCH_TARGET
 from offramp._errors import EngineError, OfframpError
-from offramp._integrations.executorch import runner
+from offramp._integrations.executorch import ids, runner
 from offramp._integrations.executorch.calls import (
     Body,
     Delegated,
@@ -52,7 +52,7 @@ def write(
     planned, executables = build_program(planned, verify)
     summaries = [each.summary for each in executables]
     trials = [
-        _Trial(name, plan, calls_of(plan, each), runs=verify is not False)
+        _Trial(name, plan, calls_of(plan, each, name), runs=verify is not False)
         for name, plan, each in zip(names, planned.variants, executables, strict=True)
     ]
     del executables
@@ -67,6 +67,8 @@ def write(
         raise OfframpError(
             f"ExecuTorch cannot put these methods in one file: {reason}"
         ) from failure
+    calls = (call for trial in trials for call in trial.main.walk())
+    ids.fill_in(file.name, (call.delegate for call in calls if isinstance(call, Delegated)))
     variants = []
     for trial, summary in zip(trials, summaries, strict=True):
         with _in_method(trial.name, names):

@@ -128,6 +128,38 @@ class Provider(Structure):
     )
 
 
+class ChipInfo(Structure):
+    _fields_ = (
+        ("kind", c_uint32),
+        ("vtcm_mb", c_uint64),
+        ("soc", c_uint32),
+        ("_features", c_uint8 * 2),
+        ("hexagon", c_uint32),
+    )
+
+
+class DeviceInfo(Structure):
+    _fields_ = (("_unused", c_uint64 * 4), ("chip", POINTER(ChipInfo)))
+
+
+class PlatformInfo(Structure):
+    _fields_ = (("_version", c_uint64), ("count", c_uint32), ("devices", POINTER(DeviceInfo)))
+
+
+class Infrastructure(Structure):
+    """The HTP backend's functions for performance votes."""
+
+    _fields_ = (
+        ("kind", c_uint32),
+        ("create_id", CFUNCTYPE(c_uint64, c_uint32, c_uint32, c_void_p)),
+        ("destroy_id", CFUNCTYPE(c_uint64, c_uint32)),
+        ("set_config", CFUNCTYPE(c_uint64, c_uint32, c_void_p)),
+    )
+
+
+# An option's number, then its 32-bit fields, of which there are at most 16 today.
+PowerConfig = c_uint32 * 32
+
 # Takes a printf format, the level, a time stamp and a va_list.
 LogCallback = CFUNCTYPE(None, c_char_p, c_uint32, c_uint64, c_void_p)
 
@@ -149,5 +181,8 @@ FUNCTIONS: dict[str, tuple[int, tuple[type, ...]]] = {
     "graphExecute": (21, (_P, _P, c_uint32, _P, c_uint32, _P, _P)),
     "tensorCreateGraphTensor": (24, (_P, _P)),
     "logCreate": (25, (LogCallback, c_uint32, _P)),
+    "deviceGetPlatformInfo": (37, (_P, _P)),
+    "deviceFreePlatformInfo": (38, (_P, _P)),
+    "deviceGetInfrastructure": (39, (_P,)),
     "deviceCreate": (40, (_P, _P, _P)),
 }

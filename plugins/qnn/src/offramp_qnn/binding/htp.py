@@ -8,17 +8,22 @@ from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from offramp.sdk import Array, EngineError, OfframpError, Op, Quantization, Subgraph, Value
+from offramp.sdk import Array, EngineError, Op, Quantization, Subgraph, Value
 from offramp_qnn.binding import abi
 from offramp_qnn.binding.structs import Structs
 
 GRAPH_NAME = "forward"
 
-_PRECISION_OPTION, _FLOAT16 = 2, 1
+# Each is an option's number, padding and its value.
+GRAPH_OPTIONS = (
+    (2, 0, 1),  # Compute floats in fp16.
+    (3, 0, 0),  # Use all of the chip's VTCM. The default is 4 MB.
+    (1, 0, 3, int(np.float32(3).view(np.uint32))),  # Optimization level 3.
+)
 _LOG_LINES = 3
 # The statuses of a context binary that is damaged, or in the format of another SDK version.
 _BAD_BINARY = (5000, 5005, 30001, 30010)
@@ -29,6 +34,14 @@ _LOG_NOISE = re.compile(r"$|QnnBackend_validateOpConfig failed|Failed to validat
 
 class UnreadableBinaryError(EngineError):
     """This SDK cannot read a context binary."""
+
+
+class Chip(NamedTuple):
+    """A machine's chip, as the library reports it."""
+
+    number: int
+    hexagon: int
+    vtcm_mb: int
 
 
 @dataclass(frozen=True)
@@ -60,9 +73,9 @@ class Library:
         try:
             ctypes.CDLL(str(path)).QnnInterface_getProviders(byref(providers), byref(count))
         except (OSError, AttributeError) as error:
-            raise OfframpError(f"cannot load Qualcomm's library {path}: {error}") from error
+            raise EngineError(f"cannot load {path}: {error}") from error
         if not count.value or providers[0].contents.api_version[0] != abi.API_MAJOR:
-            raise OfframpError(f"{path} does not offer version {abi.API_MAJOR} of QNN's interface")
+            raise EngineError(f"{path} does not offer version {abi.API_MAJOR} of QNN's interface")
         table = providers[0].contents.functions
         self._functions = {
             name: ctypes.CFUNCTYPE(c_uint64, *arguments)(table[index])
@@ -104,20 +117,28 @@ class Library:
         self.call(function, *arguments, byref(handle))
         return handle
 
+    def chip(self) -> Chip:
+        found = POINTER(abi.PlatformInfo)()
+        self.call("deviceGetPlatformInfo", self.log, byref(found))
+        try:
+            if not (found and found.contents.count and found.contents.devices[0].chip):
+                raise EngineError("QNN lists no NPU")
+            info = found.contents.devices[0].chip.contents
+            return Chip(info.soc, info.hexagon, info.vtcm_mb)
+        finally:
+            self.try_call("deviceFreePlatformInfo", self.log, found)
+
 
 class Htp:
-    """The backend, set up for one SoC."""
+    """The backend, set up for one SoC. None is this machine's own."""
 
-    def __init__(self, library: Library, soc: int) -> None:
+    def __init__(self, library: Library, soc: int | None) -> None:
         self.library = library
         self._structs = Structs()
         self.backend = library.create("backendCreate", library.log, None)
         # Releases up to 2.43 read the SoC from the second word, and later ones from the third.
-        configuration = self._structs.configuration(0, soc, soc)
-        try:
-            self.device = library.create("deviceCreate", library.log, configuration)
-        except EngineError as error:
-            raise OfframpError(f"QNN {library.version} cannot target this soc: {error}") from error
+        configuration = None if soc is None else self._structs.configuration((0, soc, soc))
+        self.device = library.create("deviceCreate", library.log, configuration)
 
     def validate(self, op: Op, constant: Sequence[bool]) -> str | None:
         """Why the validator rejects `op`, if it does. `constant` tells which inputs are."""
@@ -132,12 +153,12 @@ class Htp:
         config = structs.op(op.type, op, inputs, outputs)
         return self.library.try_call("backendValidateOpConfig", self.backend, config)
 
-    def compile(self, graph: Subgraph) -> ContextBinary:
+    def compile(self, graph: Subgraph, name: str = GRAPH_NAME) -> ContextBinary:
         library, structs = self.library, Structs()
         context = library.create("contextCreate", self.backend, self.device, None)
         try:
-            configuration = structs.configuration(_PRECISION_OPTION, 0, _FLOAT16)
-            handle = library.create("graphCreate", context, GRAPH_NAME.encode(), configuration)
+            configuration = structs.configuration(*GRAPH_OPTIONS)
+            handle = library.create("graphCreate", context, name.encode(), configuration)
             tensors = self._build(handle, graph, structs)
             library.call("graphFinalize", handle, None, None)
             size = c_uint64()
@@ -192,7 +213,7 @@ class Context:
     """A loaded context binary."""
 
     def __init__(self, htp: Htp, binary: ContextBinary) -> None:
-        self._library, self._binary = htp.library, binary
+        self._htp, self._library, self._binary = htp, htp.library, binary
         self._context = c_void_p()
         source = (htp.backend, htp.device, None, binary.data, len(binary.data))
         try:

@@ -92,12 +92,12 @@ class Structs:
             setattr(param.value.scalar.value, dtype, item)
         return param
 
-    def configuration(self, *words: int) -> Any:
-        """A list of one configuration: an HTP struct that starts with these 32-bit words."""
-        custom = (c_uint32 * 16)(*words)
-        entry = abi.Config(0, addressof(custom))
-        self._kept += (custom, entry)
-        return (c_void_p * 2)(addressof(entry), None)
+    def configuration(self, *options: Sequence[int]) -> Any:
+        """A list of configurations. Each is an HTP struct that starts with these 32-bit words."""
+        customs = [(c_uint32 * 16)(*words) for words in options]
+        entries = [abi.Config(0, addressof(custom)) for custom in customs]
+        self._kept += (customs, entries)
+        return (c_void_p * (len(entries) + 1))(*map(addressof, entries), None)
 
 
 def _encode(how: Quantization | None) -> abi.Quantization:
