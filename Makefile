@@ -18,10 +18,10 @@ demo-text: $(VENV)/.demo
 	$(BIN)/offramp lower hf:HuggingFaceTB/SmolLM2-135M-Instruct -o build/smol $(ARGS)
 	$(BIN)/offramp generate build/smol "Why is the sky blue?"
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(VENV)/.oracle
 	$(PYTEST) $(ARGS)
 
-test-all: $(VENV)/.test
+test-all: $(VENV)/.test $(VENV)/.oracle
 	$(PYTEST) -m "slow or not slow" $(ARGS)
 
 lint: $(VENV)/.test
@@ -54,6 +54,11 @@ $(VENV)/.demo: requirements/demo.txt $(PROJECTS) $(VENV)/.torch
 
 $(VENV)/.test: requirements/test.txt requirements/demo.txt requirements/pte.txt $(PROJECTS) $(VENV)/.torch
 	@$(INSTALL) -r $<
+	@touch $@
+
+# The ENN tests compare with ExecuTorch 1.6. It pins another torch, so it gets a folder of its own.
+$(VENV)/.oracle: | $(BIN)/python
+	@$(INSTALL) --no-deps --no-compile --upgrade --target $(VENV)/executorch-1.6 executorch==1.6.0
 	@touch $@
 
 # OpenVINO works without its telemetry, and a benchmark sends nothing anywhere.

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,30 +9,31 @@ import pytest
 
 import offramp
 from cases import net
-from offramp_enn import binding, compiler
+from offramp_enn import binding, compiler, legalize
 from offramp_enn.binding import litecore
 
 
 def build(source, library, *flags):
     library.parent.mkdir(parents=True, exist_ok=True)
     source = Path(__file__).with_name(source)
-    subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", library], check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", source, *flags, "-o", library], check=True)
     return library
 
 
 def build_sdk(root, *flags):
-    for name in litecore.LIBRARIES:
-        build("fake_litecore.c", root / "lib" / "x86_64-linux" / name, *flags)
+    first, second = (root / "lib" / "x86_64-linux" / name for name in litecore.LIBRARIES)
+    shutil.copy(build("fake_litecore.c", first, *flags), second)
     return root
 
 
 @pytest.fixture(scope="session")
 def fakes(tmp_path_factory):
     root = tmp_path_factory.mktemp("enn") / "Exynos AI é"
+    binder = build("fake_binder.c", root / "libbinder_ndk.so")
     return {
         "sdk": build_sdk(root / "sdk"),
         "faulty": build_sdk(root / "faulty", "-DFAULTY"),
-        "runtime": build("fake_runtime.c", root / "runtime.so"),
+        "runtime": build("fake_runtime.c", root / "runtime.so", binder),
     }
 
 
@@ -51,6 +53,19 @@ def faulty_sdk(fakes, monkeypatch):
     monkeypatch.setenv(compiler.ROOT_VARIABLE, str(fakes["faulty"]))
 
 
+@pytest.fixture
+def custom_sdk(tmp_path, monkeypatch):
+    """A function that builds an SDK with these macros, and returns the folder of its libraries."""
+
+    def configure(**macros):
+        flags = [f'-D{name}="{text}"' for name, text in macros.items()]
+        root = build_sdk(tmp_path / "exynos-ai-litecore-v1.2.0", *flags)
+        monkeypatch.setenv(compiler.ROOT_VARIABLE, str(root))
+        return root / "lib" / "x86_64-linux"
+
+    return configure
+
+
 class Phone:
     """The controls of fake_runtime.c."""
 
@@ -59,6 +74,7 @@ class Phone:
         self.log = (ctypes.c_char * 4096).in_dll(library, "calls")
         self.failing = (ctypes.c_char * 64).in_dll(library, "failing")
         self.slack = ctypes.c_int.in_dll(library, "slack")
+        ctypes.c_bool.in_dll(library, "thread_pool_started").value = False
         self.log.value, self.failing.value, self.slack.value = b"", b"", 0
 
     @property
@@ -88,7 +104,9 @@ def delegates(monkeypatch):
 @pytest.fixture
 def recorded(delegates):
     """A function that gives the operations of the latest partition, or those of one type."""
-    return lambda type=None: [op for op in delegates[-1].graph().ops if type in (None, op.type)]
+    return lambda type=None: [
+        op for op in legalize.engine_graph(delegates[-1]).ops if type in (None, op.type)
+    ]
 
 
 @pytest.fixture

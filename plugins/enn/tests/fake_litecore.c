@@ -4,9 +4,13 @@
  * "model" is that text after a line with the chipset. Constants and parameters are read only by
  * `serialize`, so memory that was freed too early shows. With -DFAULTY the compiler rejects Sin,
  * crashes on Cos, hangs on LOG, and does not know the chipset 9965.
+ *
+ * -DREJECTS='" key key "' has it reject those parameters. With -DLOADS='"library"' it loads that
+ * library by name when it compiles a graph that holds the text LOADS_FOR, and fails without it.
  */
 #define _GNU_SOURCE
 #include <assert.h>
+#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -29,6 +33,7 @@ typedef struct {
     int count, tensors, ops, boundaries;
     uint64_t bytes[MOST];
     char *names[MOST];
+    bool is_float[MOST];
     bool finished;
     char *text;
     size_t length;
@@ -76,6 +81,7 @@ int32_t define_tensor(Graph *g, uint64_t *id, const char *name, const int32_t *d
         fprintf(line, " %d", dims[i]);
     }
     g->bytes[g->tensors] = bytes;
+    g->is_float[g->tensors] = dtype[0] == 'F';
     *id = TENSOR + g->tensors++;
     return fclose(line);
 }
@@ -89,7 +95,8 @@ int32_t set_data_for_constant_tensor(Graph *g, uint64_t id, const void *data, ui
 
 int32_t set_quantize_param_for_tensor(Graph *g, uint64_t id, const char *kind, const Param *scales,
                                       const Param *zero_points) {
-    assert(id - TENSOR < (uint64_t)g->tensors && !strcmp(kind, "AINT8"));
+    assert(id - TENSOR < (uint64_t)g->tensors);
+    assert(!strcmp(kind, g->is_float[id - TENSOR] ? "" : "AINT8"));
     assert(scales->type == 13 && zero_points->type == 4 && scales->size == zero_points->size);
     for (int i = 0; i < 2; i++) {
         const Param *p = i ? zero_points : scales;
@@ -117,6 +124,11 @@ int32_t add_op_parameter(Graph *g, uint64_t op, const char *key, const Param *p)
     assert(op - OP < (uint64_t)g->ops && p->type > 0 && p->type <= 13 && widths[p->type]);
     assert(p->is_scalar ? p->size == 1 && p->type != 10 : p->size > 0);
     assert((p->type == 12) == !strcmp(key, "upsampling_factor"));
+#ifdef REJECTS
+    char word[64];
+    snprintf(word, sizeof word, " %s ", key);
+    if (strstr(REJECTS, word)) return 1;
+#endif
     FILE *line = record(g, p->data, (uint64_t)p->size * widths[p->type]);
     fprintf(line, "parameter %d %s %d %d ", (int)(op - OP), key, p->type, p->is_scalar);
     return fclose(line);
@@ -182,6 +194,9 @@ int32_t graphgen_generate(Compiler *c, const uint8_t *graph, uint32_t bytes, NNC
     char *model;
     /* A real model is binary, so this one ends with a zero and more. */
     int size = asprintf(&model, "chipset %d\n%.*s%cNNC", c->chipset, (int)bytes, graph, 0);
+#ifdef LOADS
+    if (strstr(model, LOADS_FOR) && !dlopen(LOADS, RTLD_NOW)) return 1;
+#endif
 #ifdef FAULTY
     if (strstr(model, "op Sin ")) return 3;
     if (strstr(model, "op Cos ")) abort();

@@ -2,6 +2,7 @@
  *
  * It opens the models of fake_litecore.c, and runs ELTSUM, SUB and ELTMUL on float32, and GATHER
  * on a vector. Misuse returns status 3. Tests read `calls`, and may set `failing` and `slack`.
+ * Like a Galaxy S26's, it links to libbinder_ndk.so and cannot start without a binder thread pool.
  */
 #include <stdbool.h>
 #include <stdint.h>
@@ -25,6 +26,7 @@ char calls[4096];  /* The names of the functions called so far. */
 char failing[64];  /* This function returns "busy". */
 int slack;         /* Added to the size that is reported for each buffer. */
 
+extern bool thread_pool_started;
 static bool initialized;
 static int open_models, allocations;
 
@@ -63,7 +65,14 @@ static void read_line(Model *m, char *line) {
 
 int32_t EnnInitialize(void) {
     ENTER(!initialized);
+    if (!thread_pool_started) return 1;
     initialized = true;
+    return 0;
+}
+
+int32_t EnnGetMetaInfo(int32_t id, uint64_t model, char text[256]) {
+    ENTER(initialized && id == 110);
+    strcpy(text, "ENN_VERSION_2.4.20");
     return 0;
 }
 
@@ -103,7 +112,7 @@ int32_t EnnExecuteModel(uint64_t model) {
             if (!strcmp(op->type, "ELTSUM")) result[i] = a + b;
             else if (!strcmp(op->type, "SUB")) result[i] = a - b;
             else if (!strcmp(op->type, "ELTMUL")) result[i] = a * b;
-            else if (!strcmp(op->type, "GATHER")) result[i] = left[((int64_t *)right)[i]];
+            else if (!strcmp(op->type, "GATHER")) result[i] = left[((int32_t *)right)[i]];
             else return 255;
         }
     }

@@ -6,6 +6,7 @@ Its wheel has the visitors but not the two native modules below them, so recorde
 place. That changes `sys.modules`, which is why this runs in a process of its own.
 """
 
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -25,10 +26,8 @@ class Tensor:
         self.record["data"] = array.tobytes().hex()
 
     def AddQuantizeParam(self, kind, scales, zero_points):
-        # The float ends of a quantized graph get no kind, and a scale of 1.
-        if (kind, scales, zero_points) != ("", [1], [0]):
-            assert kind == "AINT8"
-            self.record.update(scales=scales, zero_points=zero_points)
+        assert kind == ("" if self.record["dtype"] == "FLOAT32" else "AINT8")
+        self.record.update(scales=list(map(float, scales)), zero_points=zero_points)
 
 
 class Parameter:
@@ -50,10 +49,10 @@ class Operation:
 
 
 class Graph:
-    Init = SetGraphInputTensors = SetGraphOutputTensors = FinishBuild = Serialize = MagicMock()
+    Init = SetGraphInputTensors = SetGraphOutputTensors = Serialize = MagicMock()
 
     def __init__(self):
-        self.tensors = []
+        self.tensors, self.ops = [], []
 
     def DefineTensor(self, tensor):
         self.tensors.append(tensor.record)
@@ -63,11 +62,15 @@ class Graph:
         ends = {
             side: [self.tensors[i] for i in getattr(op, side)] for side in ("inputs", "outputs")
         }
-        RECORDED.append({"type": op.type, "parameters": op.parameters, **ends})
+        self.ops.append({"type": op.type, "parameters": op.parameters, **ends})
+
+    def FinishBuild(self):
+        """The partitioner tries each node in a graph that it never finishes."""
+        RECORDED.extend(self.ops)
 
 
 class Compiler:
-    Init = Destroy = MagicMock()
+    Init = SetOptions = Destroy = MagicMock()
     IsNodeSupportedByBackend = MagicMock(return_value=False)
     Compile = MagicMock(return_value=b"model")
 
@@ -80,6 +83,8 @@ def install(name, **members):
 
 def main(model, record):
     import executorch.backends.samsung as samsung
+
+    assert not importlib.metadata.version("executorch").startswith(("1.4.", "1.5."))
 
     package = "executorch.backends.samsung.python"
     samsung.python = install(

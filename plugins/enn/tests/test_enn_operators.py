@@ -45,6 +45,19 @@ def test_transposed_convolutions():
     lowers(layers, randn(2, 4, 3, 5))
 
 
+def test_depthwise_transposed_convolutions_are_depthwise_convolutions(recorded):
+    geometries = itertools.product([(1, 3), (4, 2)], [1, (2, 3), (3, 1)], [0, (1, 2), 3], [1, 2])
+    layers = [nn.ConvTranspose2d(3, 3, k, s, p, groups=3, dilation=d) for k, s, p, d in geometries]
+    lowers(side_by_side(*layers), randn(2, 3, 7, 8))
+    assert len(recorded("DWCONV2D")) == len(layers)
+
+
+def test_an_infinite_depthwise_weight_meets_no_inserted_zero():
+    layer = nn.ConvTranspose2d(2, 2, 2, 2, groups=2)
+    layer.weight.data[0, 0, 0, 0] = INF
+    lowers(layer, randn(1, 2, 2, 2))
+
+
 def test_one_spatial_axis():
     layers = side_by_side(
         nn.Conv1d(4, 3, 3, stride=2, padding=1),
@@ -100,9 +113,13 @@ def test_max_and_adaptive_pools():
     lowers(forward, -1 - torch.rand(2, 2, 6, 7))
 
 
-def test_bilinear_resize(recorded):
-    sizes = [(8, 10), (7, 3), (1, 1)]
-    lowers(lambda x: [F.interpolate(x, s, mode="bilinear") for s in sizes], randn(1, 2, 4, 5))
+@pytest.mark.parametrize("corners", [False, True])
+def test_bilinear_resize(recorded, corners):
+    def forward(x):
+        sizes = [(8, 10), (7, 3), (1, 1)]
+        return [F.interpolate(x, s, mode="bilinear", align_corners=corners) for s in sizes]
+
+    lowers(forward, randn(1, 2, 4, 5))
     assert len(recorded("RESIZE_BILINEAR")) == 3
 
 
@@ -187,8 +204,26 @@ def test_a_tensor_exponent_of_a_half_is_no_square_root():
     lowers(torch.pow, torch.tensor([-INF, 4]), torch.tensor(0.5))
 
 
-def test_top_k():
-    lowers(lambda x: (*x.topk(2), *x.topk(3), x.topk(2, 0).values), randn(3, 5))
+def test_top_k(recorded):
+    def forward(x):
+        return *x.topk(2), *x.topk(3), x.topk(2, 0).values, x.topk(1).indices
+
+    lowers(forward, randn(3, 5))
+    assert [op.attributes["output"] for op in recorded("TopK")] == [
+        "both",
+        "both",
+        "value",
+        "index",
+    ]
+
+
+def test_extremes_and_flips_of_one_element():
+    lowers(lambda x, y: (x.amax(), x.amin(0), x.flip(0), y.amax(0), y.flip(0)), randn(()), randn(1))
+
+
+def test_pixel_unshuffle(recorded):
+    lowers(lambda x: (F.pixel_unshuffle(x, 2), F.pixel_unshuffle(x[0], 2)), randn(2, 3, 4, 6))
+    assert len(recorded("SPACE_TO_DEPTH")) == 1
 
 
 def test_movement():
@@ -213,7 +248,7 @@ def test_concat_with_several_constants():
 def test_padding():
     def forward(x):
         modes = [F.pad(x, (2, 1, 0, 2), mode) for mode in ("constant", "reflect", "replicate")]
-        return *modes, F.pad(x, (1, 2, 3, 0), value=1.5), F.pad(x, (-1, 2))
+        return *modes, *(F.pad(x, (1, 2, 3, 0), value=v) for v in (1.5, 2, -INF)), F.pad(x, (-1, 2))
 
     lowers(forward, randn(1, 2, 3, 4))
 
@@ -228,6 +263,15 @@ def test_gathers():
 
     module = net(forward, embed=nn.Embedding(5, 3), fixed=torch.tensor([[-1, 0], [2, -4]]))
     lowers(module, randn(2, 4), torch.tensor([[4, 0]]), torch.tensor([3], dtype=torch.int32))
+
+
+def test_int64_indices_may_have_other_readers(recorded):
+    def forward(m, x, ids):
+        best = x.topk(2).indices
+        return m.embed(ids), ids.float(), m.embed(best), best
+
+    lowers(net(forward, embed=nn.Embedding(5, 3)), randn(4), torch.tensor([4, 0]))
+    assert [op.inputs[1].dtype for op in recorded("GATHER")] == ["int32"] * 2
 
 
 def test_casts_and_half_precision():

@@ -1,7 +1,8 @@
-"""What reaches the SDK's C functions, against what ExecuTorch's Samsung backend would send."""
+"""What reaches the SDK's C functions, against what ExecuTorch 1.6's Samsung backend would send."""
 
-import importlib.util
+import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,9 +17,19 @@ import offramp
 from cases import net, trained
 from offramp_enn.vocabulary import OPERATORS
 
+# ExecuTorch 1.6 pins another torch, so the Makefile installs it here, without its dependencies.
+BESIDE = Path(sys.prefix, "executorch-1.6")
+RELEASES = [
+    tuple(map(int, found.version.split(".")[:2]))
+    for found in importlib.metadata.distributions(name="executorch", path=[str(BESIDE), *sys.path])
+]
+
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="Samsung's libraries are Linux's"),
-    pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="needs executorch"),
+    pytest.mark.skipif(
+        not RELEASES or RELEASES[0] < (1, 6),
+        reason=f"needs executorch 1.6, which `make test` installs in {BESIDE}",
+    ),
 ]
 
 
@@ -35,14 +46,15 @@ def every_operator():
             *(x.sigmoid(), x.tanh(), x.sqrt(), x.rsqrt(), x.log(), x.sin(), x.cos()),
             *(x.softmax(1), x.log_softmax(2), x.mean((1, 3), True), x.sum(2), x.clamp(-1.0, 0.5)),
             *(x.reshape(4, 30), x.permute(0, 2, 3, 1), x[:, :, 1:4:2], x.select(2, 3)),
-            *(
-                torch.cat([x, m.extra, y], 1),
-                *x.split([2, 3], 2),
-                F.pad(x, (1, 2, 3, 0), value=0.0),
-            ),
+            *(torch.cat([x, m.extra, y], 1), *x.split([2, 3], 2)),
+            *(torch.constant_pad_nd(x, (1, 2, 3, 0), 0.0), F.pad(x, (1, 2, 3, 0), value=1.5)),
+            *(x.exp(), -x, F.silu(x), F.leaky_relu(x, 0.3), x.amax((1, 3)), x.flip(1, 3)),
+            F.pixel_unshuffle(x[:, :, :4], 2),
+            F.interpolate(x, (7, 9), mode="bilinear", align_corners=True),
             F.interpolate(x, (7, 9), mode="bilinear"),
             F.interpolate(x, (10, 18)),
-            *(torch.bmm(a, b), *a.topk(2), m.embed(ids), b.half()),
+            *(torch.bmm(a, b), *a.topk(2), b.topk(3).values, b.topk(4).indices),
+            *(m.embed(ids), b.half()),
         )
 
     layers = nn.ModuleList(
@@ -51,7 +63,6 @@ def every_operator():
             nn.Conv2d(4, 6, 1, groups=2, bias=False),
             nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.ReLU6()),
             nn.ConvTranspose2d(4, 6, (3, 2), (2, 1), (1, 0)),
-            nn.ConvTranspose2d(4, 4, 2, 2, groups=4),
             nn.AvgPool2d((3, 2), (2, 1), (1, 0)),
             nn.AvgPool2d(3, 1, 1, count_include_pad=False),
             nn.AvgPool2d(2),
@@ -73,7 +84,7 @@ def every_operator():
         *(randn(1, 4, 5, 6) for _ in "xyz"),
         randn(2, 3, 4),
         randn(2, 4, 5),
-        torch.tensor([[1, 4]]),
+        torch.tensor([[1, 4]], dtype=torch.int32),
     )
     return torch.export.export(module.eval(), args)
 
@@ -84,8 +95,9 @@ def quantized_layers():
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     def forward(m, x):
-        y = m.conv(x)
-        return m.fc(F.max_pool2d(y + m.depthwise(y), 2).permute(0, 2, 3, 1)).softmax(3)
+        y = F.leaky_relu(m.conv(x))
+        y = F.silu(y + m.depthwise(y))[:, :, 1:].flip(3).sigmoid()
+        return m.fc(F.max_pool2d(y, 2).permute(0, 2, 3, 1)).softmax(3).sum(1)
 
     layers = {"conv": nn.Conv2d(3, 4, 2), "depthwise": nn.Conv2d(4, 4, 1, groups=4)}
     module, args = net(forward, **layers, fc=nn.Linear(4, 3)).eval(), (randn(1, 3, 6, 6),)
@@ -110,9 +122,18 @@ def test_operators_tensors_and_parameters_are_executorchs(build, sdk, compiled_o
     exported = build()
     torch.export.save(exported, tmp_path / "model.pt2")
     script = Path(__file__).with_name("samsung_oracle.py")
-    subprocess.run([sys.executable, script, "model.pt2", "record.json"], cwd=tmp_path, check=True)
+    path = os.pathsep.join([str(BESIDE), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, script, "model.pt2", "record.json"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True)
     theirs = json.loads((tmp_path / "record.json").read_text())
     ours = compiled_ops(offramp.lower(exported, backends=["enn"], fallback=False))
+    # These are the names that Samsung's LiteRT backend has for the same parameters.
+    for op in ours:
+        parameters = op["parameters"]
+        if op["type"] == "CAST":
+            assert parameters.pop("to") == parameters["out_dtype"]
+        elif op["type"] == "CONV2D":
+            assert parameters.pop("group", 1) == parameters["groups"]
     assert canonical(ours) == canonical(theirs)
     types, conversions = {op["type"] for op in theirs}, {"QUANTIZE", "DEQUANTIZE"}
     assert types >= (OPERATORS.keys() - conversions if build is every_operator else conversions)

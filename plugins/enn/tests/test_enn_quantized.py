@@ -68,6 +68,8 @@ def test_each_integer_operator(recorded):
                 torch.cat([x, y], 1),
             ),
             *(x[:, 1:], x[0], x.flatten(), x.transpose(2, 3), F.pad(x, (1, 0)), F.max_pool2d(x, 2)),
+            *(x.sigmoid(), F.silu(x), F.leaky_relu(x, 0.3), x.sum(1), x.flip(1, 3)),
+            F.conv_transpose2d(x, rounded(m.weight[:, :1], 0.0071, 0), None, 3, 2, groups=2),
             F.interpolate(x, (5, 7), mode="bilinear"),
             F.conv_transpose2d(x, rounded(m.weight, 0.0071, 0), stride=2),
         )
@@ -75,6 +77,15 @@ def test_each_integer_operator(recorded):
 
     on_integers(net(forward, weight=randn(2, 3, 2, 2) / 4), randn(1, 2, 4, 4), randn(1, 2, 4, 4))
     assert {op.outputs[0].dtype for op in recorded() if op.type != "DEQUANTIZE"} == {"int8"}
+
+
+def test_slices_name_their_quant_dtype(recorded):
+    def forward(x):
+        x = rounded(x)
+        return [rounded(part) for part in (x[1:], x[0])]
+
+    on_integers(forward, randn(3, 4))
+    assert [op.attributes["quant_dtype"] for op in recorded("STRIDEDSLICE")] == ["AINT8"] * 2
 
 
 def test_quantized_tensors_of_rank_zero():

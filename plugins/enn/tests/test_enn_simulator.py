@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,6 +98,9 @@ def test_any_edit_runs_or_is_a_format_error(lower, delegates):
         y = F.group_norm(F.max_pool2d(F.pad(y, (1, 1)), (1, 3), 1), 2, vector).clamp(-1, 1)
         y = F.interpolate(F.pixel_shuffle(y, 2), (4, 4), mode="bilinear")
         left, right = F.rms_norm(y, [4], vector).softmax(2).flip(3).split(2, 3)
+        y = F.conv_transpose2d(left.expand(1, 4, 4, 2), weight[:, :1], None, 2, 1, groups=4)
+        y = F.pixel_unshuffle(F.leaky_relu(F.pad(y, (1, 1), value=1.0)), 2)
+        left = left + y.amax((1, 2, 3))
         return torch.cat([left, right], 2).transpose(1, 2)[0, 1:].mean(1).flatten().topk(2)
 
     x = randn(1, 4, 4, 4)
@@ -105,9 +109,9 @@ def test_any_edit_runs_or_is_a_format_error(lower, delegates):
     numbers = [-(2**31), -1, 0, 1, 2, 3, 2**31 - 1]
     others = [None, True, "", -1.0, float("nan"), (), ((1,),), (float("inf"), 1.0)]
     outcomes = set()
-    for _ in range(150):
+    for _ in range(300):
         position = choose(range(len(ops)))
-        name, old = choose(list(ops[position].attributes.items()))
+        name, old = choose([*ops[position].attributes.items()] or [("axis", 0)])
         like = (
             tuple(choose([n, n, *numbers]) for n in old) if type(old) is tuple else choose(numbers)
         )
@@ -121,6 +125,23 @@ def test_any_edit_runs_or_is_a_format_error(lower, delegates):
         except FormatError:
             outcomes.add("rejected")
     assert outcomes == {"ran", "rejected"}
+
+
+def test_a_payload_of_the_first_release_runs_and_compiles_in_todays_forms(sdk, compiled_ops):
+    """The first release saved it, with each operator whose form has changed since."""
+    path = Path(__file__).with_name("payload1.offramp")
+    x, ids, *expected = np.load(path.with_suffix(".npz")).values()
+    program = offramp.load(path, simulate=True)
+    for actual, wanted in zip(program(x, ids), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5)
+    told = compiled_ops(program)
+    parameters = {op["type"]: op["parameters"] for op in told}
+    assert "DWCONV2D" in parameters and "DWDECONV2D" not in parameters
+    assert parameters["RMSNORM"]["axis"] == [3]
+    assert parameters["STRIDEDSLICE"]["quant_dtype"] == "AINT8"
+    outputs = {op["parameters"]["output"] for op in told if op["type"] == "TopK"}
+    assert outputs == {"both", "value", "index"}
+    assert {op["inputs"][1]["dtype"] for op in told if op["type"] == "GATHER"} == {"INT32"}
 
 
 def test_half_precision_is_simulated_on_request(lower):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from offramp.sdk import (
     FLOAT16_MAX,
@@ -35,6 +35,7 @@ def offramp_backend() -> Backend:
         tolerance=tolerance,
         max_magnitude=FLOAT16_MAX,
         priority=20,
+        payload_version=2,
         dtypes=dtypes.DTYPES,
         schemes={"int8": Scheme(activations="int8")},
         propagates_nan=bool(binding.missing()),
@@ -88,3 +89,17 @@ def offramp_pte_writer() -> type[PteWriter]:
     from offramp_enn.pte import EnnPteWriter
 
     return EnnPteWriter
+
+
+@hookimpl
+def offramp_describe_machine(options: EnnOptions) -> dict[str, str]:
+    from offramp_enn import machine
+
+    return machine.describe(options.chipset)
+
+
+@hookimpl
+def offramp_probes(torch: Any) -> dict[str, tuple[Any, ...]]:
+    from offramp_enn.probes import probes
+
+    return probes(torch)

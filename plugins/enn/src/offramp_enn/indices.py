@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from offramp.sdk import Array, EngineError, InputError, Subgraph
+from offramp.sdk import Array, EngineError, InputError, Subgraph, Value
 from offramp_enn.validation.shapes import dims
 
 
@@ -10,14 +10,18 @@ class IndexGuard:
     """Checks the indices of a checked graph before it runs.
 
     Indices are constants, which validation checks; inputs, which `check` does; or results of
-    TopK, the only operator that writes integers. Those cannot be checked at run time, so a graph
-    in which they may be out of range is an `EngineError`.
+    TopK, perhaps cast to int32: no other operator writes integers. Those cannot be checked at run
+    time, so a graph in which they may be out of range is an `EngineError`.
     """
 
     def __init__(self, graph: Subgraph) -> None:
-        bounds = {op.outputs[1]: dims(op.inputs[0])[-1] for op in graph.ops if op.type == "TopK"}
+        bounds: dict[Value, int] = {}
         self._sizes: list[tuple[int, int]] = []
         for op in graph.ops:
+            if op.type == "TopK":
+                bounds[op.outputs[-1]] = dims(op.inputs[0])[-1]
+            elif op.type == "CAST" and op.outputs[0].dtype == "int32":
+                bounds[op.outputs[0]] = bounds.get(op.inputs[0], 2**31)
             if op.type != "GATHER":
                 continue
             table, indices = op.inputs

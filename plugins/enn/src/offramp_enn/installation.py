@@ -1,4 +1,4 @@
-"""Finds Samsung's SDK, without loading it."""
+"""Finds Samsung's SDK, without loading it, and says what this machine has."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,8 @@ ROOT_VARIABLE = "EXYNOS_AI_LITECORE_ROOT"
 
 
 def libraries() -> Path:
-    return Path(os.environ[ROOT_VARIABLE], "lib", "x86_64-linux").absolute()
+    platform = "arm64-v8a" if binding.IS_ANDROID else "x86_64-linux"
+    return Path(os.environ[ROOT_VARIABLE], "lib", platform).absolute()
 
 
 def missing() -> str:

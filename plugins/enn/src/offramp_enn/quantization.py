@@ -1,4 +1,4 @@
-"""Adds the `quant_dtype` parameters and the CLIPs that ENN's quantized operations need.
+"""Adds the CLIPs that ENN's quantized operations need.
 
 ENN's qparams are only a scale and a zero point. So a range narrower than int8's (a folded ReLU or
 clamp) takes a CLIP, as does a change of scale across an operator that keeps its input's.
@@ -8,17 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from offramp.sdk import Op, Subgraph
-from offramp_enn.validation.dtypes import KEEP_SCALE, QUANT_DTYPE, TAKE_QUANT_DTYPE, qparams
+from offramp_enn.validation.dtypes import KEEP_SCALE, qparams
 
 
-def legalize(graph: Subgraph) -> Subgraph:
-    return replace(graph, ops=tuple(_marked(step) for op in graph.ops for step in _clipped(op)))
-
-
-def _marked(op: Op) -> Op:
-    if op.type in TAKE_QUANT_DTYPE and op.inputs[0].quantization:
-        return replace(op, attributes={**op.attributes, "quant_dtype": QUANT_DTYPE})
-    return op
+def with_clips(graph: Subgraph) -> Subgraph:
+    return replace(graph, ops=tuple(step for op in graph.ops for step in _clipped(op)))
 
 
 def _clipped(op: Op) -> Iterator[Op]:

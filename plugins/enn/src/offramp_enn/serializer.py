@@ -8,7 +8,7 @@ from offramp_enn import quantization
 
 class EnnSerializer(Serializer):
     def serialize(self, graph: Subgraph, weights: Weights) -> bytes:
-        graph = quantization.legalize(graph).without_copies("RESHAPE")
+        graph = quantization.with_clips(graph).without_copies("RESHAPE")
         return super().serialize(_mark_activations(graph), weights)
 
 

@@ -117,6 +117,16 @@ def _strided_slice(p: Parameters, x: Array) -> Array:
     return x[tuple(map(slice, p["begin"], p["end"], p["strides"]))].reshape(shape)
 
 
+def _space_to_depth(p: Parameters, x: Array) -> Array:
+    (shape,), block = shapes.space_to_depth(p, x.shape), p["block_size"]
+    return x.reshape(-1, shape[2], block, shape[3], block).transpose(0, 2, 4, 1, 3).reshape(shape)
+
+
+def _top_k(p: Parameters, x: Array) -> Sequence[Array]:
+    values, indices = kernels.top_k(x, p["k_dims"], p["axis"])
+    return {"value": [values], "index": [indices], "both": [values, indices]}[p["output"]]
+
+
 def _resize(kernel: Callable[..., Array]) -> _Kernel:
     def run(p: Parameters, x: Array) -> Array:
         (shape,) = shapes.resize(p, x.shape)
@@ -131,13 +141,11 @@ def _plain(function: Callable[..., Array]) -> _Kernel:
 
 
 _CONV = _convolution(kernels.conv, (0, 1, 2, 3))
-_DECONV = _convolution(kernels.conv_transpose, (1, 0, 2, 3))
 
 _KERNELS: dict[str, _Kernel] = {
     "CONV2D": _CONV,
     "DWCONV2D": _CONV,
-    "DECONV2D": _DECONV,
-    "DWDECONV2D": _DECONV,
+    "DECONV2D": _convolution(kernels.conv_transpose, (1, 0, 2, 3)),
     "AVGPOOL2D": _avg_pool,
     "MAXPOOL2D": _max_pool,
     "FC": _fully_connected,
@@ -161,6 +169,10 @@ _KERNELS: dict[str, _Kernel] = {
     "LOG": _plain(np.log),
     "Sin": _plain(np.sin),
     "Cos": _plain(np.cos),
+    "Exp": _plain(np.exp),
+    "Neg": _plain(np.negative),
+    "Silu": lambda p, x: x * kernels.sigmoid(x),
+    "LeakyRelu": lambda p, x: np.where(x > 0, x, x * p["alpha"]),
     "CLIP": lambda p, x: x.clip(p["minimum"], p["maximum"]),
     "PRELU": _prelu,
     "SOFTMAX": lambda p, x: kernels.softmax(x, p["axis"]),
@@ -170,20 +182,26 @@ _KERNELS: dict[str, _Kernel] = {
         kernels.normalize(x, [-1], p["epsilon"]) * weight + bias
     ),
     "GROUPNORM": _group_norm,
-    "RMSNORM": lambda p, x, weight: kernels.normalize(x, [-1], p["epsilon"], center=False) * weight,
+    "RMSNORM": lambda p, x, weight: (
+        kernels.normalize(x, p["axis"], p["epsilon"], center=False) * weight
+    ),
     "REDUCEMEAN": lambda p, x: x.mean(p["axis"], np.float64, keepdims=p["keep_dims"]),
     "REDUCESUM": lambda p, x: x.sum(p["axis"], np.float64, keepdims=p["keep_dims"]),
+    "ReduceMax": lambda p, x: x.max(p["axes"], keepdims=p["keep_dims"]),
     "RESHAPE": lambda p, x: x.reshape(p["new_shape"]),
     "TRANSPOSE": lambda p, x: x.transpose(p["perm"]),
     "CONCAT": lambda p, *parts: np.concatenate(parts, p["axis"]),
     "STRIDEDSLICE": _strided_slice,
     "SPLIT": lambda p, x: np.split(x, np.cumsum(p["point"])[:-1], p["axis"]),
     "PAD": lambda p, x: np.pad(x, padding(p)),
+    "Pad": lambda p, x: np.pad(x, padding(p, "pads"), constant_values=p["constant_value"]),
+    "ReverseV2": lambda p, x, axes: np.flip(x, axes.tolist()),
     "GATHER": lambda p, x, indices: x.take(indices, p["axis"]),
     "DEPTH_TO_SPACE": lambda p, x: kernels.depth_to_space(x, p["block_size"], pixel_shuffle=True),
+    "SPACE_TO_DEPTH": _space_to_depth,
     "RESIZE_BILINEAR": _resize(kernels.resize_linear),
     "RESIZE_NEAREST_NEIGHBOR": _resize(kernels.resize_nearest),
-    "TopK": lambda p, x: kernels.top_k(x, p["k_dims"], -1),
+    "TopK": _top_k,
     "CAST": lambda p, x: x.astype(p["out_dtype"].lower()),
     "QUANTIZE": lambda p, x: x,
     "DEQUANTIZE": lambda p, x: x,

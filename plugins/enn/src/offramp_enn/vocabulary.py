@@ -1,7 +1,7 @@
 """Samsung's operators: the shape rule, operands and parameters of each.
 
-Samsung publishes no list. These names, operands and parameters are the ones that its ExecuTorch
-backend sends to the same compiler.
+Samsung publishes no list. These names, operands and parameters are the ones that its backend in
+ExecuTorch 1.6 sends to the same compiler.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -65,14 +65,14 @@ OPERATORS: Mapping[str, Operator] = {
     "CONV2D": _convolution(depthwise=False, transposed=False),
     "DWCONV2D": _convolution(depthwise=True, transposed=False),
     "DECONV2D": _convolution(depthwise=False, transposed=True),
-    "DWDECONV2D": _convolution(depthwise=True, transposed=True),
     "AVGPOOL2D": Operator(shapes.pool, {**_WINDOW, **_PADDING, "count_include_pad": bool}),
     "MAXPOOL2D": Operator(shapes.pool, {**_WINDOW, **_PADDING, **_DILATION}),
     "FC": Operator(shapes.fully_connected, _CHANNELS, operands=(2, 3), weighted=True),
     "BATCH_MATMUL": Operator(shapes.batch_matmul, operands=(2,)),
     **dict.fromkeys(["ELTSUM", "SUB", "ELTMUL", "ELTDIV", "MAXIMUM", "MIN", "POW"], _BINARY),
     **dict.fromkeys(["RELU", "GELU", "HARDSWISH", "HardSigmoid", "SIGMOID", "TANH"], _UNARY),
-    **dict.fromkeys(["SQRT", "RSQRT", "LOG", "Sin", "Cos"], _UNARY),
+    **dict.fromkeys(["SQRT", "RSQRT", "LOG", "Sin", "Cos", "Exp", "Neg", "Silu"], _UNARY),
+    "LeakyRelu": Operator(shapes.same, {"alpha": float}),
     "CLIP": Operator(shapes.same, {"minimum": float, "maximum": float}),
     "PRELU": Operator(shapes.prelu, operands=(2,), weighted=True),
     "SOFTMAX": _SOFTMAX,
@@ -80,9 +80,10 @@ OPERATORS: Mapping[str, Operator] = {
     "BatchNormalization": _norm(shapes.batch_norm, 5),
     "LAYERNORM": _norm(shapes.layer_norm, 3),
     "GROUPNORM": _norm(shapes.group_norm, 3, num_groups=int),
-    "RMSNORM": _norm(shapes.rms_norm, 2, normalize_shape=[int], param_num=(2,)),
+    "RMSNORM": _norm(shapes.rms_norm, 2, normalize_shape=[int], param_num=(2,), axis=[int]),
     "REDUCEMEAN": _REDUCE,
     "REDUCESUM": _REDUCE,
+    "ReduceMax": Operator(partial(shapes.reduce, name="axes"), {"axes": [int], "keep_dims": bool}),
     "RESHAPE": Operator(shapes.reshape, {"new_shape": [int]}),
     "TRANSPOSE": Operator(shapes.transpose, {"perm": [int]}),
     "CONCAT": Operator(shapes.concat, {"axis": int}, {"constant_index": int}, range(2, 2**31)),
@@ -93,12 +94,20 @@ OPERATORS: Mapping[str, Operator] = {
     ),
     "SPLIT": Operator(shapes.split, {"axis": int, "point": [int]}),
     "PAD": Operator(shapes.pad, _ZERO_PADDING),
+    "Pad": Operator(
+        partial(shapes.pad, name="pads"),
+        {"pads": [int], "mode": ("constant",), "constant_value": float},
+    ),
+    "ReverseV2": Operator(shapes.reverse, operands=(2,), weighted=True),
     "GATHER": Operator(shapes.gather, {"axis": int}, operands=(2,)),
     "DEPTH_TO_SPACE": Operator(shapes.depth_to_space, {"block_size": int, "mode": ("CRD",)}),
+    "SPACE_TO_DEPTH": Operator(shapes.space_to_depth, {"block_size": int, "mode": ("CRD",)}),
     "RESIZE_BILINEAR": _RESIZE,
     "RESIZE_NEAREST_NEIGHBOR": _RESIZE,
-    "TopK": Operator(shapes.top_k, {"k_dims": int}),
-    "CAST": Operator(shapes.same, {"out_dtype": ("FLOAT32", "FLOAT16")}),
+    "TopK": Operator(
+        shapes.top_k, {"k_dims": int, "axis": int, "output": ("value", "index", "both")}
+    ),
+    "CAST": Operator(shapes.same, {"out_dtype": ("FLOAT32", "FLOAT16", "INT32")}),
     "QUANTIZE": _CONVERSION,
     "DEQUANTIZE": _CONVERSION,
 }

@@ -63,9 +63,29 @@ LIBRARIES: dict[str, dict[str, list[Any]]] = {
         "graphgen_release": [None, _Handle],
     },
 }
+REQUIREMENTS = "The SDK needs Android, or x86-64 Linux as new as the Ubuntu that it was built for."
 _TYPE_CODES = {"int32": 4, "uint8": 10, "bool": 11, "float64": 12, "float32": 13}
 # The compiler takes the graph's length in 32 bits, and `ctypes.string_at` a signed one.
 _MAX_BYTES = 2**31 - 1
+
+# Samsung's backends for ExecuTorch and LiteRT give these other names, so both are sent.
+_ALIASES = {("CONV2D", "groups"): "group", ("CAST", "out_dtype"): "to"}
+# ExecuTorch ignores the status of `add_op_parameter`, so the SDK may reject a key that it sends.
+# That is harmless for these, which repeat what the tensors or the next operation say.
+_REDUNDANT = {
+    *("in_channels", "out_channels", "out_dtype", "quant_dtype", "scales", "zero_points"),
+    *("new_shape", "constant_index", "normalize_shape", "param_num", "activation"),
+}
+
+
+def _is_redundant(op: Op, key: str) -> bool:
+    """Whether the operation means the same without this parameter."""
+    item = op.attributes[key]
+    if key == "groups":
+        return item == 1 or op.type == "DWCONV2D"
+    # ExecuTorch 1.5 sent neither: it meant the last axis, and both of TopK's results.
+    is_default = (key == "axis" and op.type in ("RMSNORM", "TopK")) or item == "both"
+    return is_default or key in _REDUNDANT
 
 
 class _Sdk:
@@ -82,8 +102,7 @@ class _Sdk:
             except (OSError, AttributeError) as error:
                 # Not an EngineError, which would blame the model's nodes.
                 raise OfframpError(
-                    f"cannot load Samsung's {file}: {error}. The SDK needs x86-64 Linux, and may "
-                    f"need {directory} in LD_LIBRARY_PATH."
+                    f"cannot load Samsung's {file}: {error}. {REQUIREMENTS}"
                 ) from None
 
     def call(self, name: str, *arguments: Any, about: str = "the partition") -> None:
@@ -104,10 +123,13 @@ class _Recorder:
         self._sdk = sdk
         self._handle = handle
         self._ids: dict[Value, int] = {}
+        self._float_ends: set[Value] = set()
         # The SDK may keep pointers to parameters and constants until it has serialized the graph.
         self._keep_alive: list[object] = []
 
     def serialize(self, graph: Subgraph) -> bytes:
+        self._float_ends = {op.inputs[0] for op in graph.ops if op.type == "QUANTIZE"}
+        self._float_ends |= {op.outputs[0] for op in graph.ops if op.type == "DEQUANTIZE"}
         inputs = self._tensors(graph.inputs)
         for position, op in enumerate(graph.ops):
             self._op(f"op{position}_{op.origin}", op)
@@ -137,9 +159,11 @@ class _Recorder:
             self._call(
                 "define_tensor", byref(id_), name, sizes, len(shape), dtype, layout, about=about
             )
-            if value.quantization:
-                scales, zero_points = map(self._parameter, qparams(value))
-                kind = QUANT_DTYPE.encode()
+            if value.quantization or value in self._float_ends:
+                # As in ExecuTorch, the float side of a conversion has no kind and a scale of 1.
+                kind = QUANT_DTYPE.encode() if value.quantization else b""
+                numbers = qparams(value) if value.quantization else ([1.0], [0])
+                scales, zero_points = map(self._parameter, numbers)
                 self._call(
                     "set_quantize_param_for_tensor", id_, kind, scales, zero_points, about=about
                 )
@@ -159,7 +183,21 @@ class _Recorder:
         )
         for key, item in op.attributes.items():
             parameter = self._parameter(item, wide=key == "upsampling_factor")
-            self._call("add_op_parameter", id_, key.encode(), parameter, about=f"{key} of {about}")
+            names = [key]
+            if (op.type, key) in _ALIASES and item != 1:
+                names.append(_ALIASES[op.type, key])
+            add = self._sdk.functions["add_op_parameter"]
+            statuses = [add(self._handle, id_, name, parameter) for name in self._kept(names)]
+            if all(statuses) and not _is_redundant(op, key):
+                raise EngineError(
+                    f"Samsung's compiler rejected {key} of {about}: add_op_parameter returned "
+                    f"{statuses[0]}"
+                )
+
+    def _kept(self, names: list[str]) -> list[bytes]:
+        encoded = [name.encode() for name in names]
+        self._keep_alive += encoded
+        return encoded
 
     def _parameter(self, item: Any, *, wide: bool = False) -> object:
         """A pointer to `item` in the width that the SDK takes. A string has no terminator."""
@@ -169,16 +207,30 @@ class _Recorder:
         else:
             widths = {"b": "bool", "i": "int32", "f": "float64" if wide else "float32"}
             data = np.array(item, widths[np.array(item).dtype.kind])
-        self._keep_alive.append(data)
-        return byref(
+        pointer = byref(
             _Parameter(data.size, data.ctypes.data, not data.ndim, _TYPE_CODES[data.dtype.name])
         )
+        self._keep_alive += data, pointer
+        return pointer
 
 
 def _copied(address: int | None, size: int, what: str) -> bytes:
     if not address or not 0 < size <= _MAX_BYTES:
         raise EngineError(f"Samsung's compiler gave a {what} of {size} bytes: 1 byte to 2 GiB fit")
     return ctypes.string_at(address, size)
+
+
+def loader_errors(directory: Path) -> list[str]:
+    """What the loader says about each of the SDK's libraries that lacks something."""
+    errors = []
+    for path in sorted(directory.glob("*.so")):
+        try:
+            ctypes.CDLL(str(path))
+        except OSError as error:
+            # A library may count on symbols of the one that loads it.
+            if "symbol" not in str(error).replace(str(directory), ""):
+                errors.append(f"{path.name}: {error}")
+    return errors
 
 
 def generate(directory: Path, graph: Subgraph, chipset: int) -> bytes:

@@ -20,10 +20,20 @@ TAKE_QUANT_DTYPE = {
     *_WEIGHTED,
     *("AVGPOOL2D", "MAXPOOL2D", "BATCH_MATMUL", "ELTSUM", "SUB", "ELTMUL", "ELTDIV"),
     *("RELU", "CLIP", "GELU", "HARDSWISH", "HardSigmoid", "SOFTMAX", "REDUCEMEAN"),
-    *("CONCAT", "PAD", "RESIZE_BILINEAR"),
+    *("CONCAT", "PAD", "RESIZE_BILINEAR", "STRIDEDSLICE", "SPLIT", "ReverseV2"),
+    *("SIGMOID", "Silu", "LeakyRelu", "REDUCESUM"),
 }
 # These only move or select elements, so their results have their input's scale.
-KEEP_SCALE = {"RESHAPE", "TRANSPOSE", "STRIDEDSLICE", "SPLIT", "MAXPOOL2D", "PAD", "CONCAT"}
+KEEP_SCALE = {
+    "RESHAPE",
+    "TRANSPOSE",
+    "STRIDEDSLICE",
+    "SPLIT",
+    "MAXPOOL2D",
+    "PAD",
+    "CONCAT",
+    "ReverseV2",
+}
 
 
 def qparams(value: Value) -> tuple[list[float], list[int]]:
@@ -44,16 +54,18 @@ def unsupported(op: Op) -> str | None:
     if op.type.endswith("QUANTIZE") or any(tensor.quantization for tensor in tensors):
         return _unsupported_quantized(op)
     if op.type == "CAST":
-        del tensors[0]
-    elif op.type in ("GATHER", "TopK"):
-        indices = tensors.pop(1 if op.type == "GATHER" else -1)
+        source = tensors.pop(0)
+        if (source.dtype, tensors[0].dtype) == ("int64", "int32"):
+            return None
+    elif op.type in ("GATHER", "ReverseV2"):
+        indices = tensors.pop(1)
         if indices.dtype not in INDICES:
             return f"{indices.dtype} indices: ENN takes int32 and int64"
+    elif op.type == "TopK":
+        tensors[1:] = [result for result in op.outputs if result.dtype not in INDICES]
     dtypes = sorted({tensor.dtype for tensor in tensors})
     if len(dtypes) > 1 or dtypes[0] not in FLOATS:
         return f"{' and '.join(dtypes)}: ENN computes in one float dtype, and not in exact integers"
-    if op.type == "POW" and dtypes != ["float32"]:
-        return f"{dtypes[0]}: POW takes only float32"
     return None
 
 
@@ -66,6 +78,8 @@ def _unsupported_quantized(op: Op) -> str | None:
         integers = [x, *op.outputs]
         if not _is_int8(weight, per_channel=True):
             return f"{op.type} takes int8 weights, with one scale or one for each of the first axis"
+    elif op.type == "ReverseV2":
+        del integers[1]
     elif op.type not in TAKE_QUANT_DTYPE | KEEP_SCALE:
         return f"ENN is not known to have an integer {op.type}"
     if not all(map(_is_int8, integers)):

@@ -1,27 +1,29 @@
-"""Checks a graph against the vocabulary, before the simulator or a vendor library sees it."""
+"""Checks an operation against the vocabulary, before the simulator or a vendor library sees it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from offramp.sdk import FormatError, Op, Subgraph
+from offramp.sdk import FormatError, Op, Refused
 from offramp_enn.validation import dtypes
 from offramp_enn.validation.shapes import dims, expect
 from offramp_enn.vocabulary import OPERATORS, Kind, Operator
 
 
-def checked(graph: Subgraph) -> Subgraph:
-    """`graph`, unless something in it is outside the vocabulary: that is a `FormatError`."""
-    for position, op in enumerate(graph.ops):
-        try:
-            _check(op)
-        except ValueError as reason:
-            raise FormatError(
-                f"the ENN payload is invalid at operation {position}, {op.type!r} on "
-                f"{list(op.inputs)}: {reason}. Lower the model again."
-            ) from None
-    return graph
+@contextmanager
+def reporting(position: int, op: Op) -> Iterator[None]:
+    """Raises `FormatError` if `op` lacks what the block reads, or fails `check`."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, Refused) as reason:
+        raise FormatError(
+            f"the ENN payload is invalid at operation {position}, {op.type!r} on "
+            f"{list(op.inputs)}: {reason}. Lower the model again."
+        ) from None
 
 
-def _check(op: Op) -> None:
+def check(op: Op) -> None:
+    """Raises `ValueError` if something in `op` is outside the vocabulary."""
     expect(op.type in OPERATORS, "ENN has no such operator")
     operator = OPERATORS[op.type]
     expect(len(op.inputs) in operator.operands, f"it does not take {len(op.inputs)} operands")
@@ -46,6 +48,14 @@ def _check(op: Op) -> None:
         expect(constants == ([] if marked is None else [marked]), "wrong constant_index")
     if op.type == "CAST":
         expect(op.attributes["out_dtype"] == op.outputs[0].dtype.upper(), "wrong out_dtype")
+    if op.type == "ReverseV2":
+        axes = sorted(op.inputs[1].data.tolist())
+        expect(axes == sorted({*axes} & {*range(len(dims(op.inputs[0])))}), "wrong axes")
+    if op.type == "GATHER":
+        expect(op.inputs[1].dtype == "int32", "its indices are not int32")
+    if op.type == "TopK":
+        kinds = {"value": [False], "index": [True], "both": [False, True]}[op.attributes["output"]]
+        expect([x.dtype in dtypes.INDICES for x in op.outputs] == kinds, "wrong output")
     if op.type == "GATHER" and 1 in constants:
         size, indices = dims(op.inputs[0])[op.attributes["axis"]], op.inputs[1].data
         expect(indices.min() >= 0 and indices.max() < size, "a constant index is out of range")

@@ -30,10 +30,10 @@ def pair(p: Parameters, name: str) -> tuple[int, int]:
     return p.get(f"{name}_h", 1), p.get(f"{name}_w", 1)
 
 
-def padding(p: Parameters) -> list[tuple[int, int]]:
+def padding(p: Parameters, name: str = "explicit_padding") -> list[tuple[int, int]]:
     """`(before, after)` for each axis. ENN lists all the befores, then all the afters."""
-    flat = p["explicit_padding"]
-    expect(min(flat, default=0) >= 0, "explicit_padding is negative")
+    flat = p[name]
+    expect(min(flat, default=0) >= 0, f"{name} is negative")
     return list(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
 
 
@@ -85,9 +85,9 @@ def convolution(
     expect(inputs == x[1], "in_channels is not the input's")
     expect(groups >= 1 and not inputs % groups and not outputs % groups, "groups do not divide")
     expect(not depthwise or inputs == outputs == groups, "it is not depthwise")
-    expect(not transposed or depthwise or groups == 1, "grouped weights have no known layout")
-    channels = (outputs // groups, inputs) if transposed else (outputs, inputs // groups)
-    expect(weight == (*channels, *pair(p, "kernel")), "the weight does not match the parameters")
+    expect(not transposed or groups == 1, "a transposed convolution has no groups")
+    expected = (outputs, inputs // groups, *pair(p, "kernel"))
+    expect(weight == expected, "the weight does not match the parameters")
     _vectors(bias, outputs)
     return [(x[0], outputs, *sizes)]
 
@@ -140,12 +140,13 @@ def layer_norm(p: Parameters, x: Shape, *vectors: Shape) -> list[Shape]:
 
 def rms_norm(p: Parameters, x: Shape, weight: Shape) -> list[Shape]:
     expect(p["normalize_shape"] == x[-1:], "normalize_shape is not the last axis")
+    expect(p["axis"] == (len(x) - 1,), "axis is not the last")
     return layer_norm(p, x, weight)
 
 
-def reduce(p: Parameters, x: Shape) -> list[Shape]:
-    axes = {_axis(x, axis) for axis in p["axis"]}
-    expect(0 < len(axes) == len(p["axis"]), "axis is empty, or repeats")
+def reduce(p: Parameters, x: Shape, *, name: str = "axis") -> list[Shape]:
+    axes = {_axis(x, axis) for axis in p[name]}
+    expect(0 < len(axes) == len(p[name]), f"{name} is empty, or repeats")
     kept = [axis for axis in range(len(x)) if p["keep_dims"] or axis not in axes]
     return [tuple(1 if axis in axes else x[axis] for axis in kept)]
 
@@ -187,9 +188,14 @@ def split(p: Parameters, x: Shape) -> list[Shape]:
     return [_with(x, p["axis"], [size]) for size in p["point"]]
 
 
-def pad(p: Parameters, x: Shape) -> list[Shape]:
-    expect(len(p["explicit_padding"]) == 2 * len(x), "explicit_padding is not two per axis")
-    return [tuple(size + sum(pads) for size, pads in zip(x, padding(p), strict=True))]
+def pad(p: Parameters, x: Shape, *, name: str = "explicit_padding") -> list[Shape]:
+    expect(len(p[name]) == 2 * len(x), f"{name} is not two per axis")
+    return [tuple(size + sum(pads) for size, pads in zip(x, padding(p, name), strict=True))]
+
+
+def reverse(p: Parameters, x: Shape, axes: Shape) -> list[Shape]:
+    expect(len(axes) == 1, "the axes are not a vector")
+    return [x]
 
 
 def gather(p: Parameters, x: Shape, indices: Shape) -> list[Shape]:
@@ -203,8 +209,16 @@ def depth_to_space(p: Parameters, x: Shape) -> list[Shape]:
     return [(batch, channels // block**2, height * block, width * block)]
 
 
+def space_to_depth(p: Parameters, x: Shape) -> list[Shape]:
+    batch, channels, height, width = _image(x)
+    block = p["block_size"]
+    expect(block >= 1 and not height % block and not width % block, "block_size does not divide")
+    return [(batch, channels * block**2, height // block, width // block)]
+
+
 def resize(p: Parameters, x: Shape) -> list[Shape]:
     expect(len(p["upsampling_factor"]) == 2, "upsampling_factor is not [height, width]")
+    expect(p["align_corners"] != p["half_pixel_centers"], "it samples at corners or at centres")
     exact = np.multiply(_image(x)[2:], p["upsampling_factor"])
     expect(np.all(np.abs(exact) < 2**31), "upsampling_factor is out of range")
     expect(np.allclose(exact, exact.round(), 0, 1e-6), "upsampling_factor gives no whole size")
@@ -213,4 +227,5 @@ def resize(p: Parameters, x: Shape) -> list[Shape]:
 
 def top_k(p: Parameters, x: Shape) -> list[Shape]:
     expect(1 <= p["k_dims"] <= x[-1], "k_dims is out of range")
-    return [(*x[:-1], p["k_dims"])] * 2
+    expect(p["axis"] == len(x) - 1, "axis is not the last")
+    return [(*x[:-1], p["k_dims"])] * (2 if p["output"] == "both" else 1)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from offramp.sdk import Builder, Value, ops, register_node_visitor
 from offramp_enn.validation.shapes import dims
 from offramp_enn.visitors.tensor import Tensor, concat, weights, window
@@ -51,12 +53,12 @@ def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
         graph.add(type, inputs, [result], **geometry, **_channels(x, result, groups))
         return Tensor(graph, result)
 
-    if _is_depthwise(node):
-        result = deconv("DWDECONV2D", node.groups, node.input, *operands)
-    elif node.groups == 1:
+    if node.groups == 1:
         result = deconv("DECONV2D", 1, node.input, *operands)
+    elif _is_depthwise(node) and np.isfinite(node.weight.data).all():
+        # `legalize` rewrites this with zeros between the elements, and 0 * inf would be NaN.
+        result = deconv("DWDECONV2D", node.groups, node.input, *operands)
     else:
-        # The layout that ENN wants for grouped transposed weights is not known.
         graph.require(not node.input.quantization, "groups: DECONV2D takes integers in one group")
         shape = Tensor(graph, node.input).resized(1, node.input.shape[1] // node.groups)
         pieces = tuple(graph.value(shape, node.input.dtype) for _ in range(node.groups))

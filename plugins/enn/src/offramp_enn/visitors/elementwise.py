@@ -23,6 +23,9 @@ _UNARY = {
     "log": "LOG",
     "sin": "Sin",
     "cos": "Cos",
+    "exp": "Exp",
+    "neg": "Neg",
+    "silu": "Silu",
 }
 
 
@@ -73,9 +76,10 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
     return x.op("RELU") + x.minimum(0) * slope
 
 
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def leaky_relu(node: ops.LeakyRelu, graph: Builder) -> None:
-    graph.add("PRELU", [node.input, graph.constant([node.slope], node.input.dtype)], [node.output])
+    graph.add("LeakyRelu", [node.input], [node.output], alpha=float(node.slope))
 
 
 @register_node_visitor
@@ -84,7 +88,7 @@ def elu(node: ops.Elu, graph: Builder) -> None:
     negative, alpha = x.minimum(0), x.like(node.alpha)
     if not math.isfinite(node.alpha):
         # As for PReLU, the factor is 1 where the input is not negative.
-        alpha = alpha ** (1 - 0 ** (negative * -1))
+        alpha = alpha ** (1 - 0 ** (-negative))
     (x.op("RELU") + expm1(negative) * alpha).store(node.output)
 
 

@@ -8,12 +8,12 @@ from offramp_enn.visitors.tensor import Tensor
 
 def expm1(x: Tensor) -> Tensor:
     """`tanh(x / 2) * (exp(x) + 1)`, which keeps the digits that `exp(x) - 1` loses near zero."""
-    return (x * 0.5).op("TANH") * (math.e**x + 1)
+    return (x * 0.5).op("TANH") * (x.op("Exp") + 1)
 
 
 def _cosh(x: Tensor) -> Tensor:
     """Halved in the exponent, so that it overflows only where the result does."""
-    return math.e ** (x - math.log(2)) + math.e ** (-math.log(2) - x)
+    return (x - math.log(2)).op("Exp") + (-math.log(2) - x).op("Exp")
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:
@@ -23,18 +23,15 @@ def _gelu_tanh(x: Tensor) -> Tensor:
 
 
 COMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
-    "neg": lambda x: x * -1,
-    "abs": lambda x: x.maximum(x * -1) + 0,  # Adding zero turns -0.0 into 0.0.
+    "abs": lambda x: x.maximum(x.op("Neg")) + 0,  # Adding zero turns -0.0 into 0.0.
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "exp": lambda x: math.e**x,
-    "exp2": lambda x: 2**x,
+    "exp2": lambda x: 2**x,  # Unlike `exp(x * log(2))`, this is exact for whole numbers.
     "expm1": expm1,
     "log2": lambda x: x.op("LOG") * (1 / math.log(2)),
     "log10": lambda x: x.op("LOG") * (1 / math.log(10)),
     "tan": lambda x: x.op("Sin") / x.op("Cos"),
     "cosh": _cosh,
     "sinh": lambda x: x.op("TANH") * _cosh(x),
-    "silu": lambda x: x * x.op("SIGMOID"),
     "gelu_tanh": _gelu_tanh,
 }

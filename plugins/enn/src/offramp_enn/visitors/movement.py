@@ -1,7 +1,5 @@
 """Operations that move elements without arithmetic."""
 
-from functools import partial
-
 import numpy as np
 
 from offramp.sdk import Builder, Dim, Value, ops, register_node_visitor
@@ -88,43 +86,44 @@ def slice_scatter(node: ops.SliceScatter, graph: Builder) -> None:
 @register_node_visitor(quantized=True)
 @register_node_visitor
 def pad(node: ops.Pad, graph: Builder) -> None:
-    """PAD adds only zeros. Other values are concatenated, and other modes are gathered."""
-    x, mode, fill = Tensor(graph, node.input), node.mode, node.value
+    """Reflection and replication are gathered: no test of Samsung's gives `Pad` those modes."""
+    x, mode, fill = Tensor(graph, node.input), node.mode, float(node.value)
     padding = [(int(before), int(after)) for before, after in node.padding]
-    if mode == "constant" and fill == 0 and x.rank:
+    if mode == "constant" and x.rank:
         befores, afters = zip(*padding, strict=True)
-        parameters = {"padding": "EXPLICIT", "padding_type": "CONSTANT"}
-        graph.add("PAD", [x.value], [node.output], explicit_padding=befores + afters, **parameters)
+        if fill == 0:
+            zeros = {"padding": "EXPLICIT", "padding_type": "CONSTANT"}
+            graph.add("PAD", [x.value], [node.output], explicit_padding=befores + afters, **zeros)
+        else:
+            filled = {"mode": mode, "constant_value": fill}
+            graph.add("Pad", [x.value], [node.output], pads=befores + afters, **filled)
         return
     for axis, ends in enumerate(padding):
-        if not any(ends):
-            continue
-        if mode == "constant":
-            before, after = ([_filled(x, axis, n, fill)] if n else [] for n in ends)
-            x = concat([*before, x, *after], axis)
-        else:
+        if any(ends):
             positions = np.arange(int(x.shape[axis]))
             x = x.take(np.pad(positions, ends, "reflect" if mode == "reflect" else "edge"), axis)
     x.store(node.output)
 
 
-def _filled(x: Tensor, axis: int, size: int, fill: float) -> Tensor:
-    """A constant of `fill`, shaped like `x` but with `size` entries on `axis`."""
-    shape, scalar = tuple(map(int, x.resized(axis, size))), x.scalar(x.graph, fill, x.dtype).value
-    return Tensor(x.graph, x.graph.derive(partial(np.full, shape), [scalar], shape, x.dtype))
-
-
+@register_node_visitor(quantized=True)
 @register_node_visitor
 def flip(node: ops.Flip, graph: Builder) -> None:
-    x = Tensor(graph, node.input)
-    for axis in node.axes if x.rank else ():
-        x = x.take(np.arange(int(x.shape[axis]))[::-1], axis)
-    x.store(node.output)
+    if node.input.rank and node.axes:
+        graph.add("ReverseV2", [node.input, graph.constant(node.axes, "int32")], [node.output])
+    else:
+        Tensor(graph, node.input).store(node.output)
 
 
 @register_node_visitor
 def pixel_shuffle(node: ops.PixelShuffle, graph: Builder) -> None:
     graph.add("DEPTH_TO_SPACE", [node.input], [node.output], block_size=node.factor, mode="CRD")
+
+
+@register_node_visitor(target="aten.pixel_unshuffle.default")
+def pixel_unshuffle(node: ops.Call, graph: Builder) -> None:
+    x, factor = node["self"], node["downscale_factor"]
+    graph.require(x.rank == 4, "SPACE_TO_DEPTH takes NCHW")
+    graph.add("SPACE_TO_DEPTH", [x], [node.output], block_size=factor, mode="CRD")
 
 
 @register_node_visitor
@@ -151,4 +150,5 @@ def causal_mask(node: ops.Call, graph: Builder) -> None:
     size = int(mask.numel)
     flat = Tensor(graph, scores).reshape((scores.numel // size, size))
     positions = np.where(mask.data.ravel() < 0, size, np.arange(size))
-    concat([flat, _filled(flat, 1, 1, -np.inf)], 1).take(positions, 1).store(node.output)
+    column = Tensor(graph, graph.constant(np.full((int(flat.shape[0]), 1), -np.inf), flat.dtype))
+    concat([flat, column], 1).take(positions, 1).store(node.output)

@@ -1,7 +1,7 @@
 """Reductions, softmax and top-k."""
 
 from offramp.sdk import Builder, ops, register_node_visitor
-from offramp_enn.visitors.tensor import Tensor, window
+from offramp_enn.visitors.tensor import Tensor
 
 _REDUCTIONS = {"mean": "REDUCEMEAN", "sum": "REDUCESUM"}
 
@@ -15,14 +15,10 @@ def reduce(node: ops.Reduce, graph: Builder) -> None:
         return
     graph.require(function in ("max", "min"), f"ENN has no {function} reduction")
     graph.require(not x.quantization, f"ENN has no integer {function} reduction")
-    # max is a max pool with one window for each row, and min(x) is -max(-x).
-    kept = [axis for axis in range(x.rank) if axis not in node.axes]
-    count, length = node.output.numel, x.numel // node.output.numel
-    rows = Tensor(graph, x).permute([*kept, *node.axes]).reshape((1, 1, count, length))
-    sizes = window(graph, [(0, 0)] * 2, kernel=(1, length), stride=(1, 1), dilation=(1, 1))
-    rows = rows if function == "max" else rows * -1
-    result = rows.op("MAXPOOL2D", shape=(1, 1, count, 1), **sizes)
-    (result if function == "max" else result * -1).store(node.output)
+    # min(x) is -max(-x).
+    source = Tensor(graph, x) if function == "max" else -Tensor(graph, x)
+    result = source.op("ReduceMax", shape=node.output.shape, axes=node.axes, keep_dims=keep)
+    (result if function == "max" else -result).store(node.output)
 
 
 @register_node_visitor(quantized=True)

@@ -9,9 +9,8 @@ from offramp_enn.validation.shapes import dims
 @register_node_visitor(quantized=True)
 @register_node_visitor
 def resize(node: ops.Resize, graph: Builder) -> None:
-    """ENN is known only to sample at half-pixel centres. The core rewrites what is refused here."""
+    """ENN samples at half-pixel centres, or aligns corners. The core rewrites what is refused."""
     graph.require(node.input.rank == 4, "ENN resizes only two spatial axes")
-    graph.require(not node.align_corners, "align_corners=True: ENN samples at half-pixel centres")
     factors = (np.array(dims(node.output)[2:]) / dims(node.input)[2:]).tolist()
     graph.require(
         node.mode == "linear" or all(factor.is_integer() for factor in factors),
@@ -21,7 +20,7 @@ def resize(node: ops.Resize, graph: Builder) -> None:
         "RESIZE_BILINEAR" if node.mode == "linear" else "RESIZE_NEAREST_NEIGHBOR",
         [node.input],
         [node.output],
-        align_corners=False,
-        half_pixel_centers=True,
+        align_corners=node.align_corners,
+        half_pixel_centers=not node.align_corners,
         upsampling_factor=factors,
     )
