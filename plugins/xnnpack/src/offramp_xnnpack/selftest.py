@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.sdk import EngineError, Op, Subgraph, Value
+from offramp.sdk import EngineError, Op, Quantization, Subgraph, Value
 from offramp_xnnpack import binding, installation
 from offramp_xnnpack.runtime.engine import Engine
 from offramp_xnnpack.runtime.network import Network
@@ -71,12 +71,24 @@ def _probe(library: ctypes.CDLL) -> None:
         Op(name, tuple(map(row, operands)), (Value("float32", (1, len(expected))),), attributes)
         for name, operands, attributes, expected in _PROBES
     )
-    graph = Subgraph((), tuple(op.outputs[0] for op in ops), ops)
+    outputs = tuple(op.outputs[0] for op in ops)
+    checks = [(name, expected) for name, _, _, expected in _PROBES]
+    # Each dtype clamps these numbers to its own range.
+    halves = Quantization(scale=np.float32([[0.5]]), zero_point=np.int32([[0]]))
+    for dtype, expected in ("int8", [-64.0, 63.5]), ("uint8", [0.0, 100.0]):
+        integers, result = Value(dtype, (1, 2), quantization=halves), Value("float32", (1, 2))
+        ops += (
+            Op("convert", (row([-64, 100]),), (integers,), {}),
+            Op("convert", (integers,), (result,), {}),
+        )
+        outputs += (result,)
+        checks.append((f"rounding to {dtype}", expected))
+    graph = Subgraph((), outputs, ops)
     with (
         closing(Engine(library, threads=1)) as engine,
         closing(Network(engine, graph, with_sizes(graph, {}))) as network,
     ):
         results = network.run(())
-    for (name, _, _, expected), result in zip(_PROBES, results, strict=True):
+    for (name, expected), result in zip(checks, results, strict=True):
         if not all(abs(a - b) < 1e-5 for a, b in zip(result.flat, expected, strict=True)):
             raise EngineError(f"its {name} gives {result[0].tolist()}, not {expected}")
