@@ -13,7 +13,7 @@ from offramp_qnn.socs import SOCS
 
 _MAGIC, _SIGNATURE_OFFSET, _HEADER_BYTES = 0x5678ABCD, 4, 256
 # The QAIRT SDK that each release of ExecuTorch is built with by default.
-_DEFAULT_SDKS = {(1, 5): (2, 37), (1, 6): (2, 51)}
+_DEFAULT_SDKS: dict[tuple[int, ...], tuple[int, ...]] = {(1, 5): (2, 37), (1, 6): (2, 51)}
 
 
 class QnnPteWriter(PteWriter):
