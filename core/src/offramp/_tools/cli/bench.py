@@ -24,8 +24,8 @@ from offramp._tools.cli.made_up import made_up_inputs
 from offramp._tools.cli.progress import working
 from offramp._tools.methods import method_name, variant_for, variants_of
 from offramp._tools.report.data import engines_here
-from offramp._tools.report.profile import duration
 from offramp._tools.report.text import counted, one_line, stand_ins
+from offramp._tools.report.units import duration
 
 _SECONDS = 1.0
 _MIN_CALLS = 3

@@ -15,9 +15,9 @@ from offramp._plugin.delegate import OpTime
 from offramp._tools.report.data import engines_here
 from offramp._tools.report.files import write_text
 from offramp._tools.report.text import counted, one_line, stand_ins
+from offramp._tools.report.units import duration
 
 _MAX_ROWS = 8
-_MICROSECONDS = 1e6
 
 
 class Span(NamedTuple):
@@ -72,13 +72,6 @@ class NodeTime(NamedTuple):
     type: str | None
     node: PlanNode | None
     seconds: float
-
-
-def duration(seconds: float) -> str:
-    for unit, size in ("s", 1), ("ms", 1e-3):
-        if seconds >= size:
-            return f"{seconds / size:.2f} {unit}"
-    return f"{seconds * _MICROSECONDS:.1f} us"
 
 
 class Profile:

@@ -6,13 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from offramp._ir.summary import Candidate, TuningReport
-from offramp._tools.report.profile import duration
+from offramp._tools.report.units import duration, size
 
 _WIDTH = 120
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e5 else f"{nbytes / 1e3:.1f} kB"
 
 
 def _cells(each: Candidate) -> dict[str, str]:
@@ -21,7 +17,7 @@ def _cells(each: Candidate) -> dict[str, str]:
         "time": "" if each.seconds is None else duration(each.seconds),
         "error": "" if each.error is None else f"{each.error:.3g}",
         "score": "" if each.score is None else f"{each.score:.4g}",
-        "size": "" if each.nbytes is None else _size(each.nbytes),
+        "size": "" if each.nbytes is None else size(each.nbytes),
     }
 
 
