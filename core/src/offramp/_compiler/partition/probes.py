@@ -89,7 +89,7 @@ def _of_peaks(group: Sequence[Claim], crossing: set[Value]) -> Iterator[_Probe]:
     needed, optional, work = [], [], 0
     for claim in filter(_is_probed, group):
         view, results = claim.view or view_of(claim.node), claim.results
-        if len(results) != 1 or results[0].is_dynamic:
+        if len(results) != 1 or any(v.is_dynamic for v in (*claim.operands, *results)):
             continue
         function, (result,) = getattr(view, "function", None), results
         macs = math.prod(view.weight.fixed_shape[1:]) if isinstance(view, Conv | Linear) else 0
@@ -97,7 +97,7 @@ def _of_peaks(group: Sequence[Claim], crossing: set[Value]) -> Iterator[_Probe]:
         sides = (view.left, view.right) if isinstance(view, Binary) else ()
         large = [v for v in sides if v not in unit and not abs(scalar_of(v)) <= 1]
         is_scaled_down = (function == "mul" and len(large) < 2) or (
-            function == "div" and abs(scalar_of(sides[1])) >= 1
+            function == "div" and any(abs(scalar_of(v)) >= 1 for v in sides[1:])
         )
         # The pieces of a norm, and of other decompositions, keep their own values in range.
         is_whole = (claim.node.op, claim.node.outputs) == (claim.root.op, claim.root.outputs)
