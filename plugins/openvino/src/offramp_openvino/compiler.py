@@ -81,7 +81,14 @@ class Network:
         outputs = [self[value] for value in results]
         if checks and self.checks:
             outputs.append(node("Concat", *self.checks, axis=0))
-        return ov.Model(outputs, [*self._parameters, *self.sizes.values()], "partition")
+        model = ov.Model(outputs, [*self._parameters, *self.sizes.values()], "partition")
+        # Default names count all the nodes of the process, and the compile cache hashes them.
+        for number, each in enumerate(model.get_ordered_ops()):
+            if "#" not in each.get_friendly_name():
+                each.set_friendly_name(f"#{each.get_type_name()}{number}")
+        for number, output in enumerate(model.outputs):
+            output.set_names({f"output{number}"})
+        return model
 
     def __getitem__(self, value: Value) -> Any:
         if value not in self._nodes:
@@ -94,8 +101,8 @@ class Network:
         degrees = [self._degrees[value] for value in op.inputs]
         attributes = {k: list(v) if isinstance(v, tuple) else v for k, v in op.attributes.items()}
         if op.type in OPERATIONS:
-            if self._must_hide_right_operand(op):
-                inputs[1] = node("Maximum", -np.inf, inputs[1])
+            if (n := self._operand_to_hide(op)) is not None:
+                inputs[n] = node("Maximum", -np.inf, inputs[n])
             make = functools.partial(node, op.type, **attributes)
         else:
             make = functools.partial(getattr(self, f"_make_{op.type}"), op, **attributes)
@@ -114,12 +121,14 @@ class Network:
             self._varying.add(output)
         self._degrees.setdefault(output, hazards.degree_of(op, degrees))
 
-    def _must_hide_right_operand(self, op: Op) -> bool:
-        """Whether OpenVINO would fuse wrongly. A maximum with -inf stops it."""
-        if op.type == "Divide":  # It turns `constant / layer` into `layer / constant`.
-            return op.inputs[0] not in self._varying and op.inputs[1] in self._varying
-        # It multiplies two quantized activations as int8, with all their 8 bits.
-        return op.type == "MatMul" and self._saturates and op.inputs[1] in self._varying
+    def _operand_to_hide(self, op: Op) -> int | None:
+        """One that OpenVINO's graph passes would get wrong. A maximum with -inf stops them."""
+        varies = [value in self._varying for value in op.inputs]
+        if op.type == "Divide" and varies == [False, True]:
+            return 1  # `constant / layer` becomes `layer / constant`.
+        if op.type == "MatMul" and self._saturates and varies[1]:
+            return 1  # Two quantized activations are multiplied as int8, with all their 8 bits.
+        return 0 if op.type == "GatherElements" else None  # A slice of it is dropped.
 
     def _dim(self, size: Dim) -> Any:
         if not isinstance(size, Sym):
@@ -169,15 +178,15 @@ class Network:
         nibbles = ov.Tensor(binding.tensor(data).data, ov.Shape(shape), ov.Type.u4)
         return node("Convert", ov.op.Constant(nibbles, True).output(0), destination_type="f32")
 
-    def _make_Weight(self, op: Op, x: Any, scale: Any) -> Any:
-        """The int8 weight of a layer whose input is quantized too."""
+    def _make_Weight(self, op: Op, x: Any, scale: Any, on_integers: bool) -> Any:
+        """An int8 weight, for an integer kernel if that is right, and otherwise as floats."""
         data = op.inputs[0].data
-        if self._saturates and (data.min() < -64 or data.max() > 64):
+        if not on_integers or (self._saturates and (data.min() < -64 or data.max() > 64)):
             return constant(data.astype(np.float32) * op.inputs[1].data)
         return node("Multiply", node("Convert", x, destination_type="f32"), scale)
 
     def _make_Finite(self, op: Op, x: Any, dynamic: bool = False) -> Any:
-        """What is about to be quantized, perhaps `dynamic`ally. Integers hold no NaN or infinity."""
+        """An operand to quantize, with `dynamic` in its matmul. Integers hold no NaN."""
         if self._degrees[op.inputs[0]] == hazards.UNBOUNDED:
             flat = node("Reshape", x, [-1], special_zero=False)
             self.checks.append(node("ReduceSum", flat, [0], keep_dims=True))
@@ -199,8 +208,6 @@ class Network:
 def write_ir(delegate: Delegate, stem: Path) -> list[Path]:
     graph = delegate.graph()
     model = Network(graph, (), False).model(graph.outputs)
-    for position, output in enumerate(model.outputs):
-        output.add_names({f"output{position}"})
     paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("xml", "bin")]
     try:
         ov.save_model(model, paths[0], compress_to_fp16=False)

@@ -33,8 +33,8 @@ class Engine:
     """Compiles at the first call, and again if calls need more guards or more streams.
 
     Attributes:
-        updates: By output position, each scatter into an input, such as a KV cache, whose result
-            nothing else reads. OpenVINO would copy the whole input, so the adapter writes these.
+        updates: By output position, each scatter into an input, such as a KV cache. OpenVINO
+            would copy the whole input, so the adapter writes these.
         results: What the model computes: the other outputs, and then the updates' operands.
         calls: The adapters that are in a call now.
     """
@@ -43,12 +43,12 @@ class Engine:
         self.graph = graph = delegate.graph()
         self._precision: str = delegate.options.precision
         self._threads, self._options = settings.threads, settings.options
-        readers, writers = graph.readers(), {v: op for op in graph.ops for v in op.outputs}
+        writers = {v: op for op in graph.ops for v in op.outputs}
         self.updates: dict[int, Op] = {
             position: op
             for position, value in enumerate(graph.outputs)
             if (op := writers[value]).type == "ScatterUpdate" and len(op.inputs) == 4
-            if op.inputs[0] in graph.inputs and op.inputs[3].is_constant and not readers[value]
+            if op.inputs[0] in graph.inputs and op.inputs[3].is_constant
         }
         self.direct = [n for n in range(len(graph.outputs)) if n not in self.updates]
         self._operands = list(

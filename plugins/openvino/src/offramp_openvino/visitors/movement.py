@@ -74,7 +74,7 @@ def gather(node: ops.Gather, graph: Builder) -> None:
 
 @register_node_visitor
 def gather_elements(node: ops.GatherElements, graph: Builder) -> None:
-    x = Tensor.of(graph, node.input)
+    x = Tensor.of(graph, node.input).to("float32")
     graph.require(x.rank, "rank 0: GatherElements needs an axis")
     indices = x.indices(node.indices, node.axis, False)
     for axis, size in enumerate(indices.shape):

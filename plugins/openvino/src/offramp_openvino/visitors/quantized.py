@@ -28,8 +28,17 @@ def _floats(graph: Builder, data: Array) -> Tensor:
     return Tensor(graph, graph.constant(data))
 
 
-def _dequantized(graph: Builder, value: Value, for_integers: bool = False) -> Tensor:
-    """`for_integers` says that it is the weight of a layer whose input is quantized."""
+def _weight(graph: Builder, value: Value, on_integers: bool) -> Tensor:
+    qparams = _qparams(graph, value)
+    is_symmetric = value.dtype == "int8" and not qparams.zero_point.any()
+    is_blocked = any(n not in (1, m) for n, m in zip(qparams.scale.shape, value.shape, strict=True))
+    graph.require(is_symmetric and not is_blocked, "the weight must be symmetric, without blocks")
+    stored = Tensor(graph, graph.derive(np.asarray, [value], value.shape, value.dtype))
+    scale = _floats(graph, qparams.scale)
+    return stored.op("Weight", scale, dtype="float32", on_integers=on_integers)
+
+
+def _dequantized(graph: Builder, value: Value) -> Tensor:
     if value.quantization is None:
         return Tensor.of(graph, value)
     qparams, shape, stored = _qparams(graph, value), value.shape, Tensor(graph, value)
@@ -43,9 +52,6 @@ def _dequantized(graph: Builder, value: Value, for_integers: bool = False) -> Te
         scale, zero = scale[..., None], zero[..., None]
     if value.is_constant:
         stored = Tensor(graph, graph.derive(np.asarray, [value], shape, value.dtype))
-    if for_integers and value.is_constant:
-        graph.require(value.dtype == "int8" and not zero.any(), "weights must be symmetric int8")
-        return stored.op("Weight", _floats(graph, scale), dtype="float32").reshape(value.shape)
     if value.is_constant and (qparams.bits, value.dtype) == (4, "int8") and shape[-1] % 2 == 0:
         packed = graph.derive(pack_int4, [value], (value.numel // 2,), "uint8")
         x, zero = Tensor(graph, packed).op("Int4", shape=shape, dtype="float32"), zero + 8
@@ -92,7 +98,11 @@ def group(node: Any, graph: Builder) -> None:
             return tuple(real(name, each) for each in item)
         if not isinstance(item, Value) or item.quantization is None or name == "output":
             return item
-        return _dequantized(graph, item, name == "weight" and bool(node.input.quantization)).value
+        # Only matmuls have kernels for compressed weights. OpenVINO would turn a 1x1 convolution
+        # into one, and gets the layout wrong.
+        if name == "weight" and (node.input.quantization or not isinstance(node, ops.Linear)):
+            return _weight(graph, item, node.input.quantization is not None).value
+        return _dequantized(graph, item).value
 
     fields = {f.name: real(f.name, getattr(node, f.name)) for f in dataclasses.fields(node)}
     result = graph.value(node.output.shape) if node.output.quantization else node.output

@@ -1,0 +1,154 @@
+"""The places where OpenVINO's own operations differ from PyTorch's, and the conformance kit."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.export import Dim
+
+import lowering_checks
+import offramp
+from lowering_checks import assert_close
+from offramp.testing import conform
+
+NAN, INF = math.nan, math.inf
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def lowers(function, *args, **options):
+    return lowering_checks.assert_lowers(function, *args, backend="openvino", **options)
+
+
+def lossy(x):
+    """Each of these loses NaN or an infinity in OpenVINO."""
+    pooled = F.max_pool2d(x, 2), x.amax(-1), x.amin(-1), x.softmax(-1), x.log_softmax(2)
+    clamped = x.relu(), F.relu6(x), F.hardsigmoid(x), x.clamp(max=1), x.maximum(x.flip(-1))
+    return *pooled, *clamped, x.exp(), x.minimum(x.flip(-1)), x > 0, x >= 0, x.bool(), x.sign()
+
+
+def test_special_values_in_an_input():
+    x = randn(1, 2, 4, 4)
+    program = lowers(lossy, x)
+    for special in (NAN, INF, -INF):
+        odd = x.clone()
+        odd[0, 0, :2], odd[0, 1, 3, 1] = special, special
+        assert_close(program(odd), lossy(odd))
+    assert_close(program(x), lossy(x))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        torch.log,
+        lambda x: (y := (x * 1e8).square().square().square()) - y.flip(-1),
+        lambda x: x * torch.tensor([1, NAN, 1, -INF]),
+    ],
+    ids=["domain", "overflow", "constant"],
+)
+def test_special_values_that_arise_inside(source):
+    lowers(lambda x: lossy(source(x)), randn(1, 2, 4, 4))
+
+
+def test_relu_stays_fused_until_a_nan_arrives():
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()).eval(), randn(1, 8, 6, 6)
+    program = lowers(model, x)
+    kinds = {op.type.split()[0] for op in program.profile(x).operators}
+    assert "Convolution" in kinds and kinds <= {"Convolution", "Reorder"}
+    x[0, 0, 0, 0] = NAN
+    assert_close(program(x), model(x))
+
+
+def test_functions_keep_their_relative_accuracy():
+    x = torch.tensor([0, -0.0, 1e-20, 1e-6, -1e-4, 0.09, 0.5, -0.9, 20, -80, 88.5])
+    functions = [torch.erf, torch.exp, torch.expm1, torch.log1p, torch.neg, torch.sigmoid]
+    program = lowers(lambda x: [f(x) for f in functions], x)
+    for result, function in zip(program(x), functions, strict=True):
+        torch.testing.assert_close(result, function(x), rtol=2e-5, atol=0, equal_nan=True)
+    assert torch.equal(program(x)[4].signbit(), (-x).signbit())
+
+
+def test_division_is_exact():
+    x = torch.arange(1, 200.0) * 41
+    program = lowers(lambda x, y: ((x / 41).floor(), (x / y).floor()), x, torch.full_like(x, 41))
+    assert all(torch.equal(result, x / 41) for result in program(x, torch.full_like(x, 41)))
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.Conv1d(4, 4, 1), lambda: nn.Linear(4, 4)])
+def test_a_constant_on_the_left_of_a_layer(layer):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(layer() for _ in range(5))
+            self.c = nn.Parameter(torch.rand(4, 1) + 1)
+
+        def forward(self, x):
+            a, b, c, d, e = (each(x) for each in self.layers)
+            return 1 / a, self.c / b, self.c.T / c, self.c - d, 1 - e
+
+    lowers(Net(), randn(2, 4, 4))
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_strided_pointwise_convolution_after_another(padding):
+    model = nn.Sequential(nn.Conv2d(4, 3, 1), nn.Conv2d(3, 5, 1, 2, padding))
+    lowers(model, randn(2, 4, 7, 6))
+
+
+def test_a_gather_from_a_slice():
+    lowers(lambda x, index: x[:2].gather(1, index), randn(5, 5), torch.tensor([[4, 0], [1, 1]]))
+
+
+def test_an_average_pool_does_not_count_its_overhang():
+    lowers(lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), randn(1, 2, 6, 6))
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_fully_masked_row_gives_zeros(additive):
+    mask = torch.ones(4, 4, dtype=torch.bool).tril(-1)
+    mask = torch.where(mask, 0, -INF) if additive else mask
+    lowers(F.scaled_dot_product_attention, *randn(3, 1, 2, 4, 8), mask)
+
+
+def test_long_sums_and_constant_rows():
+    def function(x):
+        return x.mean(), x.sum(0), F.layer_norm(x.T[:, :4096], (4096,)) + 1
+
+    x = torch.full((100_000, 2), 254.9)
+    shapes = ({0: Dim("n", min=5000)},)
+    assert_close(lowers(function, x)(x), tuple(t.float() for t in function(x.double())), 1e-5)
+    program = lowers(torch.mean, x[:6000], dynamic_shapes=[shapes])
+    assert_close(program(x), x.double().mean().float(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "reason"),
+    [
+        (lambda x: x + 1, torch.tensor([2**40, 2**31 - 1]), "32 bits"),
+        (lambda x: x // 2, torch.tensor([-7, 7]), "32 bits"),
+        (lambda x: x + 1e-12, torch.ones(2, dtype=torch.float64), "float64"),
+        (lambda x: x.fmod(0.3), torch.tensor([1e5, 1e10]), "no exact fmod"),
+    ],
+)
+def test_what_it_would_round_runs_elsewhere(function, x, reason):
+    program = lowering_checks.assert_refused(function, x, reason=reason, backend="openvino")
+    assert torch.equal(program(x), function(x))
+
+
+@pytest.mark.parametrize("index", [5, -1, 2**32 + 1])
+def test_an_index_out_of_range_is_an_error(index):
+    table = nn.Embedding(5, 3)
+    program = lowers(table, torch.tensor([0, 4]))
+    with pytest.raises(offramp.InputError, match="out of range"):
+        program(torch.tensor([0, index]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operators", ["view.*", "scenario.*", "quantized.*"])
+def test_conformance(operators):
+    conform("openvino", [operators]).assert_ok()
