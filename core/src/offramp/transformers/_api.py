@@ -155,7 +155,7 @@ def _generator(
     description["limits"] = dataclasses.asdict(Limits(length, slots, vocabulary, chunk, positions))
     with _serving(model):
         first = {name: x[:1] for name, x in _encoder.inputs_of(source).items()}
-        wrapper = Generator(model, slots, first)
+        wrapper = Generator(model, slots, first, stacked=chunk is None)
         description["positions"] = _eager.position_rule(wrapper)
         _eager.require_same_logits(wrapper, description)
     return wrapper, wrapper.examples(source), description

@@ -5,7 +5,7 @@ node then depends on the cache update, so all the layers run in one partition.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +51,8 @@ class Step:
     past: Tensor
     visible: Tensor
     indices: Tensor
-    stored: Sequence[Tensor] = ()
+    # The cache's window, by the position of its new entries in `new`.
+    stored: Mapping[int, Tensor] = field(default_factory=dict)
     source: Sequence[Tensor] = ()
     # The heads of the model's position bias, or 0. It takes the bias's width from the keys.
     bias_heads: int = 0
@@ -149,10 +150,10 @@ class Step:
         return _as(mixed.contiguous(), query.dtype)
 
     def _self_operands(self, key: Tensor, value: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        first, window = len(self.new), self.indices.shape[0]
+        first = len(self.new)
         self.new += [_by_head(key), _by_head(value)]
         keys, values = (
-            [self.stored[n][:, :window], self.new[n]] if self.stored else [self.new[n]]
+            [self.stored[n], self.new[n]] if self.stored else [self.new[n]]
             for n in (first, first + 1)
         )
         return keys, values

@@ -1,6 +1,7 @@
 """Models that generate, as methods that take and give only tensors, with the KV cache as state."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,19 @@ from offramp import Example
 from offramp.transformers._attention import Step, StepCache, Unsupported, attention
 from offramp.transformers._encoder import Wrapper, cast, inputs_of, parameters
 
+# 1 GiB in float32. Some engines limit the size of a tensor.
+_STACK_ELEMENTS = 1 << 28
+
 
 class Generator(Wrapper):
-    """`forward` is the decoder. A model with an encoder has `encode` and `project` too."""
+    """`forward` is the decoder. A model with an encoder has `encode` and `project` too.
 
-    def __init__(self, model: Any, slots: int, source: Mapping[str, Tensor]) -> None:
+    With `stacked`, the layers' keys and values share buffers, so that one write updates them all.
+    """
+
+    def __init__(
+        self, model: Any, slots: int, source: Mapping[str, Tensor], stacked: bool = False
+    ) -> None:
         super().__init__(model)
         _require_kv_cache(model, slots)
         self.slots = slots
@@ -28,10 +37,13 @@ class Generator(Wrapper):
             raise Unsupported(_OWN_ATTENTION)
         self.bias_heads = probe.bias_heads
         # One slot more, since export gives a slice that can be the whole tensor a guard.
+        shapes = [(states.shape[0], slots + 1, states.shape[2]) for states in probe.new]
+        self.heads = [shape[0] for shape in shapes]
+        self.stacks = _stacks(shapes, _STACK_ELEMENTS if stacked else 0)
         self.kv_cache = nn.Module().eval()
-        for n, states in enumerate(probe.new):
-            empty = torch.zeros(states.shape[0], slots + 1, states.shape[2])
-            self.kv_cache.register_buffer(f"{'values' if n % 2 else 'keys'}_{n // 2}", empty)
+        for number, stack in enumerate(self.stacks):
+            empty = torch.zeros(sum(self.heads[n] for n in stack), *shapes[stack[0]][1:])
+            self.kv_cache.register_buffer(str(number), empty)
 
     def encode(self, inputs: Mapping[str, Tensor]) -> Tensor:
         model = self.wrapped
@@ -69,7 +81,13 @@ class Generator(Wrapper):
                 the engine's partition, where a gather might not.
             source: An additive mask for the encoder's padding, then the results of `project`.
         """
-        stored = list(self.kv_cache.buffers())
+        buffers = list(zip(self.kv_cache.buffers(), self.stacks, strict=True))
+        stored: dict[int, Tensor] = {}
+        for buffer, stack in buffers:
+            window, start = buffer[:, : indices.shape[0]], 0
+            for n in stack:
+                stored[n] = window[start : start + self.heads[n]] if len(stack) > 1 else window
+                start += self.heads[n]
         step = Step(mask, past, visible, indices, stored, source, self.bias_heads)
         hidden = None
         if self.hidden is not None:
@@ -85,8 +103,9 @@ class Generator(Wrapper):
             logits = self._run(step, tokens, positions, hidden).float()
         # The writes come last, so that the importer need not trace the graph again.
         slots = slots.reshape(-1)
-        for buffer, states in zip(stored, step.new, strict=True):
-            buffer.index_copy_(1, slots, states)
+        for buffer, stack in buffers:
+            new = [step.new[n] for n in stack]
+            buffer.index_copy_(1, slots, torch.cat(new) if len(new) > 1 else new[0])
         return logits
 
     def _probe(self, hidden: Tensor | None) -> Step:
@@ -151,6 +170,19 @@ class ForTextRunner(Generator):
         select = (steps == tokens.shape[1] - 1).float()[None]
         inputs = tokens, positions, positions >= 0, positions, past, visible, indices, select
         return super().forward(*inputs, ())[:, 0]
+
+
+def _stacks(shapes: Sequence[tuple[int, int, int]], max_elements: int) -> list[list[int]]:
+    """Groups the positions of shapes that can be concatenated along the heads."""
+    stacks: list[list[int]] = []
+    filling: dict[int, list[int]] = {}
+    for n, shape in enumerate(shapes):
+        stack = filling.get(shape[2])
+        if stack is None or sum(math.prod(shapes[m]) for m in (*stack, n)) > max_elements:
+            stack = filling[shape[2]] = []
+            stacks.append(stack)
+        stack.append(n)
+    return stacks
 
 
 _OWN_ATTENTION = (

@@ -58,22 +58,31 @@ def _type_problem(op: Op) -> str | None:
     return None
 
 
-def with_sizes(graph: Subgraph, sizes: Mapping[str, int]) -> SizedGraph:
-    """Evaluate every dynamic size, and check that each operation writes what it declares."""
+def with_sizes(
+    graph: Subgraph, sizes: Mapping[str, int], checked: SizedGraph | None = None
+) -> SizedGraph:
+    """Evaluate every dynamic size, and check that each operation writes what it declares.
+
+    `checked` is the result for a graph that shares operations with this one, at the same sizes.
+    """
     known: dict[Sym, int] = {}
 
     def fixed(item: Any) -> Any:
         if isinstance(item, tuple):
-            return tuple(map(fixed, item))
+            return tuple([each if type(each) is int else fixed(each) for each in item])
         if isinstance(item, Sym):
-            if item not in known:
-                known[item] = evaluate(item, sizes)
-            return known[item]
+            if (size := known.get(item)) is None:
+                size = known[item] = evaluate(item, sizes)
+            return size
         return item
 
-    shapes: dict[Value, Shape] = {}
+    shapes = dict(checked.shapes if checked else {})
+    earlier = dict(checked.nodes if checked else ())
     nodes: dict[Op, Node] = {}
     for op in graph.ops:
+        if op in earlier:
+            nodes[op] = earlier[op]
+            continue
         try:
             for value in (*op.inputs, *op.outputs):
                 if value not in shapes:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import add
 
 from offramp.sdk import Op, Subgraph, Value
 from offramp_xnnpack.validation.shapes import BIASED
@@ -10,7 +11,7 @@ from offramp_xnnpack.validation.shapes import BIASED
 
 def simplify(graph: Subgraph) -> Subgraph:
     graph = replace(graph, ops=tuple(_without_round_trips(graph.ops)))
-    graph = graph.without_copies("static_reshape")
+    graph = _with_merged_slices(graph.without_copies("static_reshape"))
     return replace(graph, ops=tuple(_fuse(graph.ops, graph.outputs)))
 
 
@@ -22,6 +23,22 @@ def _without_round_trips(ops: Sequence[Op]) -> Iterator[Op]:
         if op.type == "convert" and x in sources and x.dtype in ("bool", "uint8"):
             op = Op("static_reshape", sources[x], op.outputs, {"shape": x.shape}, op.origin)
         yield op
+
+
+def _with_merged_slices(graph: Subgraph) -> Subgraph:
+    """A slice is a copy, so a slice of a slice reads the first one's input."""
+    slices: dict[Value, Op] = {}
+    merged: dict[Op, Op] = {}
+    for op in graph.ops:
+        if op.type == "static_slice":
+            if first := slices.get(op.inputs[0]):
+                offsets = tuple(map(add, first.attributes["offsets"], op.attributes["offsets"]))
+                attributes = {**op.attributes, "offsets": offsets}
+                merged[op] = replace(op, inputs=first.inputs, attributes=attributes)
+            slices[op.outputs[0]] = merged.get(op, op)
+    if not merged:
+        return graph
+    return replace(graph, ops=tuple(merged.get(op, op) for op in graph.ops)).pruned()
 
 
 def _fuse(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:

@@ -65,13 +65,12 @@ def _swapped(items: tuple[Dim, ...]) -> tuple[Dim, ...]:
 
 
 def _pays(op: Op, sizes: Mapping[str, int]) -> bool:
-    if op.type != "fully_connected" or op.inputs[0].rank < 2:
+    if op.type != "fully_connected" or op.inputs[0].rank < 2 or op.inputs[1].dtype != "float32":
         return False
     x, weight = op.inputs[:2]
     *batch, rows, depth = evaluate(x.shape, sizes)
     return (
         weight.is_constant
-        and weight.dtype == "float32"
         and not x.is_constant
         and math.prod(batch) == 1
         and 0 < rows <= _MAX_ROWS

@@ -131,7 +131,7 @@ class XnnpackAdapter(RuntimeAdapter):
         if not timed:
             graph = self._partition.hazards.with_alarm(graph, sizes) or graph
         graph = copy_patches(stream_weights(graph, sizes), sizes)
-        sized = checked if graph is self._graph else with_sizes(graph, sizes)
+        sized = checked if graph is self._graph else with_sizes(graph, sizes, checked)
         return Network(self._engine, graph, sized, timed=timed)
 
     def _build(self, key: Hashable, sizes: Mapping[str, int]) -> Network:

@@ -17,7 +17,8 @@ from offramp_xnnpack.sizing import SizedGraph
 from offramp_xnnpack.validation.shapes import Shape
 
 # Up to this size, copying through a fixed buffer is cheaper than telling XNNPACK a new address.
-_STAGED_BYTES = 1 << 16
+# That visits every operator, so the limit grows with their number.
+_STAGED_BYTES, _STAGED_BYTES_PER_NODE = 1 << 16, 512
 # With no tensor larger than this, waking the other threads takes longer than the work.
 _SERIAL_ELEMENTS = 1 << 14
 
@@ -35,8 +36,9 @@ class Network:
         self._sized = sized
         boundary = (*graph.inputs, *graph.outputs)
         self._types = [(sized.shapes[value], np.dtype(value.dtype)) for value in boundary]
+        limit = max(_STAGED_BYTES, _STAGED_BYTES_PER_NODE * len(sized.nodes))
         buffers = [
-            _allocate(shape, dtype) if math.prod(shape) * dtype.itemsize <= _STAGED_BYTES else None
+            _allocate(shape, dtype) if math.prod(shape) * dtype.itemsize <= limit else None
             for shape, dtype in self._types
         ]
         self._inputs, self._outputs = buffers[: len(graph.inputs)], buffers[len(graph.inputs) :]
@@ -48,6 +50,9 @@ class Network:
         # Empty tensors never reach the library.
         used = {value for op, _ in sized.nodes for value in (*op.inputs, *op.outputs)}
         self._positions = [i for i, value in enumerate(boundary) if value in used]
+        # A slice is a memcpy, so a KV cache needs no bytes after its end.
+        computed = {x for op, _ in sized.nodes if op.type != "static_slice" for x in op.inputs}
+        self._is_overread = [value in computed for value in graph.inputs]
         self._bound: list[int] | None = None
         externals = [boundary[position] for position in self._positions]
         inputs = set(graph.inputs)
@@ -91,10 +96,11 @@ class Network:
     def _run_in_place(self, inputs: Sequence[Array]) -> list[Array]:
         """Have XNNPACK read the large inputs, and write the large outputs, where they are."""
         arrays = []
-        for array, buffer, (shape, dtype) in zip(inputs, self._inputs, self._types, strict=False):
+        slots = zip(inputs, self._inputs, self._is_overread, self._types, strict=False)
+        for array, buffer, is_overread, (shape, dtype) in slots:
             if array.shape != shape or array.dtype != dtype:
                 raise InputError(f"XNNPACK needs a {dtype}{list(shape)}, not {list(array.shape)}")
-            if buffer is None and not _ends_near_page_end(array):
+            if buffer is None and not (is_overread and _ends_near_page_end(array)):
                 arrays.append(array)
             else:
                 arrays.append(_allocate(shape, dtype) if buffer is None else buffer)

@@ -18,6 +18,7 @@ from offramp.sdk import Array, Op
 from offramp_xnnpack import binding
 
 _ALIGNMENT = 128
+_MAX_SLAB_BYTES = 64 << 20
 _NOT_FOUND = c_size_t(-1).value
 _SOFT_FINALIZATION = 1
 
@@ -67,7 +68,8 @@ class WeightsCache:
         self._base: int = provider.offset_to_addr(provider.context, 0)
         self._callbacks = _LookUp(self._look_up), _Reserve(self._reserve), _Insert(self._insert)
         provider.look_up, provider.reserve_space, provider.look_up_or_insert = self._callbacks
-        self._reserved = padded_bytes(0)
+        self._reserved = self._slab = padded_bytes(0)
+        self._total = 0
         self._packed: dict[Hashable, Array] = {}
         # By a weight's address, then by how it is used: the array that XNNPACK gets.
         self._uses: dict[int, dict[Hashable, Array]] = {}
@@ -124,17 +126,23 @@ class WeightsCache:
     def close(self) -> None:
         self._library.xnn_delete_weights_cache(self.handle)
         # The callbacks hold this object in a cycle, which would keep the memory until a collection.
-        del self._callbacks, self._packed, self._uses, self._scales, self._reserved, self._widened
+        del self._callbacks, self._packed, self._uses, self._scales, self._widened
+        del self._reserved, self._slab
 
     def _look_up(self, _: int, key: Any) -> int:
         packed = self._packed.get(_identity(key.contents))
         return _NOT_FOUND if packed is None else c_size_t(packed.ctypes.data - self._base).value
 
     def _reserve(self, _: int, count: int) -> int | None:
-        try:
-            self._reserved = padded_bytes(count)
-        except MemoryError:
-            return None
+        """Weights share slabs, since NumPy asks for huge pages only for arrays of 4 MiB or more."""
+        room = count + -count % _ALIGNMENT
+        self._total += room
+        if room > len(self._slab):
+            try:
+                self._slab = padded_bytes(max(room, min(4 * self._total, _MAX_SLAB_BYTES)))
+            except MemoryError:
+                return None
+        self._reserved, self._slab = self._slab[:count], self._slab[room:]
         return self._reserved.ctypes.data
 
     def _insert(self, context: int, key: Any, *_: int) -> int:
