@@ -137,7 +137,7 @@ def _float_results(models: Sequence[Model], calls: Round) -> list[list[Any]]:
         return reference.evaluate(models[call.model].graph, batch.inputs, batch.sizes)
 
     found = []
-    with contextlib.suppress(OfframpError, IndexError, RuntimeError):
+    with contextlib.suppress(OfframpError):
         for results in play(models, [calls], run):
             tensors = [x for x in results if torch.is_tensor(x)]
             if any(x.isnan().any() or x.isposinf().any() for x in tensors):

@@ -80,12 +80,9 @@ def _attend(
         queries = queries + causal_from if causal_from else queries
         future = queries.reshape((*queries.shape, 1)) < keys
         scores = scores.masked_fill(future, -math.inf)
-        mask = None if mask is None else mask.masked_fill(future, -math.inf)
-    result = _matmul(scan(scores, "softMax", scores.rank - 1), value)
-    if mask is not None:
-        mask = mask.with_rank(result.rank)
-        result = result.masked_fill(mask.reduce("max", (mask.rank - 1,)).eq(-math.inf), 0)
-    return result
+    last = scores.rank - 1
+    weights = scan(scores, "softMax", last)
+    return _matmul(weights.masked_fill(scores.reduce("max", (last,)).eq(-math.inf), 0), value)
 
 
 @register_node_visitor

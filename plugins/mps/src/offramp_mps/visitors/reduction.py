@@ -51,7 +51,8 @@ def arg_reduce(node: ops.ArgReduce, graph: Builder) -> None:
 
 @register_node_visitor
 def cumsum(node: ops.Cumsum, graph: Builder) -> None:
-    scan(_sum_operand(graph, node.input), "cumulativeSum", node.axis).store(node.output)
+    # PyTorch's sum starts at +0.0, so it is never -0.0.
+    (scan(_sum_operand(graph, node.input), "cumulativeSum", node.axis) + 0).store(node.output)
 
 
 @register_node_visitor(target="aten.cumprod.default")

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -74,7 +74,8 @@ class Hazards:
                 self._checks[value, Check.FINITE] = op
             if op.type == "wrap_angle":
                 self._checks[op.inputs[0], Check.MODERATE_ANGLE] = op
-        for op in causal_matmuls(graph):
+        # Attention's softmax gives NaN, where PyTorch gives zeros, for scores that are all -inf.
+        for op in _matmuls_after(graph, lambda op: _is_causal(op) or "attention" in op.attributes):
             self._checks[op.outputs[0], Check.FINITE] = op
 
         sensitive = [found for op in graph.ops for found in _sensitive_operands(op)]
@@ -156,14 +157,21 @@ class Hazards:
 
 def causal_matmuls(graph: Subgraph) -> set[Op]:
     """The matmuls of causal attention's weights with its values."""
-    masked: set[Value] = set()
-    products = set()
+    return set(_matmuls_after(graph, _is_causal))
+
+
+def _is_causal(op: Op) -> bool:
+    return op.type == "causal_mask"
+
+
+def _matmuls_after(graph: Subgraph, starts: Callable[[Op], bool]) -> Iterator[Op]:
+    """The first matmuls whose left operand is computed from such an operation."""
+    reached: set[Value] = set()
     for op in graph.ops:
-        if op.type in PACKING and op.inputs[0] in masked:
-            products.add(op)
-        elif op.type == "causal_mask" or op.inputs[0] in masked:
-            masked.add(op.outputs[0])
-    return products
+        if op.type in PACKING and op.inputs[0] in reached:
+            yield op
+        elif starts(op) or op.inputs[0] in reached:
+            reached.add(op.outputs[0])
 
 
 def quantizes_input(op: Op) -> bool:

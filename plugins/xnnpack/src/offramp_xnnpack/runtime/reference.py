@@ -123,6 +123,11 @@ def _reduce(name: str, x: Array, *, axes: tuple[int, ...], keep_dims: bool) -> A
     return getattr(terms, name.removesuffix("_squared"))(axes, np.float64)
 
 
+def _softmax(x: Array, attention: bool = False) -> Array:
+    weights = kernels.softmax(x, axis=-1)
+    return np.where(np.isneginf(x).all(-1, keepdims=True), 0, weights) if attention else weights
+
+
 def _wrap_angle(x: Array) -> Array:
     wide = x.astype(np.float64)
     return np.where(np.abs(x) > 1e9, np.arctan2(np.sin(wide), np.cos(wide)), x)
@@ -168,7 +173,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "sigmoid": kernels.sigmoid,
     "sign": lambda x: np.nan_to_num(np.sign(x)),
     "sine": np.sin,
-    "softmax": partial(kernels.softmax, axis=-1),
+    "softmax": _softmax,
     "square_root": np.sqrt,
     "squared_difference": lambda a, b: np.square(a - b),
     "wrap_angle": _wrap_angle,

@@ -36,3 +36,9 @@ def causal_mask(node: ops.Call, graph: Builder) -> None:
         scores.binary("minimum", (mask + 1) * INF).store(node.output)
     else:
         scores.binary("causal_mask", mask).store(node.output)
+
+
+@register_node_visitor(target="prims.offramp_attention_softmax.default")
+def attention_softmax(node: ops.Call, graph: Builder) -> None:
+    """A row of -inf gives NaN. The adapter then reruns the call, and that gives zeros."""
+    Tensor.of(graph, node["self"]).op("softmax", attention=True).store(node.output)
