@@ -22,6 +22,8 @@ from benchmarks import (
     running,
     serving,
     starting,
+    tokens,
+    tuning,
 )
 from benchmarks.cache import Cache
 from benchmarks.engines import ENGINES
@@ -43,6 +45,9 @@ SECTIONS = {
     "quantized": quantized.speed,
     "footprint": quantized.footprint,
     "generation": generation.generation,
+    "tokens": tokens.tokens,
+    "tune": tuning.exact,
+    "tune-budget": tuning.within_budget,
     "serving": serving.serving,
     "pte": pte,
 }
@@ -80,17 +85,18 @@ def machine(engines) -> dict[str, str]:
 @several("-s", "--section", "sections", of=SECTIONS)
 @several("-m", "--model", "models", of=MODELS)
 @several("-e", "--engine", "engines", of=ENGINES)
+@several("-b", "--backend", "backends", of=["xnnpack", "openvino"])
 @click.option("-t", "--threads", type=click.IntRange(1), multiple=True, default=[1, 2])
 @click.option("--rounds", type=click.IntRange(1), default=8, help="Turns that each engine gets.")
 @click.option("--cache", type=FOLDER, default=ROOT / "build/benchmarks", help="For prepared files.")
 @click.option("-o", "--output", default="results", help="Writes OUTPUT.md and .json in the cache.")
-def main(sections, models, engines, threads, rounds, cache, output):
+def main(sections, models, engines, backends, threads, rounds, cache, output):
     """Measure Offramp and its peers side by side, and print the tables as Markdown.
 
     Exports and the peers' files are made on first use and kept in the cache: delete it after
     changing a model or upgrading a peer. Offramp's files are made anew by every run.
     """
-    run = Run(Cache(cache), list(models), list(engines), list(threads), rounds)
+    run = Run(Cache(cache), list(models), list(engines), list(backends), list(threads), rounds)
     setting = machine(engines)
     parts = ["# Benchmarks", "; ".join(f"{name} {value}" for name, value in setting.items())]
     results = {"machine": setting, "tables": [], "failed": []}

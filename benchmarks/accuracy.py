@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import variants
+from benchmarks.engines import Bind
 from benchmarks.measure import cost, worker
 from benchmarks.report import Run, Table, at_most
 from benchmarks.variants import BUDGET, LANGUAGE, VARIANTS, record_of, reduced
@@ -52,6 +53,27 @@ def _quality(model: str, inputs: list[Any], actual: np.ndarray, expected: np.nda
     return f"top-1 {np.sum(actual.argmax(1) == expected.argmax(1))}/{len(actual)}"
 
 
+def _eager_outputs(exported: Any, inputs: list[Any]) -> np.ndarray:
+    import torch
+
+    eager = exported.module()
+    with torch.no_grad():
+        return torch.cat([eager(*map(torch.from_numpy, each)) for each in inputs]).numpy()
+
+
+def _outputs(bind: Bind, inputs: list[Any]) -> np.ndarray:
+    return np.concatenate([np.array(bind(list(each))()) for each in inputs])
+
+
+def _l2_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    squares = (np.square(x).sum(dtype=np.float64) for x in (actual - expected, expected))
+    return float(np.sqrt(np.divide(*squares)))
+
+
+def error_on(inputs: list[Any], exported: Any, bind: Bind) -> float:
+    return _l2_error(_outputs(bind, inputs), _eager_outputs(exported, inputs))
+
+
 def _prepare(folder: Path, names: list[str]) -> None:
     """Write each variant's file, and a record of how it does on the unseen inputs."""
     import torch
@@ -62,8 +84,7 @@ def _prepare(folder: Path, names: list[str]) -> None:
     torch.set_grad_enabled(False)
     calibration, unseen = calibration_and_unseen(folder.name)
     exported = torch.export.load(folder / "model.pt2")
-    eager = exported.module()
-    expected = torch.cat([eager(*map(torch.from_numpy, inputs)) for inputs in unseen])
+    expected = _eager_outputs(exported, unseen)
     for name in names:
         variant, path = VARIANTS[name], folder / VARIANTS[name].file
         print(f"judging {folder.name}: {variant.title}", file=sys.stderr)
@@ -74,14 +95,10 @@ def _prepare(folder: Path, names: list[str]) -> None:
                 variants.quantize_onnxruntime(path, calibration)
             else:
                 record["ran in"] = variants.openvino_precisions(path)
-        bind = variant.open(path, 1)
-        actual = np.concatenate([np.array(bind(list(inputs))()) for inputs in unseen])
-        difference = torch.from_numpy(actual) - expected
+        actual = _outputs(variant.open(path, 1), unseen)
         record |= {
-            "error": float(
-                difference.norm(dtype=torch.float64) / expected.norm(dtype=torch.float64)
-            ),
-            "quality": _quality(folder.name, unseen, actual, expected.numpy()),
+            "error": _l2_error(actual, expected),
+            "quality": _quality(folder.name, unseen, actual, expected),
             "file_mb": path.stat().st_size / 2**20,
         }
         record_of(folder, name).write_text(json.dumps(record))

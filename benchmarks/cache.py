@@ -27,6 +27,16 @@ def _write(engine: str, program: Path, path: Path) -> dict[str, Any]:
     return record | {"partitions": partitions, "file_mb": path.stat().st_size / 2**20}
 
 
+def _lower(program: Path, paths: dict[str, Path]) -> None:
+    import torch
+
+    import offramp
+
+    exported = torch.export.load(program)
+    for backend, path in paths.items():
+        offramp.lower(exported, backends=[backend]).save(path)
+
+
 class Cache:
     """A folder per model. Its example is written last, and marks the export as whole."""
 
@@ -52,6 +62,13 @@ class Cache:
         if engine == US or not path.exists():
             self.lowering(model, engine)
         return path
+
+    def lowered(self, model: str, backends: list[str]) -> dict[str, Path]:
+        """A new float32 file of ours for each backend."""
+        program = self.exported(model)
+        paths = {backend: program.with_name(f"{backend}.offramp") for backend in backends}
+        in_new_process(_lower, program, paths)
+        return paths
 
     def lowering(self, model: str, engine: str) -> dict[str, Any]:
         """What this run took to write the engine's file, in a new process with its imports done."""

@@ -13,6 +13,7 @@ class Run:
     cache: Cache
     models: list[str]
     engines: list[str]
+    backends: list[str]
     threads: list[int]
     rounds: int
 

@@ -19,12 +19,6 @@ ROUND_SECONDS = 1.0
 COPIES = 4
 
 
-def _lower(exported: Path, backend: str, path: Path) -> None:
-    import torch
-
-    offramp.lower(torch.export.load(exported), backends=[backend]).save(path)
-
-
 def _calls_a_second(call: Callable[[], Any], pool: ThreadPoolExecutor, callers: int) -> float:
     def serve(start: float) -> float:
         calls = 0
@@ -60,10 +54,7 @@ def _serve(engine: str, path: Path, example: Path, rounds: int) -> dict[str, flo
 
 def serving(run: Run) -> Iterator[Table]:
     example, rows, targets = run.cache.example(MODEL), [], []
-    native = [b.name for b in offramp.backends() if b.can_run and b.name not in ("host", "torch")]
-    for backend in native if US in run.engines else ():
-        path = example.with_name(f"serving-{backend}.offramp")
-        in_new_process(_lower, run.cache.exported(MODEL), backend, path)
+    for backend, path in run.cache.lowered(MODEL, run.backends).items():
         row = in_new_process(_serve, US, path, example, run.rounds)
         rows.append({"engine": f"Offramp {backend}"} | row)
         memory = row["MB, 2 threads"] / row["MB, 1 thread"]

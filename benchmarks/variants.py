@@ -42,6 +42,7 @@ VARIANTS = {
         "model.onnx",
         functools.partial(open_openvino, precision="bf16"),
     ),
+    "openvino-int8": Variant("OpenVINO int8", "openvino", "int8.onnx", open_openvino),
 }
 
 
@@ -57,6 +58,8 @@ def reduced(model: str, engines: list[str]) -> list[str]:
         "int4": model not in LANGUAGE,
         # There it runs in fp32, or emulates bf16 dozens of times slower. Two models show which.
         "openvino": not cpu_has("_bf16") and model not in ("resnet50", "minilm"),
+        # It reads ONNX Runtime's file, and has int8 kernels for the calibrated form.
+        "openvino-int8": model not in CONVOLUTIONAL or "onnxruntime" not in engines,
     }
     return [
         name
