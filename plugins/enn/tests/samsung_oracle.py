@@ -1,6 +1,8 @@
 """Records what ExecuTorch's Samsung backend would send to the SDK for an exported program.
 
-    python samsung_oracle.py MODEL.pt2 RECORD.json
+    python samsung_oracle.py MODEL.pt2 RECORD.json [int8]
+
+With `int8`, that backend's quantizer first converts the model, and MODEL.pt2 is replaced.
 
 Its wheel has the visitors but not the two native modules below them, so recorders take their
 place. That changes `sys.modules`, which is why this runs in a process of its own.
@@ -81,7 +83,17 @@ def install(name, **members):
     return module
 
 
-def main(model, record):
+def quantize(path):
+    from executorch.backends.samsung.quantizer import Precision
+    from executorch.backends.samsung.utils.export_utils import quantize_module
+
+    exported = torch.export.load(path)
+    args, _ = exported.example_inputs
+    converted = quantize_module(exported.module(), args, [args], Precision.A8W8)
+    torch.export.save(torch.export.export(converted, args), path)
+
+
+def main(model, record, precision=None):
     import executorch.backends.samsung as samsung
 
     assert not importlib.metadata.version("executorch").startswith(("1.4.", "1.5."))
@@ -103,6 +115,8 @@ def main(model, record):
     from executorch.backends.samsung.utils.export_utils import get_edge_compile_config
     from executorch.exir import to_edge_transform_and_lower
 
+    if precision == "int8":
+        quantize(model)
     spec = compile_options.gen_samsung_backend_compile_spec("E9955")
     to_edge_transform_and_lower(
         torch.export.load(model),

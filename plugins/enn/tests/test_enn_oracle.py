@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn, randn
 
@@ -90,9 +91,7 @@ def every_operator():
 
 
 def quantized_layers():
-    """Converted by the quantizer of ExecuTorch's Samsung backend."""
-    from executorch.backends.samsung.quantizer import EnnQuantizer, Precision
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    """The oracle quantizes these."""
 
     def forward(m, x):
         y = F.leaky_relu(m.conv(x))
@@ -101,11 +100,7 @@ def quantized_layers():
 
     layers = {"conv": nn.Conv2d(3, 4, 2), "depthwise": nn.Conv2d(4, 4, 1, groups=4)}
     module, args = net(forward, **layers, fc=nn.Linear(4, 3)).eval(), (randn(1, 3, 6, 6),)
-    quantizer = EnnQuantizer()
-    quantizer.setup_quant_params(Precision.A8W8, True, False)
-    observed = prepare_pt2e(torch.export.export(module, args).module(), quantizer)
-    observed(*args)
-    return torch.export.export(convert_pt2e(observed, fold_quantize=False), args)
+    return torch.export.export(module, args)
 
 
 def canonical(ops):
@@ -119,13 +114,14 @@ def canonical(ops):
 )
 def test_operators_tensors_and_parameters_are_executorchs(build, sdk, compiled_ops, tmp_path):
     torch.manual_seed(0)
-    exported = build()
-    torch.export.save(exported, tmp_path / "model.pt2")
+    torch.export.save(build(), tmp_path / "model.pt2")
     script = Path(__file__).with_name("samsung_oracle.py")
     path = os.pathsep.join([str(BESIDE), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, script, "model.pt2", "record.json"]
+    command += ["int8"] if build is quantized_layers else []
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True)
     theirs = json.loads((tmp_path / "record.json").read_text())
+    exported = torch.export.load(tmp_path / "model.pt2")
     ours = compiled_ops(offramp.lower(exported, backends=["enn"], fallback=False))
     # These are the names that Samsung's LiteRT backend has for the same parameters.
     for op in ours:
