@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from offramp._errors import EngineError, OfframpError
@@ -30,11 +30,12 @@ class ChildProcess:
 
     `name` is what errors call it, such as "the Acme compiler". The child does not import the
     user's script, prints nowhere, and ends with its parent. Concurrent calls run one at a time,
-    and a forked parent starts a child of its own.
+    and a forked parent starts a child of its own. `environment` has variables to set in the child,
+    such as `LD_LIBRARY_PATH`, which the loader reads only when a process starts.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, environment: Mapping[str, str] | None = None) -> None:
+        self.name, self._environment = name, dict(environment or {})
         self._lock = threading.Lock()
         self._child: _Child | None = None
         _instances.add(self)
@@ -56,7 +57,7 @@ class ChildProcess:
         with self._lock:
             if self._child is None or self._child.process.poll() is not None:
                 self._stop()
-                self._child = _Child()
+                self._child = _Child(self._environment)
             memory = self._child.memory
             try:
                 reply = self._child.exchange(
@@ -86,7 +87,7 @@ class ChildProcess:
 class _Child:
     """The parent's side of one child. `stop` also runs when this is collected, and at exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         import subprocess
         import tempfile
         from multiprocessing import Pipe
@@ -105,6 +106,7 @@ class _Child:
             descriptors = (their_channel.fileno(), their_lifeline.fileno(), self.memory)
             self.process = process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, (*descriptors, *sys.path))],
+                env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

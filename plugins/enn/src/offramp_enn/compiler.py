@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import threading
 from pathlib import Path
 
 from offramp.sdk import (
@@ -25,29 +24,13 @@ from offramp_enn.options import CHIPSETS
 # What a dynamic loader prints when it ends a process.
 _LOADER_ERROR = re.compile("symbol lookup error|error while loading shared libraries|CANNOT LINK")
 _CHECK_SECONDS = 120
-_starting = threading.Lock()
 
 
 @functools.lru_cache(1)
-def _process(directory: Path) -> ChildProcess:
-    return ChildProcess("Samsung's ENN compiler")
-
-
 def _child(directory: Path) -> ChildProcess:
-    """A running child. The SDK's libraries load one another by name, so their folder is on its
-    `LD_LIBRARY_PATH`, which the loader reads only when a process starts."""
-    with _starting:
-        child, before = _process(directory), os.environ.get("LD_LIBRARY_PATH")
-        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, (str(directory), before)))
-        try:
-            child.call(os.getpid, timeout=_CHECK_SECONDS)
-        except EngineError as error:
-            raise _broken(directory, str(error)) from None
-        finally:
-            del os.environ["LD_LIBRARY_PATH"]
-            if before is not None:
-                os.environ["LD_LIBRARY_PATH"] = before
-    return child
+    """The SDK's libraries load one another by name, so its folder is on the child's path."""
+    path = os.pathsep.join(filter(None, (str(directory), os.environ.get("LD_LIBRARY_PATH"))))
+    return ChildProcess("Samsung's ENN compiler", {"LD_LIBRARY_PATH": path})
 
 
 def compile_model(delegate: Delegate) -> Compiled:
