@@ -1,5 +1,6 @@
 """The section on token speed: the loop of `offramp generate` against llama.cpp's."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -72,7 +73,7 @@ def _open(path: Path, threads: int, text: list[int]) -> None:
 def _perplexity(text: list[int]) -> float:
     sequence, losses = _sequences[0], []
     sequence.crop(0)
-    for token, following in zip(text[:SCORED], text[1:], strict=False):
+    for token, following in itertools.pairwise(text[: SCORED + 1]):
         logits = sequence.extend([token]).astype(np.float64)
         losses.append(np.logaddexp.reduce(logits) - logits[following])
     return float(np.exp(np.mean(losses)))

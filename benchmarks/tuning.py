@@ -1,4 +1,4 @@
-"""The sections on `offramp.tune`: with no budget, and with one, against the peers' best settings."""
+"""The sections on `offramp.tune`, with and without a budget, against the peers."""
 
 import dataclasses
 import sys
