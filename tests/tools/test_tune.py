@@ -113,6 +113,21 @@ def test_the_fastest_setting_within_the_budget_wins(declare, budget, drift):
     assert errors == pytest.approx([0, 0.01, 0.1], abs=1e-5)
 
 
+def test_the_budget_must_hold_for_nearly_every_item(declare):
+    """The drift is relative to the layer's result, so the shift dilutes it for small inputs."""
+    declare(setting(True), setting(seconds=0.001, drift=0.01))
+    model = Around(lambda layer, x: layer(x) + torch.arange(64) % 2 * 4).eval()
+    data = [(torch.randn(4, 64) * scale,) for scale in (4, 4, 1, 1, 1, 1, 1, 1)]
+
+    def candidate(budget):
+        options = {"backends": ["timed"], "exclude_ops": ["aten.add"], "calibration": data}
+        return offramp.tune(model, data[0], max_error=budget, **options).plan.tuning.candidates[1]
+
+    overall = candidate(0.1).error
+    assert "on other inputs" in candidate(1.25 * overall).reason
+    assert candidate(2.01 * overall).status == "chosen"
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_tie_goes_to_the_more_exact(declare, order):
     tied = [(0.0104, 0.001), (0.0102, 0.002), (0.01, 0.003)]

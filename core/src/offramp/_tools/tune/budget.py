@@ -32,7 +32,7 @@ from offramp._tools.tune.graphs import Graphs, calls_to_time
 # that rounds its own values, where a tiny difference can become a whole step.
 _EXACT, _EXACT_IF_COARSE = 1e-3, 0.05
 # The room that is left for other inputs, as a share of the error.
-_MIN_MARGIN, _ONE_ITEM_MARGIN, _MAX_MARGIN = 0.05, 0.25, 0.5
+_MIN_MARGIN, _ONE_ITEM_MARGIN, _MAX_MARGIN = 0.05, 0.25, 1.0
 _HOLD_OUT_EVERY = 4
 
 
@@ -155,13 +155,18 @@ class _Errors:
             self._held_out.add(actual, expected)
 
     def bound(self) -> float:
-        """The error plus two standard errors, or that of the held-out calls if it is larger."""
-        each, margin = self._each, _ONE_ITEM_MARGIN
+        """What nine calls in ten stay within, plus a standard error; or the held-out calls' error.
+
+        The mean would not do: calibration items are more alike than the inputs that come later.
+        """
+        each, total = self._each, self.total.relative_l2()
+        usual, margin = total, _ONE_ITEM_MARGIN
         if len(each) > 1 and 0 < sum(each) < math.inf:
-            margin = 2 * statistics.stdev(each) / statistics.fmean(each) / math.sqrt(len(each))
-        margin = min(max(margin, _MIN_MARGIN), _MAX_MARGIN)
-        held_out = self._held_out.relative_l2() * (1 + _MIN_MARGIN)
-        return max(self.total.relative_l2() * (1 + margin), held_out)
+            usual = max(total, statistics.quantiles(each, n=10, method="inclusive")[-1])
+            margin = statistics.stdev(each) / statistics.fmean(each) / math.sqrt(len(each))
+        # A call whose outputs are nearly zero has a huge relative error, which says little.
+        bound = min(usual * (1 + max(margin, _MIN_MARGIN)), total * (1 + _MAX_MARGIN))
+        return max(bound, self._held_out.relative_l2() * (1 + _MIN_MARGIN))
 
 
 def _is_comparable(actual: Any, expected: Any) -> bool:
