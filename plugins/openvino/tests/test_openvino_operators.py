@@ -100,6 +100,45 @@ def test_a_strided_pointwise_convolution_after_another(padding):
     lowers(model, randn(2, 4, 7, 6))
 
 
+def test_sums_with_constants_are_not_regrouped():
+    def function(time, x):
+        return (time - 1.7e9) * 0.37, (x + 2.0**23).T - 2.0**23
+
+    lowers(function, torch.rand(8) * 5000 + 1.7e9, torch.tensor([[0.3, 4.6], [NAN, -INF]]))
+
+
+def test_a_product_over_no_terms_is_zero():
+    depth = Dim("depth", min=0)
+    shapes = [({1: depth}, {0: depth})]
+    program = lowers(lambda a, b: a @ b + 1, randn(3, 5), randn(5, 4), dynamic_shapes=shapes)
+    for n in (0, 7):
+        a, b = randn(3, n), randn(n, 4)
+        assert_close(program(a, b), a @ b + 1)
+
+
+def test_a_flat_image_with_one_odd_corner():
+    x = torch.full((1, 1, 256, 256), 254.9)
+    x[0, 0, 0, 0] = 0
+    program = lowers(lambda x: F.group_norm(x, 1), x)
+    assert_close(program(x)[..., 1:], F.group_norm(x.double(), 1).float()[..., 1:], 1e-3)
+
+
+def test_constants_after_a_reduction():
+    scale = randn(5)
+    lowers(lambda x: (x.sum(1) / 3, x.mean(2).relu() * scale, scale - x.amax(2)), randn(5, 5, 5))
+
+
+def test_a_norm_whose_squares_overflow_gives_nan():
+    lowers(lambda x: F.layer_norm(x, (8,)), randn(2, 8) * torch.tensor([[1], [1e25]]))
+
+
+def test_a_deep_product_is_summed_in_stages():
+    a, b = torch.full((2, 100_000), 0.7), torch.full((100_000, 2), 0.3)
+    program = offramp.lower(lowering_checks.as_module(torch.mm), (a, b), backends=["openvino"])
+    assert lowering_checks.owners(program) == ["openvino"]
+    assert_close(program(a, b), torch.full((2, 2), 21_000.0))
+
+
 def test_a_gather_from_a_slice():
     lowers(lambda x, index: x[:2].gather(1, index), randn(5, 5), torch.tensor([[4, 0], [1, 1]]))
 

@@ -64,7 +64,11 @@ for stem in sys.argv[1:]:
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 kernels saturate")
 def test_int8_files_are_right_on_a_cpu_without_vnni(tmp_path):
     expected = {}
-    for scheme, convolution in (("int8", True), ("int8", False), ("int8-portable", True)):
+    for scheme, convolution in zip(
+        ("int8", "int8-portable", "int8", "int8-dynamic", "int4"),
+        (True, True, False, False, False),
+        strict=True,
+    ):
         stem = tmp_path / f"{scheme}{convolution}"
         program, x, expected[stem] = lowered(scheme, convolution)
         program.save(f"{stem}.offramp")

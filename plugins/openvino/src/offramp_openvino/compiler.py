@@ -9,6 +9,7 @@ import numpy as np
 
 from offramp.sdk import Delegate, Dim, FormatError, Op, Refused, Subgraph, Sym, Value
 from offramp_openvino import binding, hazards
+from offramp_openvino.barriers import barriers
 from offramp_openvino.binding import constant, node, ov
 
 # The operations of opset 13 that a payload may name. `Network` has a method for each other one.
@@ -31,6 +32,14 @@ _INVALID = (
     ValueError,
     Refused,
 )
+# In a set of unbounded inputs, this says that a `dynamic_depth` may be 0.
+EMPTY = -1
+
+
+def dynamic_depth(op: Op) -> Sym | None:
+    """The length of a matmul's sums, if dynamic. At 0, OpenVINO leaves the result unwritten."""
+    depth = op.inputs[0].shape[-1:] if op.type == "MatMul" and op.inputs else ()
+    return depth[0] if depth and isinstance(depth[0], Sym) else None
 
 
 def _shape(value: Value) -> Any:
@@ -54,12 +63,12 @@ class Network:
 
     def __init__(self, graph: Subgraph, unbounded: Collection[int], saturates: bool) -> None:
         self._graph, self._readers = graph, graph.readers()
-        self._saturates = saturates and any(op.type == "Dequantize" for op in graph.ops)
+        self._saturates = saturates
         self._degrees = {
             value: hazards.UNBOUNDED if position in unbounded else 1
             for position, value in enumerate(graph.inputs)
         }
-        self._varying = set(graph.inputs)
+        self._may_be_empty = EMPTY in unbounded
         self._nodes: dict[Value, Any] = {}
         self._fake_quantized: dict[Value, Any] = {}
         self._dims: dict[Dim, Any] = {}
@@ -67,6 +76,7 @@ class Network:
         self.checks: list[Any] = []
         where = "an input"
         try:
+            self._barriers = set(barriers(graph, saturates))
             self._parameters = [ov.op.Parameter(_type(x), _shape(x)) for x in graph.inputs]
             for position, parameter in enumerate(self._parameters):
                 parameter.output(0).set_names({f"input{position}"})
@@ -100,9 +110,9 @@ class Network:
         (output,), inputs = op.outputs, [self[value] for value in op.inputs]
         degrees = [self._degrees[value] for value in op.inputs]
         attributes = {k: list(v) if isinstance(v, tuple) else v for k, v in op.attributes.items()}
+        for n, x in enumerate(inputs):
+            inputs[n] = node("Maximum", -np.inf, x) if (op, n) in self._barriers else x
         if op.type in OPERATIONS:
-            if (n := self._operand_to_hide(op)) is not None:
-                inputs[n] = node("Maximum", -np.inf, inputs[n])
             make = functools.partial(node, op.type, **attributes)
         else:
             make = functools.partial(getattr(self, f"_make_{op.type}"), op, **attributes)
@@ -111,24 +121,15 @@ class Network:
             result = hazards.guarded(op, inputs, make, readers)
         else:
             result = make(*inputs)
+        if self._may_be_empty and (depth := dynamic_depth(op)) is not None:
+            result = node("Select", node("Equal", self._dim(depth), [0]), 0, result)
         fits = result.get_partial_shape().compatible(_shape(output))
         if not fits or result.get_element_type() != _type(output):
             raise ValueError(f"its result is not a {output}")
         if result not in inputs:
             result.get_node().set_friendly_name(name)
         self._nodes[output] = result
-        if not self._varying.isdisjoint(op.inputs):
-            self._varying.add(output)
         self._degrees.setdefault(output, hazards.degree_of(op, degrees))
-
-    def _operand_to_hide(self, op: Op) -> int | None:
-        """One that OpenVINO's graph passes would get wrong. A maximum with -inf stops them."""
-        varies = [value in self._varying for value in op.inputs]
-        if op.type == "Divide" and varies == [False, True]:
-            return 1  # `constant / layer` becomes `layer / constant`.
-        if op.type == "MatMul" and self._saturates and varies[1]:
-            return 1  # Two quantized activations are multiplied as int8, with all their 8 bits.
-        return 0 if op.type == "GatherElements" else None  # A slice of it is dropped.
 
     def _dim(self, size: Dim) -> Any:
         if not isinstance(size, Sym):

@@ -87,7 +87,9 @@ class Engine:
         if device.startswith("NPU") and precision != "float16":
             raise EngineError('an NPU computes in float16: lower with precision="float16"')
         if not device.startswith("NPU"):
+            # Its kernels for dynamic quantization need VNNI. Without, activations stay floats.
             is_dynamic = any(op.attributes.get("dynamic") for op in ops)
+            is_dynamic = is_dynamic and not binding.saturates(device)
             settings["INFERENCE_PRECISION_HINT"] = binding.PRECISIONS[precision]
             settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = _GROUP * is_dynamic
         if device == "CPU":

@@ -53,6 +53,11 @@ def guarded(op: Op, inputs: Sequence[Any], make: Callable[..., Any], readers: li
         flags = make(node("Select", node("IsNaN", x), 2 * sign, flags), *others)
         result = node("Select", node("Equal", flags, 0), -sign * math.inf, result)
         result = node("Select", node("Equal", flags, 2 * sign), math.nan, result)
+    elif op.type == "MVN":
+        # Squares that overflow give zeros here, and NaN in PyTorch.
+        overflows = node("IsInf", node("Multiply", x, x))
+        overflows = node("ReduceLogicalOr", overflows, *others, keep_dims=True)
+        result = node("Select", overflows, math.nan, result)
     elif op.type in ("LogSoftmax", "Softmax"):
         # One NaN must fill its row. In attention, the matmul that follows does that.
         is_last = op.attributes["axis"] == op.inputs[0].rank - 1

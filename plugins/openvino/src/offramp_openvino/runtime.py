@@ -19,8 +19,11 @@ from offramp.sdk import (
     evaluate,
 )
 from offramp_openvino import binding
+from offramp_openvino.compiler import EMPTY, dynamic_depth
 from offramp_openvino.engine import Build, Engine
 from offramp_openvino.hazards import is_moderate
+
+_NOT_WORK = ("Constant", "Input", "Output", "Parameter", "Result")
 
 
 class _State(DeviceBuffer):
@@ -58,6 +61,7 @@ class OpenVinoAdapter(RuntimeAdapter):
         self._floats = {n for n, value in enumerate(graph.inputs) if value.dtype == "float32"}
         self._results = {value: n for n, value in enumerate(self._engine.results)}
         self._indices = [op for op in graph.ops if op.type == "Indices"]
+        self._depths = {n for n in map(dynamic_depth, graph.ops) if n is not None}
         self._build: Build | None = None
         self._request: Any = None
         binding.owners.add(self)
@@ -71,7 +75,7 @@ class OpenVinoAdapter(RuntimeAdapter):
         engine = self._engine
         engine.calls.add(self)
         try:
-            build = engine.build_for(self._unbounded(inputs), len(engine.calls))
+            build = engine.build_for(self._unbounded(inputs, sizes), len(engine.calls))
             if build is not self._build:
                 self._request, self._build = build.model.create_infer_request(), build
             # A new state goes to an array first, since the engine may still be reading the old one.
@@ -85,8 +89,10 @@ class OpenVinoAdapter(RuntimeAdapter):
             if target is not array:
                 target.write(array)
 
-    def _unbounded(self, inputs: Sequence[Any]) -> frozenset[int]:
+    def _unbounded(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> frozenset[int]:
         known = self._build.unbounded if self._build else frozenset()
+        if not all(evaluate(depth, sizes) for depth in self._depths):
+            known |= {EMPTY}
         return known.union(
             n
             for n in self._floats - known
@@ -163,7 +169,7 @@ class OpenVinoAdapter(RuntimeAdapter):
                 new.is_moderate &= is_moderate(values)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
-        build = self._engine.compile(self._unbounded(inputs), 1, profile=True)
+        build = self._engine.compile(self._unbounded(inputs, sizes), 1, profile=True)
         request = build.model.create_infer_request()
         self._infer(request, build, inputs, (), sizes)
         # The counters are means over all runs, and the first also packs weights and makes kernels.
@@ -177,7 +183,7 @@ class OpenVinoAdapter(RuntimeAdapter):
                 seconds=max(0.0, (2 * each.real_time - first[each.node_name]).total_seconds()),
             )
             for each in request.profiling_info
-            if each.status == each.Status.EXECUTED
+            if each.exec_type != "undef" and each.node_type not in _NOT_WORK
         ]
 
     def close(self) -> None:

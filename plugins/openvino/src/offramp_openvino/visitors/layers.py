@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from offramp.sdk import Builder, Sym, Value, ops, register_node_visitor
+from offramp.sdk import Builder, Dim, Sym, Value, ops, register_node_visitor
 from offramp_openvino.visitors.tensor import Tensor
 
 # OpenVINO keeps one running float32 sum. Longer sums are taken in stages of `_BLOCK` terms.
 _LONGEST_SUM, _BLOCK = 2048, 64
 # MVN's sums are vectorized, and its input is centered first.
 _LONGEST_NORM = 1 << 16
+_DEEPEST_PRODUCT = 1 << 15
 _REDUCE = {"max": "ReduceMax", "min": "ReduceMin", "mean": "ReduceMean", "prod": "ReduceProd"}
 _REDUCE |= {"sum": "ReduceSum", "all": "ReduceLogicalAnd", "any": "ReduceLogicalOr"}
 
@@ -43,18 +44,28 @@ def conv(node: ops.Conv | ops.ConvTranspose, graph: Builder) -> None:
     _affine(y, None, node.bias, 1).store(node.output)
 
 
+def _product(a: Tensor, b: Tensor, shape: Sequence[Dim], transposed: bool) -> Tensor:
+    depth = a.shape[-1]
+    if isinstance(depth, Sym) or depth <= _DEEPEST_PRODUCT:
+        return a.op("MatMul", b, shape=shape, transpose_b=transposed)
+    step, axis = max(_LONGEST_SUM, -(-depth // _BLOCK)), -1 if transposed else -2
+    runs = [(start, min(step, depth - start)) for start in range(0, depth, step)]
+    parts = [_product(a.slice(-1, *n), b.slice(axis, *n), shape, transposed) for n in runs]
+    return sum(parts[1:], parts[0])
+
+
 @register_node_visitor
 def linear(node: ops.Linear, graph: Builder) -> None:
     x, weight = Tensor.of(graph, node.input), Tensor.of(graph, node.weight)
     rows = x.with_rank(2)
-    y = rows.op("MatMul", weight, shape=rows.resized(-1, weight.shape[0]), transpose_b=True)
+    y = _product(rows, weight, rows.resized(-1, weight.shape[0]), True)
     _affine(y, None, node.bias).store(node.output)
 
 
 @register_node_visitor
 def matmul(node: ops.MatMul, graph: Builder) -> None:
     a, b = Tensor.of(graph, node.left), Tensor.of(graph, node.right)
-    a.op("MatMul", b, shape=node.output.shape, transpose_b=node.transpose_right).store(node.output)
+    _product(a, b, node.output.shape, node.transpose_right).store(node.output)
 
 
 @register_node_visitor
@@ -100,12 +111,15 @@ def resize(node: ops.Resize, graph: Builder) -> None:
 
 
 def _normalized(x: Tensor, eps: float) -> Tensor:
-    """Over the last axis. MVN's mean of equal numbers is inexact, so they become zeros first."""
+    """Over the last axis. MVN's mean is inexact far from 0, so the rows are shifted first."""
     count = x.shape[-1]
     fits = not isinstance(count, Sym) and count <= _LONGEST_NORM
     x.graph.require(fits, f"a norm over {count} elements is too long for one sum")
     settings = {"eps": float(eps), "eps_mode": "inside_sqrt", "normalize_variance": True}
-    return (x - x.slice(-1, 0, 1)).op("MVN", x.ints([x.rank - 1]), **settings)
+    axes, center = x.ints([x.rank - 1]), x.slice(-1, 0, 1)
+    if int(count) > 2 * _LONGEST_SUM:
+        center = x.op("ReduceMean", axes, shape=center.shape, keep_dims=True)
+    return (x - center).op("MVN", axes, **settings)
 
 
 @register_node_visitor
