@@ -149,6 +149,18 @@ def test_a_change_in_load_and_spikes_do_not_change_the_winner(declare, monkeypat
     assert statuses(tune()) == ["slower", "chosen", "slower"]
 
 
+@pytest.mark.parametrize("change", range(2, 64, 6))
+def test_equal_programs_tie_whenever_the_machine_speeds_up(monkeypatch, change):
+    calls = itertools.count()
+    monkeypatch.setattr(timing.TimedCall, "time", lambda *_: 0.03 if next(calls) < change else 0.02)
+
+    class Idle:
+        def reset(self):
+            pass
+
+    assert timing.compare(Idle(), Idle(), [timing.TimedCall("forward", [], ())])[0] == 1
+
+
 def test_slow_candidates_get_few_calls_and_losers_are_released(declare, monkeypatch):
     most = []
     monkeypatch.setattr(

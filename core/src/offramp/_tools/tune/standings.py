@@ -58,8 +58,10 @@ class Standings:
     def _time(self, trial: Trial) -> None:
         if self.contenders:
             fastest = self.contenders[0]
-            trial.times, theirs = timing.compare(trial.instance, fastest.instance, self._calls)
-            trial.cost = _cost(fastest) * timing.typical(trial.times) / timing.typical(theirs)
+            ratio, trial.times, theirs = timing.compare(
+                trial.instance, fastest.instance, self._calls
+            )
+            trial.cost = _cost(fastest) * ratio
             fastest.times += theirs
             self._unit = timing.typical(fastest.times) / _cost(fastest)
         else:

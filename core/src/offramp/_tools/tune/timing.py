@@ -1,6 +1,8 @@
 """Compares the speed of two programs on a machine that has other work to do."""
 
 import copy
+import math
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -68,17 +70,23 @@ def typical(times: Sequence[float]) -> float:
 
 def compare(
     ours: Instance, theirs: Instance, calls: Sequence[TimedCall]
-) -> tuple[list[float], list[float]]:
-    """The times of both. They take turns, so that a change in the machine's load affects both."""
-    a: list[float] = []
-    b: list[float] = []
+) -> tuple[float, list[float], list[float]]:
+    """The ratio of our time to theirs, and the times of both.
+
+    They take turns, and the ratio is the median over the rounds. A core's speed can change by half
+    when its sibling thread gets work, so only times from the same round are comparable.
+    """
+    times: dict[Instance, list[float]] = {ours: [], theirs: []}
+    logs = []
     for number, decisive in enumerate(_DECISIVE):
-        turns = [(ours, a), (theirs, b)]
-        for instance, times in turns[::-1] if number % 2 else turns:
-            times += burst(instance, calls)
-        if not 1 / decisive < typical(a) / typical(b) < decisive:
+        order = (theirs, ours) if number % 2 else (ours, theirs)
+        found = {instance: burst(instance, calls) for instance in order}
+        for instance in order:
+            times[instance] += found[instance]
+        logs.append(math.log(typical(found[ours]) / typical(found[theirs])))
+        if abs(statistics.median(logs)) >= math.log(decisive):
             break
-    return a, b
+    return math.exp(statistics.median(logs)), times[ours], times[theirs]
 
 
 def _wait_for_idle_threads() -> None:
