@@ -63,6 +63,7 @@ nav:
       - docs/precision.md
       - docs/quantization.md
       - docs/torchao.md
+      - docs/tuning.md
       - docs/debugging.md
       - docs/deploy.md
       - docs/executorch.md
