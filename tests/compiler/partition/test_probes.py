@@ -87,3 +87,57 @@ def test_such_a_row_in_the_example_moves_the_softmax(function):
     x, mask = torch.linspace(-1, 2, 9).reshape(3, 3), torch.zeros(3, 3)
     mask[2, :] = mask[:, 2] = -math.inf
     assert_close(lowered(function, x, mask)(x, mask), function(x, mask), 2e-2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, keep: torch.where(keep, (x.exp() - 1) / 100, x),
+        lambda x, keep: torch.where(~keep, x, x.exp().log1p()),
+        lambda x, keep: (x * x / (x + 3)).masked_fill(~keep, 0),
+        lambda x, keep: torch.where(keep[:, None], x / (300 - x[:, None]) / 100, x),
+    ],
+)
+def test_saturation_counts_only_where_it_is_selected(function):
+    x, keep = torch.tensor([1.0, -2, 3]), torch.tensor([True, True, False])
+    program = lowered(function, x, keep, verify=False)
+    assert owners(program)[-1] == "qnn" and "torch" not in owners(program)
+    x[2] = 300
+    torch.testing.assert_close(program(x, keep), function(x, keep), rtol=1e-2, atol=1e-3)
+    with pytest.raises(offramp.EngineError, match="value inside it"):
+        program(x, ~keep)
+
+
+def test_a_value_that_is_also_read_outside_its_branch_is_probed_whole():
+    def function(x, keep):
+        square = x * x
+        return torch.where(keep, square, x) + square * 1e-3
+
+    x, keep = torch.tensor([1.0, 300]), torch.tensor([True, False])
+    with pytest.raises(offramp.EngineError, match="value inside it"):
+        lowered(function, x / 100, keep)(x, keep)
+
+
+def test_a_written_out_sigmoid_may_saturate():
+    def function(x):
+        return 1 / (1 + torch.exp(-x)), x / (torch.exp(-x) + 1)
+
+    x = torch.tensor([-30.0, -12, 1, 30])
+    program = lowered(function, x / 10)
+    assert owners(program) == ["qnn"]
+    torch.testing.assert_close(program(x), function(x), rtol=1e-2, atol=1e-3)
+    with pytest.raises(offramp.EngineError, match="value inside it"):
+        lowered(lambda x: x.exp() / (1 + x.exp()) * x, x / 10)(x)
+
+
+def test_a_row_of_minus_infinity_whose_weights_are_replaced():
+    def function(x, hidden, zeroed):
+        return x.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(zeroed, 0) @ x
+
+    x, hidden = torch.linspace(-1, 2, 9).reshape(3, 3), torch.eye(3).bool()
+    program = lowered(function, x, hidden, hidden.clone())
+    assert owners(program) == ["qnn"]
+    hidden[2] = True
+    assert_close(program(x, hidden, hidden), function(x, hidden, hidden), 1e-2)
+    with pytest.raises(offramp.EngineError, match="row that is all -inf"):
+        program(x, hidden, torch.eye(3).bool())

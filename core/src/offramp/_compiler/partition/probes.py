@@ -15,6 +15,7 @@ import numpy as np
 
 from offramp._compiler.importer.readers import view_of
 from offramp._compiler.partition.claims import Claim, claim_node
+from offramp._compiler.partition.discarded import Branch, branches, sigmoid_divisors
 from offramp._compiler.partition.host_rules import takes_whole_graph
 from offramp._compiler.passes.norms import scalar_of
 from offramp._errors import Refused
@@ -63,10 +64,12 @@ def with_probes(groups: Sequence[Sequence[Claim]], crossing: set[Value]) -> list
     if not any(map(_is_probed, (group[0] for group in groups))):
         return list(groups)
     producers = {value: claim for group in groups for claim in group for value in claim.results}
-    probes = [probe for group in groups for probe in _of_peaks(group, crossing)]
-    probes += [
-        probe for group in groups for c in group for probe in _of_rows(c, producers, crossing)
-    ]
+    probes: list[_Probe] = []
+    for group in groups:
+        branch_of = branches(group, crossing) if _is_probed(group[0]) else {}
+        probes += _of_peaks(group, crossing, branch_of)
+        for claim in group:
+            probes += _of_rows(claim, producers, crossing, branch_of)
     after: dict[Claim, list[Claim]] = {}
     for probe in probes:
         with suppress(Refused):
@@ -82,12 +85,17 @@ def _is_probed(claim: Claim) -> bool:
     return target.saturates and target.pte is None and not takes_whole_graph(target)
 
 
-def _of_peaks(group: Sequence[Claim], crossing: set[Value]) -> Iterator[_Probe]:
+def _of_peaks(
+    group: Sequence[Claim], crossing: set[Value], branch_of: Mapping[Value, Branch | None]
+) -> Iterator[_Probe]:
     """What enters a division, root or logarithm. Then products and powers, within the budget."""
+    if not _is_probed(group[0]):
+        return
+    harmless = sigmoid_divisors(group, crossing)
     unchecked: dict[Value, Claim] = {}
     unit: set[Value] = set()
     needed, optional, work = [], [], 0
-    for claim in filter(_is_probed, group):
+    for claim in group:
         view, results = claim.view or view_of(claim.node), claim.results
         if len(results) != 1 or any(v.is_dynamic for v in (*claim.operands, *results)):
             continue
@@ -111,9 +119,14 @@ def _of_peaks(group: Sequence[Claim], crossing: set[Value]) -> Iterator[_Probe]:
             or (moves and unit.issuperset(claim.operands))
         ):
             unit.add(result)
-        elif (moves or function in ("abs", "neg")) and unchecked.keys().isdisjoint(claim.operands):
+        elif (
+            ((moves or function in ("abs", "neg")) and unchecked.keys().isdisjoint(claim.operands))
+            or result in crossing
+            or result in claim.masks
+            or result in harmless
+        ):
             pass
-        elif result.dtype == "float32" and result not in crossing and result not in claim.masks:
+        elif result.dtype == "float32":
             unchecked[result] = claim
             if is_whole and function in _GROWING and not is_scaled_down:
                 optional.append(result)
@@ -122,12 +135,17 @@ def _of_peaks(group: Sequence[Claim], crossing: set[Value]) -> Iterator[_Probe]:
         if (budget := budget - int(value.numel)) >= 0:
             needed.append(value)
     for x in dict.fromkeys(needed):
-        steps: list[_Step] = [("abs.default", {}, x.fixed_shape)]
-        yield _Probe(unchecked[x], x, steps + _reduced("amax", x.fixed_shape, range(x.rank)))
+        anchor, steps = unchecked[x], [("abs.default", dict[str, Any](), x.fixed_shape)]
+        if branch := branch_of.get(x):
+            anchor, steps = branch.where, [*steps, _selected(branch, x.fixed_shape)]
+        yield _Probe(anchor, x, steps + _reduced("amax", steps[-1][2]))
 
 
 def _of_rows(
-    claim: Claim, producers: Mapping[Value, Claim], crossing: set[Value]
+    claim: Claim,
+    producers: Mapping[Value, Claim],
+    crossing: set[Value],
+    branch_of: Mapping[Value, Branch | None],
 ) -> Iterator[_Probe]:
     """The lowest row maximum of a softmax's scores, which saturates if a row is masked throughout.
 
@@ -144,14 +162,21 @@ def _of_rows(
     is_certain = any(np.isneginf(value.data).any() for value in constants)
     if not is_certain and all(value.is_constant or value in producers for value in chain):
         return
-    steps = _reduced("amax", x.fixed_shape, [axis % x.rank])
-    steps += _reduced("amin", steps[0][2], range(x.rank - 1))
-    steps.append(("mul.Scalar", {"other": _ROW_GAIN}, ()))
+    rows = tuple(1 if i == axis % x.rank else size for i, size in enumerate(x.fixed_shape))
+    peaks: _Step = ("amax.default", {"dim": (axis % x.rank,), "keepdim": True}, rows)
+
+    def lowest(*steps: _Step) -> list[_Step]:
+        return [*steps, *_reduced("amin", steps[-1][2]), ("mul.Scalar", {"other": _ROW_GAIN}, ())]
+
     # Scores that leave an engine no longer show whether they were -inf, so probe them there.
     left = (v for v in chain[1:] if v in crossing and v in producers and v.shape == x.shape)
     for value in x, *left:
         anchors = (producers.get(x, claim), claim) if value is x else (producers[value],)
-        if value.dtype == "float32" and (anchor := next(filter(_is_probed, anchors), None)):
+        anchor, steps = next(filter(_is_probed, anchors), None), lowest(peaks)
+        # The model may replace the NaN, as in `softmax(x).masked_fill(mask, 0)`.
+        if value is x and x not in crossing and (branch := branch_of.get(claim.results[0])):
+            anchor, steps = branch.where, lowest(peaks, _selected(branch, rows))
+        if anchor and value.dtype == "float32":
             yield _Probe(anchor, value, steps, is_mask=not is_certain)
 
 
@@ -172,6 +197,14 @@ def _mask_chain(x: Value, producers: Mapping[Value, Claim]) -> list[Value]:
     return list(found)
 
 
-def _reduced(name: str, shape: tuple[int, ...], axes: Sequence[int]) -> list[_Step]:
-    kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
-    return [(f"{name}.default", {"dim": tuple(axes), "keepdim": False}, kept)] if axes else []
+def _selected(branch: Branch, shape: tuple[int, ...]) -> _Step:
+    """Zeros in place of the elements that the branch's `where` discards."""
+    shape = np.broadcast_shapes(shape, branch.condition.fixed_shape)
+    if branch.side:
+        return "where.ScalarOther", {"condition": branch.condition, "other": 0.0}, shape
+    return "masked_fill.Scalar", {"mask": branch.condition, "value": 0.0}, shape
+
+
+def _reduced(name: str, shape: tuple[int, ...]) -> list[_Step]:
+    axes = tuple(range(len(shape)))
+    return [(f"{name}.default", {"dim": axes, "keepdim": False}, ())] if axes else []
