@@ -33,6 +33,7 @@ def lowered(scheme, convolution=False):
     ("scheme", "convolution"),
     [
         *((scheme, False) for scheme in ("int8", "int8-dynamic", "int8-weights", "int4")),
+        ("int8", True),
         ("int8-portable", True),
     ],
 )
@@ -41,10 +42,8 @@ def test_a_scheme_is_close_and_small(scheme, convolution, tmp_path):
     assert_close(program(x), expected, 0.03)
     _, weights = program.export_native(tmp_path)
     assert weights.stat().st_size < 2 * 64 * 64 * (1 if scheme == "int4" else 1.4)
-    if scheme in ("int8", "int8-portable"):
-        layers = [
-            op.type for op in program.profile(x).operators if op.type.startswith(("Conv", "Full"))
-        ]
+    if convolution:
+        layers = [op.type for op in program.profile(x).operators if "Convolution" in op.type]
         assert len(layers) == 2 and all(kind.lower().endswith("8)") for kind in layers), layers
     if scheme != "int8-weights":
         x[0, 0] = torch.nan

@@ -76,3 +76,13 @@ def offramp_export_native(delegate: Delegate, stem: Path) -> list[Path]:
     from offramp_openvino.compiler import write_ir
 
     return write_ir(delegate, stem)
+
+
+@hookimpl
+def offramp_describe_machine() -> dict[str, str]:
+    from offramp_openvino.binding import core
+
+    return {
+        f"OpenVINO's {device}": core().get_property(device, "FULL_DEVICE_NAME").strip()
+        for device in core().available_devices
+    }

@@ -62,7 +62,8 @@ class Network:
     """
 
     def __init__(self, graph: Subgraph, unbounded: Collection[int], saturates: bool) -> None:
-        self._graph, self._readers = graph, graph.readers()
+        self._graph = graph
+        self._readers: hazards.Readers = {**graph.readers(), **dict.fromkeys(graph.outputs, ())}
         self._saturates = saturates
         self._degrees = {
             value: hazards.UNBOUNDED if position in unbounded else 1
@@ -93,9 +94,14 @@ class Network:
             outputs.append(node("Concat", *self.checks, axis=0))
         model = ov.Model(outputs, [*self._parameters, *self.sizes.values()], "partition")
         # Default names count all the nodes of the process, and the compile cache hashes them.
-        for number, each in enumerate(model.get_ordered_ops()):
+        # A helper node takes the origin of a node that reads it.
+        for number, each in enumerate(reversed(model.get_ordered_ops())):
             if "#" not in each.get_friendly_name():
-                each.set_friendly_name(f"#{each.get_type_name()}{number}")
+                each.set_friendly_name(f"#-{number}")
+            origin = each.get_friendly_name().partition("#")[0]
+            for position, source in enumerate(each.input_values()):
+                if "#" not in (helper := source.get_node()).get_friendly_name():
+                    helper.set_friendly_name(f"{origin}#{number}.{position}")
         for number, output in enumerate(model.outputs):
             output.set_names({f"output{number}"})
         return model
@@ -117,8 +123,7 @@ class Network:
         else:
             make = functools.partial(getattr(self, f"_make_{op.type}"), op, **attributes)
         if hazards.UNBOUNDED in degrees:
-            readers = [] if output in self._graph.outputs else self._readers[output]
-            result = hazards.guarded(op, inputs, make, readers)
+            result = hazards.guarded(op, inputs, make, self._readers)
         else:
             result = make(*inputs)
         if self._may_be_empty and (depth := dynamic_depth(op)) is not None:

@@ -6,14 +6,16 @@ that, and after a function with poles or a limited domain, it is `UNBOUNDED` and
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, Op
+from offramp.sdk import Array, Op, Value
 from offramp_openvino.binding import node
 
+# The operations that read each value, and none for an output of the partition.
+Readers = Mapping[Value, Sequence[Op]]
 UNBOUNDED = math.inf
 _BOUNDED = {"Cos", "Erf", "HSigmoid", "MVN", "RMS", "Sigmoid", "Sin", "Softmax", "Tanh"}
 _PARTIAL = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "Log", "Power", "ReduceProd"}
@@ -39,7 +41,19 @@ def degree_of(op: Op, degrees: Sequence[float]) -> float:
     return 0 if op.type in _BOUNDED else degree
 
 
-def guarded(op: Op, inputs: Sequence[Any], make: Callable[..., Any], readers: list[Op]) -> Any:
+def _only_weighs(rows: Value, readers: Readers) -> bool:
+    """Whether its rows are only read whole, on the left of a matmul."""
+    return bool(readers[rows]) and all(
+        op.inputs[1] is not rows
+        if op.type == "MatMul"
+        else op.type == "Reshape"
+        and op.outputs[0].shape[-1:] == rows.shape[-1:]
+        and _only_weighs(op.outputs[0], readers)
+        for op in readers[rows]
+    )
+
+
+def guarded(op: Op, inputs: Sequence[Any], make: Callable[..., Any], readers: Readers) -> Any:
     """`make(*inputs)`, corrected for inputs that are not finite."""
     result, (x, *others) = make(*inputs), inputs
     if op.type in ("Clamp", "Exp", "HSigmoid", "Maximum", "Minimum", "Relu"):
@@ -61,8 +75,7 @@ def guarded(op: Op, inputs: Sequence[Any], make: Callable[..., Any], readers: li
     elif op.type in ("LogSoftmax", "Softmax"):
         # One NaN must fill its row. In attention, the matmul that follows does that.
         is_last = op.attributes["axis"] == op.inputs[0].rank - 1
-        spreads = (r.type == "MatMul" and r.inputs[1] is not op.outputs[0] for r in readers)
-        if not (is_last and readers and all(spreads)):
+        if not (is_last and _only_weighs(op.outputs[0], readers)):
             axes = [op.attributes["axis"]]
             has_nan = node("ReduceLogicalOr", node("IsNaN", result), axes, keep_dims=True)
             result = node("Select", has_nan, math.nan, result)

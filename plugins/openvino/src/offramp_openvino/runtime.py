@@ -1,6 +1,7 @@
 """Runs a partition in an infer request."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,8 @@ class OpenVinoAdapter(RuntimeAdapter):
         self._depths = {n for n in map(dynamic_depth, graph.ops) if n is not None}
         self._build: Build | None = None
         self._request: Any = None
+        self._profiled: tuple[Build, Any, dict[str, Any], Iterator[int]] | None = None
+        self._was_profiled = False
         binding.owners.add(self)
 
     def allocate_state(self, name: str, value: Value) -> DeviceBuffer | None:
@@ -73,6 +76,7 @@ class OpenVinoAdapter(RuntimeAdapter):
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Mapping[str, int]
     ) -> None:
         engine = self._engine
+        self._profiled, self._was_profiled = self._profiled if self._was_profiled else None, False
         engine.calls.add(self)
         try:
             build = engine.build_for(self._unbounded(inputs, sizes), len(engine.calls))
@@ -169,22 +173,30 @@ class OpenVinoAdapter(RuntimeAdapter):
                 new.is_moderate &= is_moderate(values)
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[OpTime]:
-        build = self._engine.compile(self._unbounded(inputs, sizes), 1, profile=True)
-        request = build.model.create_infer_request()
+        """With a second compiled model, which is kept for as long as each call is profiled."""
+        if self._profiled is None:
+            build = self._engine.compile(self._unbounded(inputs, sizes), 1, profile=True)
+            request = build.model.create_infer_request()
+            self._infer(request, build, inputs, (), sizes)
+            first = {each.node_name: each.real_time for each in request.profiling_info}
+            self._profiled = build, request, first, itertools.count(2)
+        build, request, first, counter = self._profiled
         self._infer(request, build, inputs, (), sizes)
         # The counters are means over all runs, and the first also packs weights and makes kernels.
-        first = {each.node_name: each.real_time for each in request.profiling_info}
-        self._infer(request, build, inputs, (), sizes)
+        runs, self._was_profiled = next(counter), True
         origins = {op.origin for op in self._engine.graph.ops}
         return [
             OpTime(
                 type=f"{each.node_type} ({each.exec_type})",
                 origin=origin if (origin := each.node_name.partition("#")[0]) in origins else "",
-                seconds=max(0.0, (2 * each.real_time - first[each.node_name]).total_seconds()),
+                seconds=max(
+                    0.0,
+                    (runs * each.real_time - first[each.node_name]).total_seconds() / (runs - 1),
+                ),
             )
             for each in request.profiling_info
             if each.exec_type != "undef" and each.node_type not in _NOT_WORK
         ]
 
     def close(self) -> None:
-        self._request = self._build = None
+        self._request = self._build = self._profiled = None

@@ -16,9 +16,11 @@ _REDUCE = {"max": "ReduceMax", "min": "ReduceMin", "mean": "ReduceMean", "prod":
 _REDUCE |= {"sum": "ReduceSum", "all": "ReduceLogicalAnd", "any": "ReduceLogicalOr"}
 
 
-def _window(stride: Sequence[int], padding: Sequence[tuple[int, int]]) -> dict[str, Any]:
+def _window(
+    stride: Sequence[int], padding: Sequence[tuple[int, int]], **others: Any
+) -> dict[str, Any]:
     before, after = zip(*padding, strict=True)
-    return {"strides": stride, "pads_begin": before, "pads_end": after}
+    return {"strides": stride, "pads_begin": before, "pads_end": after, **others}
 
 
 def _affine(x: Tensor, weight: Value | None, bias: Value | None, axis: int = -1) -> Tensor:
@@ -35,7 +37,7 @@ def conv(node: ops.Conv | ops.ConvTranspose, graph: Builder) -> None:
     x, weight, type = Tensor.of(graph, node.input), Tensor.of(graph, node.weight), "Convolution"
     first, *rest = node.weight.fixed_shape
     graph.require(x.shape[1] == int(x.shape[1]), "the number of channels must be fixed")
-    window = _window(node.stride, node.padding) | {"dilations": node.dilation}
+    window = _window(node.stride, node.padding, dilations=node.dilation)
     if isinstance(node, ops.ConvTranspose):
         type, window["output_padding"] = "ConvolutionBackpropData", node.output_padding
     if node.groups > 1:
@@ -70,7 +72,7 @@ def matmul(node: ops.MatMul, graph: Builder) -> None:
 
 @register_node_visitor
 def max_pool(node: ops.MaxPool, graph: Builder) -> None:
-    window = _window(node.stride, node.explicit_padding) | {"dilations": node.dilation}
+    window = _window(node.stride, node.explicit_padding, dilations=node.dilation)
     x = Tensor.of(graph, node.input)
     x.op("MaxPool", shape=node.output.shape, kernel=node.kernel, **window).store(node.output)
 
@@ -85,7 +87,7 @@ def avg_pool(node: ops.AvgPool, graph: Builder) -> None:
         padded = graph.value([size + 2 * n for size, (n, _) in zip(x.shape, pads, strict=True)])
         graph.visit(ops.Pad(input=x.value, padding=pads, output=padded))
         x, padding, counts = Tensor(graph, padded), tuple((0, n) for n in node.overhang), False
-    window = _window(node.stride, padding) | {"exclude-pad": not counts, "kernel": node.kernel}
+    window = _window(node.stride, padding, kernel=node.kernel, **{"exclude-pad": not counts})
     x.op("AvgPool", shape=node.output.shape, **window).store(node.output)
 
 
@@ -115,7 +117,11 @@ def _normalized(x: Tensor, eps: float) -> Tensor:
     count = x.shape[-1]
     fits = not isinstance(count, Sym) and count <= _LONGEST_NORM
     x.graph.require(fits, f"a norm over {count} elements is too long for one sum")
-    settings = {"eps": float(eps), "eps_mode": "inside_sqrt", "normalize_variance": True}
+    settings: dict[str, Any] = {
+        "eps": float(eps),
+        "eps_mode": "inside_sqrt",
+        "normalize_variance": True,
+    }
     axes, center = x.ints([x.rank - 1]), x.slice(-1, 0, 1)
     if int(count) > 2 * _LONGEST_SUM:
         center = x.op("ReduceMean", axes, shape=center.shape, keep_dims=True)
