@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import offramp.transformers
+from forking import assert_in_child_forked_during
 from offramp import InputError, OfframpError
 from tiny_transformers import (
     GROUPED,
@@ -100,6 +101,27 @@ def test_copies_generate_in_threads_and_pack_no_weights(pair, monkeypatch):
     assert not packed
     with pytest.raises(OfframpError, match="cannot be pickled: call save_pretrained"):
         pickle.dumps(lowered)
+
+
+def test_one_model_generates_in_threads(pair):
+    """Together the sequences outgrow a pool."""
+    prompts = [padded(2, length) for length in (7, 19, 31, 43)]
+
+    def generate(model, prompt):
+        return model.generate(**prompt, max_new_tokens=8, num_beams=2).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(generate, [pair[1]] * 4, prompts))
+    assert results == [generate(pair[0], prompt) for prompt in prompts]
+
+
+def test_a_child_that_is_forked_during_another_threads_call_generates(pair):
+    model, lowered = pair
+    expected = model.generate(**padded(), max_new_tokens=3)
+    assert_in_child_forked_during(
+        lambda: lowered.generate(**padded(), max_new_tokens=3).equal(expected),
+        "offramp.transformers._decoder.Decoder._arguments",
+    )
 
 
 def test_what_the_program_cannot_do_is_an_error(pair):

@@ -17,6 +17,7 @@ import fake_programs
 import offramp
 from cases import net
 from fake_programs import executable, f32, one_step, step
+from forking import assert_in_child_forked_during
 from offramp import Program
 from offramp._format import oplist
 from offramp._ir.executable import Step
@@ -250,3 +251,13 @@ def test_torch_and_host_partitions_overlap(compiled):
     call = torch.no_grad()(program.__call__)
     results = together(lambda: call(ids[0].clone()), lambda: call(ids[1].clone()))
     assert torch.equal(torch.stack(results), table[ids] + 1)
+
+
+def test_a_child_that_is_forked_during_another_threads_compiled_call():
+    layer, x = torch.nn.Linear(3, 3).eval().requires_grad_(False), torch.ones(2, 3)
+    compiled = torch.compile(lambda x: layer(x), backend="offramp", options={"backends": []})
+    expected = compiled(x)
+    assert_in_child_forked_during(
+        lambda: compiled(x).equal(expected),
+        "offramp._integrations.dynamo.frozen.Snapshot.is_current",
+    )

@@ -5,7 +5,6 @@ of slots, so beams and copies of a conversation share their prefix, and reorderi
 """
 
 import copy
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from offramp import InputError
+from offramp._runtime.locks import fork_safe_lock
 
 Array = np.ndarray[Any, Any]
 # Engines prepare for each new shape, so the part of the pool that a call reads grows in steps.
@@ -43,7 +43,7 @@ class Pool:
         self.program = program
         self._rows: weakref.WeakSet[Row] = weakref.WeakSet()
         # Cropping a cache adds a row, perhaps while another thread's call looks for free slots.
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def add(self, row: "Row") -> None:
         with self._lock:
@@ -80,7 +80,7 @@ class Decoder:
     """Runs the method "forward" of a program that `_generator.Generator` was lowered to."""
 
     def __init__(self, program: Any, limits: Limits) -> None:
-        self.limits, self._pools, self._lock = limits, [Pool(program)], threading.Lock()
+        self.limits, self._pools, self._lock = limits, [Pool(program)], fork_safe_lock()
 
     def start(self, source: tuple[Array, ...] = ()) -> Row:
         """An empty sequence."""

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ from offramp._integrations.dynamo.calibration import graph_inputs
 from offramp._integrations.dynamo.frozen import Snapshot
 from offramp._integrations.dynamo.graph import CapturedGraph, fallback_reason
 from offramp._program import Program
+from offramp._runtime.locks import fork_safe_lock
 from offramp._torch_internals.dynamo import is_fullgraph
 
 _log = logging.getLogger("offramp")
@@ -101,7 +101,7 @@ class _Compiled:
         self._lowered: dict[tuple[Any, ...], _Lowered] = {}
         self._changes: Counter[int] = Counter()
         self._round = 0
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def call(self, *args: Any) -> Any:
         graph = self._graph
