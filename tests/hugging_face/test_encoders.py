@@ -1,5 +1,8 @@
 """Encoders, classifiers, vision models, and encoder-decoder models."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -21,10 +24,28 @@ def reloaded(model, folder, **options):
     return offramp.transformers.load(folder, threads=1)
 
 
-@torch.no_grad()
-def test_a_classifier_takes_any_batch_and_length_and_fits_a_pipeline(tmp_path):
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
     model = tiny("bert", "AutoModelForSequenceClassification", num_hidden_layers=1)
-    lowered = reloaded(model, tmp_path)
+    return model, reloaded(model, tmp_path_factory.mktemp("bert"))
+
+
+def test_calls_of_an_encoder_overlap(classifier, monkeypatch):
+    from offramp_xnnpack.runtime.network import Network
+
+    model, lowered = classifier
+    barrier, run = threading.Barrier(3, timeout=60), Network.run
+    monkeypatch.setattr(Network, "run", lambda *a: (barrier.wait(), run(*a))[1])
+    batches = [padded(2, length) for length in (5, 9, 14)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda batch: lowered(**batch).logits, batches))
+    expected = [model(**batch).logits for batch in batches]
+    torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_classifier_takes_any_batch_and_length_and_fits_a_pipeline(classifier):
+    model, lowered = classifier
     for inputs in padded(), padded(1, 1, slice(0)), {"input_ids": padded(5, 40)["input_ids"]}:
         actual, expected = lowered(**inputs), model(**inputs)
         assert type(actual) is type(expected)

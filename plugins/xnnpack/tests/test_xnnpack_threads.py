@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn, randn
+from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
 import offramp
 from cases import net
 from lowering_checks import assert_close, owners
+from offramp._runtime.session import Session
 from offramp_xnnpack.runtime.network import Network
 from offramp_xnnpack.runtime.packing import WeightsCache
 
@@ -111,6 +113,54 @@ def test_threads_that_meet_new_sizes_get_right_results(threads, tmp_path, monkey
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(1, 7)))
+
+
+def branch(m, x):
+    return torch.cond(x.sum() > 0, lambda x: m.layer(x), lambda x: m.layer(x * 2).relu(), (x,))
+
+
+def loop(m, x):
+    start = torch.tensor(0), x
+    return while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, m.layer(x).tanh()), start)[1]
+
+
+def recurrence(m, x):
+    return scan(lambda h, row: (m.layer(h + row).tanh(), h * 2), torch.zeros(96), x)[1]
+
+
+def selection(m, x):
+    return m.layer(x[x[:, 1] > 0]).lgamma()
+
+
+def logarithm(m, x):
+    return m.layer(x.abs().log())
+
+
+@pytest.mark.parametrize(
+    ("forward", "extreme", "fp16"),
+    [
+        *((forward, 1, False) for forward in (branch, loop, recurrence, selection)),
+        (logarithm, 1e-40, False),  # It runs again in NumPy.
+        (lambda m, x: m.layer(x), 1e9, True),  # It runs again in float32.
+    ],
+)
+def test_control_flow_and_reruns_on_replicas_and_copies(forward, extreme, fp16, monkeypatch):
+    model, x = net(forward, layer=nn.Linear(96, 96)).eval(), randn(9, 96)
+    inputs = [x, -x, x.index_fill(1, torch.tensor(0), extreme)]
+    backends = [offramp.backend("xnnpack", fp16=fp16)]
+    program = offramp.lower(model, (x,), backends=backends, threads=2)
+    assert "xnnpack" in owners(program)
+    barrier, runner = threading.Barrier(3, timeout=60), Session.runner
+    # Each replica is opened while the others are, so none is reused.
+    monkeypatch.setattr(Session, "runner", lambda *a: (barrier.wait(), runner(*a))[1])
+    fresh = copy.copy(program)
+
+    def work(callee):
+        return [callee(each) for each in inputs * 4]
+
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(work, [fresh, fresh, copy.copy(fresh)]))
+    assert_close(results, [[model(each) for each in inputs] * 4] * 3, 5e-3 if fp16 else 1e-4)
 
 
 def test_packed_weights_go_with_the_last_copy(monkeypatch):
