@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher as python_kernels
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -14,7 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as untraced
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_mode
 
-__all__ = ["FakeTensor", "ShapeEnv", "TorchDispatchMode", "current_mode", "untraced"]
+__all__ = [
+    "FakeTensor",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "current_mode",
+    "python_kernels",
+    "untraced",
+]
 
 
 def pytorch_rules(op: Any) -> list[Callable[..., Any]]:

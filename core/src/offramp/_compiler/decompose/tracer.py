@@ -25,6 +25,8 @@ from offramp._torch_internals import fake_tracing, schema_of
 from offramp._torch_internals.fake_tracing import storage_id, untraced
 
 _IMAGE_OPS = ("::conv", "_pool", "::upsample")
+# Their C++ kernels fix every dynamic size.
+_PADS = ("aten::pad", "aten::constant_pad_nd")
 _T = TypeVar("_T", bound=Hashable)
 # A function of a constant operand, and that operand's position.
 Query = tuple[Callable[[Tensor], Hashable], int]
@@ -110,12 +112,27 @@ class Tracer(fake_tracing.TorchDispatchMode):
         return Refused("its decomposition needs fixed sizes")
 
     def finish(self, results: list[Tensor]) -> Graph:
-        for guard in self._shapes.guards if self._shapes else ():
-            if not _holds(guard.expr, self._dim(guard.expr)):
-                raise self.needs_fixed_size(guard.expr)
         self.graph.outputs = [self._convert(result) for result in results]
+        for guard in self._shapes.guards if self._shapes else ():
+            if not self._holds(guard.expr):
+                raise self.needs_fixed_size(guard.expr)
         self.graph.remove_dead_nodes()
         return self.graph
+
+    def _holds(self, guard: Any) -> bool:
+        """Whether a guard is always true, or follows from export's assumption that sizes are 2+.
+
+        PyTorch knows that of a symbol, but asks again about a size computed from one, as `n - 2`.
+        """
+        if not isinstance(condition := self._dim(guard), Sym):
+            return bool(condition)
+        relation = type(guard).__name__
+        if relation == "Unequality" and guard.args[1] == 1:
+            return True
+        if relation not in ("Unequality", "GreaterThan") or guard.args[1] != 0:
+            return False
+        values = [value for _, value in self._values.values() if value]
+        return any(self._dim(guard.args[0]) in value.shape for value in values)
 
     def _dim(self, expression: Any) -> Dim:
         try:
@@ -147,7 +164,10 @@ class Tracer(fake_tracing.TorchDispatchMode):
         bound = {k: map_leaves(self._convert, v) for k, v in bind(op, args, kwargs or {}).items()}
         # Their fake kernels ask about sizes only to choose an algorithm and a layout.
         quiet = self._shapes if any(kind in name for kind in _IMAGE_OPS) else None
-        with quiet.suppress_guards() if quiet else nullcontext():
+        with (
+            quiet.suppress_guards() if quiet else nullcontext(),
+            fake_tracing.python_kernels() if self._shapes and name in _PADS else nullcontext(),
+        ):
             result = op(*args, **(kwargs or {}))
         if schema_of(op).is_mutable and name != "aten::detach_":
             op = self._overwritten(op, args)
@@ -175,10 +195,3 @@ class Tracer(fake_tracing.TorchDispatchMode):
             if tensor is not None and storage_id(tensor) == storage:
                 self._values[key] = tensor, None
         return functional
-
-
-def _holds(guard: Any, condition: Dim) -> bool:
-    """Whether a guard is always true, or only says that a size is not 1, as export assumes."""
-    if not isinstance(condition, Sym):
-        return bool(condition)
-    return type(guard).__name__ == "Unequality" and guard.args[1] == 1

@@ -1,6 +1,5 @@
-"""Convolutions, in PyTorch's own layouts. A 1-D one runs as 2-D, with a height of 1."""
+"""Convolutions, in PyTorch's own layouts. The core rewrites 1-D ones as 2-D."""
 
-import dataclasses
 from collections.abc import Iterable
 
 from offramp.sdk import Builder, ops, register_node_visitor
@@ -19,31 +18,9 @@ def _add_bias_and_store(result: Tensor, node: ops.Conv | ops.ConvTranspose) -> N
     result.store(node.output)
 
 
-def _visit_as_2d(node: ops.Conv | ops.ConvTranspose, graph: Builder) -> None:
-    x, weight = (Tensor(graph, value) for value in (node.input, node.weight))
-    x, weight = (t.reshape(t.resized(2, 1, t.shape[2])) for t in (x, weight))
-    batch, channels, length = node.output.shape
-    result = graph.value((batch, channels, 1, length), node.output.dtype)
-    node_2d = dataclasses.replace(
-        node,
-        input=x.value,
-        weight=weight.value,
-        output=result,
-        stride=(1, *node.stride),
-        dilation=(1, *node.dilation),
-        padding=((0, 0), *node.padding),
-    )
-    if isinstance(node_2d, ops.ConvTranspose):
-        node_2d = dataclasses.replace(node_2d, output_padding=(0, *node_2d.output_padding))
-    graph.visit(node_2d)
-    Tensor(graph, result).store(node.output)
-
-
 @register_node_visitor
 def conv(node: ops.Conv, graph: Builder) -> None:
-    if node.input.rank == 3:
-        _visit_as_2d(node, graph)
-        return
+    graph.require(node.input.rank > 3, "MPSGraph convolves two or three spatial axes")
     x, weight = matmul_operand(graph, node.input), matmul_operand(graph, node.weight)
     kind, extra = "convolution", {"groups": node.groups}
     # With several filters for each channel it stays a grouped convolution.
@@ -66,9 +43,7 @@ def conv(node: ops.Conv, graph: Builder) -> None:
 @register_node_visitor
 def conv_transpose(node: ops.ConvTranspose, graph: Builder) -> None:
     """The gradient of the convolution that maps the output's shape to the input's."""
-    if node.input.rank == 3:
-        _visit_as_2d(node, graph)
-        return
+    graph.require(node.input.rank > 3, "MPSGraph convolves two or three spatial axes")
     operand = matmul_operand if node.input.rank == 4 else Tensor.floating
     padding, zeros = [], []
     for (before, after), extra, stride in zip(

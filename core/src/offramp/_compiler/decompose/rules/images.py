@@ -62,16 +62,18 @@ def transposed_convolution(node: Any) -> Any:
         window = (1, *node.stride), (0, node.padding[0][0]), (0, *node.output_padding)
         lifted = x.unsqueeze(2), weight.unsqueeze(2), node.bias
         return F.conv_transpose2d(*lifted, *window, node.groups, (1, *node.dilation)).squeeze(2)
-    cuts = [
-        (-a, extra - b) for (a, b), extra in zip(node.padding, node.output_padding, strict=True)
-    ]
     if not any(node.output_padding) and not any(map(any, node.padding)):
         return None
     whole = _layer("conv_transpose{}d", x)(
         x, weight, None, node.stride, 0, 0, node.groups, node.dilation
     )
-    result = _padded(whole, cuts)
-    return result if node.bias is None else result + node.bias.reshape(-1, *[1] * len(cuts))
+    ends = [
+        (-a, extra - b) for (a, b), extra in zip(node.padding, node.output_padding, strict=True)
+    ]
+    # Zeros are appended first, since the crop at the start may reach into them.
+    result = _padded(whole, [(0, max(end, 0)) for _, end in ends])
+    result = _padded(result, [(start, min(end, 0)) for start, end in ends])
+    return result if node.bias is None else result + node.bias.reshape(-1, *[1] * len(ends))
 
 
 @expands(views.AvgPool)
