@@ -163,6 +163,20 @@ def test_control_flow_and_reruns_on_replicas_and_copies(forward, extreme, fp16, 
     assert_close(results, [[model(each) for each in inputs] * 4] * 3, 5e-3 if fp16 else 1e-4)
 
 
+def test_weights_that_xnnpack_packs_again_take_no_more_room(monkeypatch):
+    model, x = nn.ConvTranspose2d(16, 16, 3, 2).eval(), randn(9, 16, 4, 4)
+    program = offramp.lower(model, (x,), backends=["xnnpack"], dynamic_shapes=({0: Dim("n")},))
+    assert owners(program) == ["xnnpack"]
+    program(x)
+    addresses, reserve = [], WeightsCache._reserve
+    monkeypatch.setattr(
+        WeightsCache, "_reserve", lambda *a: addresses.append(reserve(*a)) or addresses[-1]
+    )
+    for rows in range(2, 9):
+        assert_close(copy.copy(program)(x[:rows]), model(x[:rows]))
+    assert len(set(addresses)) <= 1
+
+
 def test_packed_weights_go_with_the_last_copy(monkeypatch):
     blocks, insert = [], WeightsCache._insert
 

@@ -135,18 +135,20 @@ class WeightsCache:
 
     def _reserve(self, _: int, count: int) -> int | None:
         """Weights share slabs, since NumPy asks for huge pages only for arrays of 4 MiB or more."""
-        room = count + -count % _ALIGNMENT
-        self._total += room
-        if room > len(self._slab):
+        if count > len(self._slab):
+            usual = min(4 * (self._total + count), _MAX_SLAB_BYTES)
             try:
-                self._slab = padded_bytes(max(room, min(4 * self._total, _MAX_SLAB_BYTES)))
+                self._slab = padded_bytes(max(count, usual))
             except MemoryError:
                 return None
-        self._reserved, self._slab = self._slab[:count], self._slab[room:]
+        self._reserved = self._slab[:count]
         return self._reserved.ctypes.data
 
     def _insert(self, context: int, key: Any, *_: int) -> int:
-        self._packed.setdefault(_identity(key.contents), self._reserved)
+        # A deconvolution is packed again for each runtime. The duplicate's room is reused.
+        if self._packed.setdefault(_identity(key.contents), self._reserved) is self._reserved:
+            room = len(self._reserved) + -len(self._reserved) % _ALIGNMENT
+            self._slab, self._total = self._slab[room:], self._total + room
         for source in self._uses.get(key.contents.kernel, {}).values():
             _release_pages(source)
             self._newly_packed.append(source)
