@@ -302,3 +302,10 @@ print(offramp.load("model.offramp")(numpy.array([1, 2], "f")), "torch" in sys.mo
     command = [sys.executable, "-c", script]
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | changes, text=True)
     assert printed == "[3. 5.] False\n"
+
+
+def test_the_sdk_gets_attentions_softmax_as_a_plain_one(sdk, compiled_ops, lower):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    program = lower(lambda x: attend(x, x, x), torch.ones(1, 1, 3, 2))
+    (softmax,) = (op for op in compiled_ops(program) if op["type"] == "SOFTMAX")
+    assert softmax["parameters"] == {"axis": 3}

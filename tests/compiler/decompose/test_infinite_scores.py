@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+import offramp
 from lowering_checks import assert_lowers
 
 
-@pytest.mark.parametrize("backend", ["xnnpack", "mps"])
+@pytest.mark.parametrize("backend", ["xnnpack", "mps", "enn"])
 @pytest.mark.parametrize("kind", ["plain", "causal", "masked", "written out"])
 def test_rows_of_minus_infinity(backend, kind):
     def forward(q, k, v, mask):
@@ -29,3 +30,13 @@ def test_in_stages_and_in_blocks(queries, keys):
     q, k, v = randn(1, 1, queries, 2), randn(1, 1, keys, 2).abs() + 1, randn(1, 1, keys, 2)
     q[:, :, 1] = -math.inf
     assert_lowers(F.scaled_dot_product_attention, q, k, v)
+
+
+@pytest.mark.parametrize("query", [-math.inf, -6e4])
+def test_half_precision_cannot_tell_such_a_row_from_an_overflow(query):
+    q, k, v = torch.ones(1, 1, 4, 4), torch.ones(1, 1, 4, 4), randn(1, 1, 4, 4)
+    backend = offramp.backend("enn", simulate_fp16=True)
+    program = assert_lowers(F.scaled_dot_product_attention, q, k, v, backend=backend)
+    q[:, :, 1] = query
+    with pytest.raises(offramp.OfframpError, match="all -inf in half precision"):
+        program(q, k, v)

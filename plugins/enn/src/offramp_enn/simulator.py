@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from offramp.sdk import Array, Op, Subgraph, Value, kernels
+from offramp.sdk import Array, EngineError, Op, Subgraph, Value, kernels
 from offramp_enn.validation import shapes
 from offramp_enn.validation.shapes import Parameters, dims, padding, pair
 
@@ -31,7 +31,13 @@ class Simulator:
         return [result.reshape(value.fixed_shape) for result, value in results]
 
     def _compute(self, op: Op, operands: list[Array]) -> list[Array]:
-        computed = _KERNELS[op.type](op.attributes, *map(self._operand, op.inputs, operands))
+        operands = list(map(self._operand, op.inputs, operands))
+        if self._fp16 and "attention" in op.attributes and _empty_rows(operands[0]).any():
+            raise EngineError(
+                f"a row of the attention scores of {op.origin} is all -inf in half precision, "
+                "perhaps by overflow: move the node to another backend with exclude_ops"
+            )
+        computed = _KERNELS[op.type](op.attributes, *operands)
         results = computed if isinstance(computed, list | tuple) else [computed]
         return list(map(self._stored, op.outputs, map(np.asarray, results)))
 
@@ -122,6 +128,15 @@ def _space_to_depth(p: Parameters, x: Array) -> Array:
     return x.reshape(-1, shape[2], block, shape[3], block).transpose(0, 2, 4, 1, 3).reshape(shape)
 
 
+def _empty_rows(scores: Array) -> Array:
+    return np.asarray(np.isneginf(scores).all(-1, keepdims=True))
+
+
+def _softmax(p: Parameters, x: Array) -> Array:
+    weights = kernels.softmax(x, p["axis"])
+    return np.where(_empty_rows(x), 0, weights) if "attention" in p else weights
+
+
 def _top_k(p: Parameters, x: Array) -> Sequence[Array]:
     values, indices = kernels.top_k(x, p["k_dims"], p["axis"])
     return {"value": [values], "index": [indices], "both": [values, indices]}[p["output"]]
@@ -175,7 +190,7 @@ _KERNELS: dict[str, _Kernel] = {
     "LeakyRelu": lambda p, x: np.where(x > 0, x, x * p["alpha"]),
     "CLIP": lambda p, x: x.clip(p["minimum"], p["maximum"]),
     "PRELU": _prelu,
-    "SOFTMAX": lambda p, x: kernels.softmax(x, p["axis"]),
+    "SOFTMAX": _softmax,
     "LOGSOFTMAX": lambda p, x: kernels.log_softmax(x, p["axis"]),
     "BatchNormalization": _batch_norm,
     "LAYERNORM": lambda p, x, weight, bias: (

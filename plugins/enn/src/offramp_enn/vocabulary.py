@@ -1,7 +1,7 @@
 """Samsung's operators: the shape rule, operands and parameters of each.
 
 Samsung publishes no list. These names, operands and parameters are the ones that its backend in
-ExecuTorch 1.6 sends to the same compiler.
+ExecuTorch 1.6 sends to the same compiler. Only SOFTMAX's `attention` is ours, for the simulator.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -55,7 +55,6 @@ def _norm(rule: Callable[..., list[Shape]], operands: int, **more: Kind) -> Oper
 _UNARY = Operator(shapes.same)
 _BINARY = Operator(shapes.broadcast, operands=(2,))
 _CONVERSION = Operator(shapes.same, {"scales": [float], "zero_points": [int]})
-_SOFTMAX = Operator(shapes.softmax, {"axis": int})
 _REDUCE = Operator(shapes.reduce, {"axis": [int], "keep_dims": bool})
 _RESIZE = Operator(
     shapes.resize, {"align_corners": bool, "half_pixel_centers": bool, "upsampling_factor": [float]}
@@ -75,8 +74,8 @@ OPERATORS: Mapping[str, Operator] = {
     "LeakyRelu": Operator(shapes.same, {"alpha": float}),
     "CLIP": Operator(shapes.same, {"minimum": float, "maximum": float}),
     "PRELU": Operator(shapes.prelu, operands=(2,), weighted=True),
-    "SOFTMAX": _SOFTMAX,
-    "LOGSOFTMAX": _SOFTMAX,
+    "SOFTMAX": Operator(shapes.softmax, {"axis": int}, {"attention": (True,)}),
+    "LOGSOFTMAX": Operator(shapes.softmax, {"axis": int}),
     "BatchNormalization": _norm(shapes.batch_norm, 5),
     "LAYERNORM": _norm(shapes.layer_norm, 3),
     "GROUPNORM": _norm(shapes.group_norm, 3, num_groups=int),

@@ -182,6 +182,8 @@ class _Recorder:
             "define_op_node", byref(id_), name.encode(), op.type.encode(), *operands, about=about
         )
         for key, item in op.attributes.items():
+            if key == "attention":  # Only the simulator reads it.
+                continue
             parameter = self._parameter(item, wide=key == "upsampling_factor")
             names = [key]
             if (op.type, key) in _ALIASES and item != 1:

@@ -27,6 +27,12 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
     graph.add("LOGSOFTMAX" if node.log else "SOFTMAX", [node.input], [node.output], axis=node.axis)
 
 
+@register_node_visitor(target="prims.offramp_attention_softmax.default")
+def attention_softmax(node: ops.Call, graph: Builder) -> None:
+    """A row that is all -inf must give zeros. The NPU is never given -inf, but the simulator is."""
+    graph.add("SOFTMAX", [node["self"]], [node.output], axis=node.output.rank - 1, attention=True)
+
+
 @register_node_visitor
 def top_k(node: ops.TopK, graph: Builder) -> None:
     """ENN finds the largest on the last axis."""
