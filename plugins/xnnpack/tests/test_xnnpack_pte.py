@@ -240,6 +240,18 @@ def test_nan_and_infinity_through_pooling_and_extremes():
     assert_delegated(forward, x, more=[(odd,)])
 
 
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked"])
+def test_attention_rows_of_minus_infinity(kind):
+    def forward(q, k, v, mask):
+        mask = mask if kind == "masked" else None
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal")
+
+    (q, k, v), mask = randn(3, 1, 2, 6, 8), torch.zeros(6, 6)
+    q[:, :, 0], q[:, :, 1], q[:, :, 2] = math.inf, -math.inf, -3e38
+    mask[3], mask[4, :2], mask[4, 2:] = -math.inf, torch.finfo().min, -math.inf
+    assert_delegated(forward, q, k.abs() + 9, v, mask)
+
+
 def test_huge_numbers_and_nan_through_convolution_and_causal_attention():
     def forward(m, x, k):
         return m.conv(x).relu(), F.scaled_dot_product_attention(k[:1], k[1:], k[:1], is_causal=True)

@@ -1,7 +1,15 @@
 """Linear layers, matmuls and attention's causal mask."""
 
+import math
+
+import numpy as np
+
 from offramp.sdk import Builder, ops, register_node_visitor
 from offramp_xnnpack.visitors.tensor import INF, Tensor
+
+_LOWEST = float(np.finfo(np.float32).min)
+# Up to this many scores for each head, four more passes over them cost a layer under 5%.
+_FEW_SCORES = 64 * 64
 
 
 @register_node_visitor
@@ -40,5 +48,19 @@ def causal_mask(node: ops.Call, graph: Builder) -> None:
 
 @register_node_visitor(target="prims.offramp_attention_softmax.default")
 def attention_softmax(node: ops.Call, graph: Builder) -> None:
-    """A row of -inf gives NaN. The adapter then reruns the call, and that gives zeros."""
-    Tensor.of(graph, node["self"]).op("softmax", attention=True).store(node.output)
+    """A row of -inf must give zeros. XNNPACK gives NaN, and the adapter then reruns the call.
+
+    ExecuTorch cannot. There, if the scores are few, such a row is made finite and then zeroed.
+    """
+    scores = Tensor.of(graph, node["self"])
+    if not graph.for_pte:
+        scores.op("softmax", attention=True).store(node.output)
+        return
+    count = math.prod(scores.shape[-2:])
+    graph.require(isinstance(count, int) and count <= _FEW_SCORES, "a plain softmax is faster")
+    largest = scores.reduce("max", [scores.rank - 1])
+    # Positive if the largest score is finite, even the lowest float, and else -inf.
+    is_alive = (largest * 0.5 - _LOWEST * 0.75).clamp(0, 1)
+    # After the subtraction, a masked score cannot tie with a score that is the lowest float.
+    finite = (scores - largest.clamp(_LOWEST)).clamp(_LOWEST)
+    (finite.op("softmax") * is_alive).store(node.output)
