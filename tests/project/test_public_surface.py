@@ -33,7 +33,7 @@ MODULES = [
     "offramp.testing",
     "offramp.transformers",
 ]
-BUNDLED = ["enn", "host", "mps", "qnn", "torch", "xnnpack"]
+BUNDLED = ["enn", "host", "mps", "openvino", "qnn", "torch", "xnnpack"]
 # Only Offramp makes these, so their constructors may change.
 RECEIVED = re.compile(
     r"offramp\.(testing\.)?\w+|offramp\.sdk\.(Builder|Sym|ops\.(Call|Named|View))"

@@ -45,10 +45,21 @@ def test_a_scheme_is_close_and_small(scheme, convolution, tmp_path):
     if convolution:
         layers = [op.type for op in program.profile(x).operators if "Convolution" in op.type]
         assert len(layers) == 2 and all(kind.lower().endswith("8)") for kind in layers), layers
-    if scheme != "int8-weights":
+    if scheme not in ("int8-weights", "int4"):
         x[0, 0] = torch.nan
         with pytest.raises(offramp.InputError, match="quantized layer"):
             program(x)
+
+
+def test_dynamic_activations_with_four_bit_weights_round_as_in_pytorch():
+    torch.manual_seed(0)
+    model, x = nn.Linear(64, 8).eval(), torch.randn(4, 64)
+    ao = pytest.importorskip("torchao.quantization")
+    groups = {"weight_dtype": torch.int4, "weight_granularity": ao.PerGroup(32)}
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(**groups))
+    program = offramp.lower(model, (x,), backends=["openvino"])
+    assert owners(program) == ["openvino"] and not program.plan.refusals
+    assert_close(program(x), model(x))
 
 
 WITHOUT_VNNI = """

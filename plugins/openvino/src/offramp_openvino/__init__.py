@@ -37,7 +37,7 @@ def offramp_backend() -> Backend:
             "int8-portable": Scheme(activations="int8", weight_bits=7),
             "int8-dynamic": Scheme(activations="dynamic"),
             "int8-weights": Scheme(),
-            "int4": Scheme(activations="dynamic", weight_bits=4, block=32),
+            "int4": Scheme(weight_bits=4, block=32),
         },
         settings=_settings,
         availability=installation.availability,

@@ -81,6 +81,14 @@ def _quantize(x: Tensor, output: Value) -> None:
     graph.add("Quantize", [integers.value, x.value], [output], **ends)
 
 
+def _rounded_by_row(x: Tensor) -> Tensor:
+    """Each row, rounded to 8 bits over its own range."""
+    low, high = x.reduce("min", [-1]).clamp(maximum=0), x.reduce("max", [-1]).clamp(0)
+    scale = ((high - low) / 255).clamp(float(np.finfo(np.float32).tiny))
+    zero = (-low / scale).unary("round")
+    return ((((x / scale).unary("round") + zero).clamp(0, 255) - zero) * scale).op("Finite")
+
+
 @register_node_visitor(quantized=True)
 def quantize(node: ops.Quantize, graph: Builder) -> None:
     _quantize(Tensor.of(graph, node.input), node.output)
@@ -108,7 +116,10 @@ def group(node: Any, graph: Builder) -> None:
     result = graph.value(node.output.shape) if node.output.quantization else node.output
     if getattr(node, "quantize_input", False):
         graph.require(isinstance(node, ops.Linear), "OpenVINO has no dynamic int8 convolution")
-        x = Tensor.of(graph, node.input).op("Finite", dynamic=True)
+        # OpenVINO's own dynamic quantization rounds differently, and speeds up only 8-bit weights.
+        is_native = _qparams(graph, node.weight).bits > 4
+        x = Tensor.of(graph, node.input).op("Finite", dynamic=is_native)
+        x = x if is_native else _rounded_by_row(x)
         fields |= {"input": x.value, "quantize_input": False}
     graph.visit(type(node)(**fields | {"output": result}))
     if result is not node.output:
