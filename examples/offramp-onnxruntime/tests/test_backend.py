@@ -50,6 +50,7 @@ def test_is_delegated(function):
         lambda x: functional.layer_norm(x, (8,)),
         lambda x: 1 / torch.where(x < 1, x, -x),
         lambda x: functional.scaled_dot_product_attention(X, x, X, is_causal=True)[0, 1],
+        lambda x: functional.scaled_dot_product_attention(x[:, :1, :2], X[:, 1:], X[:, 1:]),
     ],
 )
 def test_special_values(function):

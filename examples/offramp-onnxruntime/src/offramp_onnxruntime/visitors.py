@@ -293,6 +293,15 @@ def causal_mask(node: ops.Call, graph: Builder) -> None:
     compute(graph, "Where", [hidden, node["mask"], node["scores"]], node.output)
 
 
+@register_node_visitor(target="prims.offramp_attention_softmax.default")
+def attention_softmax(node: ops.Call, graph: Builder) -> None:
+    """A score of -inf gets no weight, even if its whole row is -inf and Softmax gives NaN."""
+    scores = node["self"]
+    weights = graph.emit("Softmax", [scores], scores.shape, axis=-1)
+    hidden = apply(graph, "Equal", scores, -math.inf, dtype="bool")
+    compute(graph, "Where", [hidden, graph.constant(0.0), weights], node.output)
+
+
 @register_node_visitor
 def cast(node: ops.Cast, graph: Builder) -> None:
     graph.add("Cast", [node.input], [node.output])  # The serializer adds `to`.
