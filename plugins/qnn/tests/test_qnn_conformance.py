@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from offramp.testing import assert_conforms
+from offramp_qnn.probes import probes
 from offramp_qnn.runtime import QnnRuntime
 from offramp_qnn.visitors.tensor import Tensor
 
@@ -42,3 +43,13 @@ def test_a_half_may_round_either_way_but_no_other_number(monkeypatch):
     monkeypatch.setattr(QnnRuntime, "run", lambda *args: [y + 1 for y in real_run(*args)])
     with pytest.raises(AssertionError, match="wrong"):
         assert_conforms("qnn", quantize, torch.tensor([0.2, 2.7]))
+
+
+def test_the_probes_run_on_the_npu_and_notice_a_missing_workaround(monkeypatch):
+    torch.manual_seed(0)
+    calls = probes(torch)
+    for name, call in calls.items():
+        assert assert_conforms("qnn", *call).outcome == "delegated", name
+    monkeypatch.setattr(Tensor, "unfused", lambda x: x)
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_conforms("qnn", *calls["pad_before_a_pool"])

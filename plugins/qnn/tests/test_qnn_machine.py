@@ -168,6 +168,20 @@ def test_what_keeps_the_npu_closed_is_named(laptop, sdk, tmp_path, monkeypatch):
     assert "no permission to open" in installation.availability().reason
 
 
+@pytest.mark.parametrize("function", ["deviceCreate", "contextCreateFromBinary"])
+def test_a_dma_heap_that_is_closed_to_the_user_is_named(function, laptop, example, monkeypatch):
+    heap = laptop.device.with_name("dma_heap") / "system"
+    heap.parent.mkdir()
+    heap.touch()
+    access = os.access
+    monkeypatch.setattr(os, "access", lambda path, mode: path != heap and access(path, mode))
+    laptop.fail(function, 1007)
+    with pytest.raises(offramp.OfframpError, match=r"dma_heap/system \(no permission\)") as raised:
+        lower(example)
+    assert "SM8650" not in str(raised.value)
+    assert offramp_qnn.offramp_describe_machine(QnnOptions())["DMA heap"] == "no permission"
+
+
 def test_a_device_error_is_not_taken_for_another_sdks_binary(laptop, example, monkeypatch):
     program = reloaded(lower(example, verify=False))
     stored = runtime.stored_binary

@@ -6,7 +6,7 @@ Its modules are not a public API.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from offramp.sdk import (
     FLOAT16_MAX,
@@ -101,3 +101,10 @@ def offramp_describe_machine(options: QnnOptions) -> dict[str, str]:
     from offramp_qnn.machine import describe
 
     return describe(options)
+
+
+@hookimpl
+def offramp_probes(torch: Any) -> dict[str, tuple[Any, ...]]:
+    from offramp_qnn.probes import probes
+
+    return probes(torch)

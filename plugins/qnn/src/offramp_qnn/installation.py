@@ -64,6 +64,23 @@ def _npu_devices() -> list[Path]:
     return sorted(path for pattern in _NPU_DEVICES for path in _DEVICES.glob(pattern))
 
 
+def _dma_heap_problem() -> str:
+    heap = _DEVICES / "dma_heap/system"
+    if not heap.exists():
+        return "not found"
+    return "" if os.access(heap, os.R_OK) else "no permission"
+
+
+def dma_heap_advice() -> str:
+    """For an error's message. It is no error itself, since some kernels have another allocator."""
+    if emulates() or not (problem := _dma_heap_problem()):
+        return ""
+    return (
+        f". FastRPC allocates its buffers from {_DEVICES / 'dma_heap/system'} ({problem}): enable "
+        "it in the kernel, pass it into any container, and give this user access"
+    )
+
+
 def usable_library() -> Path:
     """`library()`, unless it is known without loading it that it cannot start here."""
     path = library()
@@ -124,4 +141,5 @@ def driver_facts() -> dict[str, str]:
     return {
         "Kernel's name for the chip": read("devices/soc0/machine") or "not found",
         "FastRPC driver": f"{version}: {', '.join(devices)}" if devices else "not found",
+        "DMA heap": _dma_heap_problem() or "accessible",
     }

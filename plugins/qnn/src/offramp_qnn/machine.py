@@ -24,7 +24,10 @@ _CHECK_SECONDS = 60.0
 
 
 def device(options: QnnOptions) -> worker.Device:
-    return installation.usable_library(), not installation.emulates(), soc_number(options.soc)
+    library, has_npu = installation.usable_library(), not installation.emulates()
+    if has_npu:
+        start(library, has_npu)  # So that a fault of the NPU is not blamed on `soc`.
+    return library, has_npu, soc_number(options.soc)
 
 
 def call(function: Callable[..., _T], options: QnnOptions, *args: Any) -> _T:
@@ -53,7 +56,7 @@ def checked(options: QnnOptions, on_npu: bool) -> Iterator[None]:
             raise MachineError(
                 f"Qualcomm's QNN library fails on this machine even for a one-op graph: {error}"
                 f"{first}. Check its installation, the NPU's driver and the `timeout` option, or "
-                "leave 'qnn' out of backends"
+                f"leave 'qnn' out of backends{installation.dma_heap_advice()}"
             ) from failure
         raise
 
@@ -69,8 +72,9 @@ def start(library: Path, has_npu: bool) -> tuple[str, Chip]:
     """The SDK's version and this machine's chip. Raises `MachineError` if the library fails."""
     try:
         return CHILD.call(worker.start, library, has_npu, timeout=_CHECK_SECONDS)
-    except EngineError as error:
-        raise MachineError(f"cannot start {library}: {error}") from error
+    except (EngineError, MachineError) as error:
+        advice = installation.dma_heap_advice()
+        raise MachineError(f"cannot start {library}: {error}{advice}") from error
 
 
 def describe(options: QnnOptions) -> dict[str, str]:

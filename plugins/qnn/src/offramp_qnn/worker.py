@@ -46,14 +46,19 @@ def _npu_advice(path: Path) -> str:
     return ". Check that the NPU's firmware runs, and that FastRPC's DSP files are installed"
 
 
+def _prepend(variable: str, folders: Sequence[Path]) -> None:
+    if folders:
+        os.environ[variable] = ";".join(filter(None, [*map(str, folders), os.getenv(variable)]))
+
+
 @functools.cache
 def _library(path: Path, has_npu: bool) -> Library:
     if has_npu:
         # FastRPC loads the NPU's half of QNN from these folders. It must be of the same release as
         # the library, so ours come first. The second variable, if set, replaces the first.
-        for name in {"ADSP_LIBRARY_PATH"} | os.environ.keys() & {"DSP_LIBRARY_PATH"}:
-            folders = [*map(str, skeleton_folders(path)), os.environ.get(name)]
-            os.environ[name] = ";".join(filter(None, folders))
+        _prepend("ADSP_LIBRARY_PATH", skeleton_folders(path))
+        if "DSP_LIBRARY_PATH" in os.environ:
+            _prepend("DSP_LIBRARY_PATH", skeleton_folders(path))
     with _starting(path, has_npu, "start"):
         return Library(path)
 
