@@ -119,7 +119,7 @@ def _machine(record: Record) -> Iterator[str]:
         text = ", ".join(f"{name}={scrub_setting(name, x)!r}" for name, x in values.items())
         rows.append((label, _code(text, _MAX_MESSAGE) if text else "none"))
     yield "## Machine"
-    yield _table(("Part", "Version"), rows)
+    yield _table(("Item", "Value"), rows)
 
 
 def _counts(record: Record) -> Iterator[str]:
@@ -139,12 +139,13 @@ def _counts(record: Record) -> Iterator[str]:
     yield "## Results"
     yield _table(("Samples", "Passed", "Fell back", "Wrong", "Crashed", "Skipped"), rows)
     yield (
-        "Passed: wholly on the backend, and right. Fell back: partly or wholly elsewhere, and "
-        "right. Skipped: nothing to compute, or PyTorch cannot export it."
+        "Passed: wholly on the backend, and right. Fell back: partly or wholly elsewhere and "
+        "right, or stopped by the range check. Skipped: nothing to compute, or PyTorch cannot "
+        "export it."
     )
     if rules := Counter(result.leniency for result in record.samples() if result.leniency):
         counted = ", ".join(f"{n} as {rule}" for rule, n in rules.items())
-        yield f"Right by one of the kit's rules, and not by the tolerance alone: {counted}."
+        yield f"Outside the tolerance, but accepted by a rule in docs/conformance.md: {counted}."
     if any(result.outcome == "crashed" for result in record.samples()):
         yield "Once two samples of an operator have killed the process, the rest are not counted."
 
