@@ -119,14 +119,11 @@ def _of_peaks(
             or (moves and unit.issuperset(claim.operands))
         ):
             unit.add(result)
-        elif (
-            ((moves or function in ("abs", "neg")) and unchecked.keys().isdisjoint(claim.operands))
-            or result in crossing
-            or result in claim.masks
-            or result in harmless
-        ):
+        elif (moves or function in ("abs", "neg")) and unchecked.keys().isdisjoint(claim.operands):
             pass
-        elif result.dtype == "float32":
+        elif result.dtype == "float32" and not (
+            result in crossing or result in claim.masks or result in harmless
+        ):
             unchecked[result] = claim
             if is_whole and function in _GROWING and not is_scaled_down:
                 optional.append(result)
@@ -135,7 +132,8 @@ def _of_peaks(
         if (budget := budget - int(value.numel)) >= 0:
             needed.append(value)
     for x in dict.fromkeys(needed):
-        anchor, steps = unchecked[x], [("abs.default", dict[str, Any](), x.fixed_shape)]
+        anchor = unchecked[x]
+        steps: list[_Step] = [("abs.default", {}, x.fixed_shape)]
         if branch := branch_of.get(x):
             anchor, steps = branch.where, [*steps, _selected(branch, x.fixed_shape)]
         yield _Probe(anchor, x, steps + _reduced("amax", steps[-1][2]))
