@@ -83,3 +83,10 @@ def offramp_pte_writer() -> type[PteWriter]:
     from offramp_xnnpack.pte import XnnpackPteWriter
 
     return XnnpackPteWriter
+
+
+@hookimpl
+def offramp_describe_machine() -> dict[str, str]:
+    from offramp_xnnpack.machine import describe
+
+    return describe()
