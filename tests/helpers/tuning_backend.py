@@ -2,12 +2,13 @@
 
 import os
 import signal
+import time
 from dataclasses import dataclass
 
 import numpy as np
 
 import toy_backend
-from offramp.sdk import Availability, Backend, EngineError, Scheme, hookimpl, visitors_in
+from offramp.sdk import Availability, Backend, Compiled, EngineError, Scheme, hookimpl, visitors_in
 
 # Tests replace these. `declared` holds further arguments of the `Backend`.
 now = [0.0]
@@ -61,6 +62,19 @@ def offramp_backend():
 @hookimpl
 def offramp_node_visitors():
     return visitors_in("toy_backend")
+
+
+@hookimpl
+def offramp_compile(delegate):
+    fault = delegate.options.fault
+    if fault == "compiler crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if fault == "compiler hang":
+        time.sleep(600)
+    if fault == "compiler bug":
+        raise KeyError("oops")
+    constants = [v.data for op in delegate.graph().ops for v in op.inputs if v.is_constant]
+    return Compiled(data=b"".join(constant.tobytes() for constant in constants))
 
 
 @hookimpl

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import math
+import tempfile
 
 import numpy as np
 import pytest
@@ -18,10 +19,10 @@ from offramp._compiler.quantize.error import relative_l2
 from offramp._compiler.quantize.quantizer import Quantizer
 from offramp._plugin import discovery
 from offramp._tools.cli import main
-from offramp._tools.tune import probe, quantized, timing
+from offramp._tools.tune import probe, quantized, timing, tuner
 from offramp.sdk import Availability, Setting
 
-CHECK = probe.Probe.check
+HAS_CHILD = probe.Probe._has_child
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def declare(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(timing, "clock", lambda: tuning_backend.now[0])
     monkeypatch.setattr(timing, "_MAX_PAUSES", 0)
-    monkeypatch.setattr(probe.Probe, "check", lambda *_: None)
+    monkeypatch.setattr(probe.Probe, "_has_child", lambda _: False)
     monkeypatch.setattr(tuning_backend, "opened", set())
     torch.manual_seed(0)
 
@@ -173,7 +174,7 @@ def test_slow_candidates_get_few_calls_and_losers_are_released(declare, monkeypa
 
 
 def test_failures_are_recorded_and_the_search_goes_on(declare, monkeypatch, tmp_path):
-    monkeypatch.setattr(probe.Probe, "check", CHECK)
+    monkeypatch.setattr(probe.Probe, "_has_child", HAS_CHILD)
     faults = "crash", "error", "bug", "nan"
     declare(*(setting(True, fault=fault, seconds=0.001) for fault in faults), setting(True))
     program = tune()
@@ -186,6 +187,40 @@ def test_failures_are_recorded_and_the_search_goes_on(declare, monkeypatch, tmp_
     assert plan.tuning == program.plan.tuning and plan.tuning.cpu in str(plan)
     page = plan.to_html()
     assert "<b>" not in page and "Infinity," not in page and "engine.so" in page
+
+
+def test_a_compiler_or_visitor_that_fails_costs_only_its_candidate(declare, monkeypatch, tmp_path):
+    monkeypatch.setattr(probe.Probe, "_has_child", HAS_CHILD)
+    (scratch := tmp_path / "tmp é").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    faults = [setting(True, fault=f"compiler {fault}") for fault in ("crash", "bug")]
+    declare(*faults, setting(True, bug="raise"), setting(True))
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).eval(), torch.randn(4, 8)
+    program = offramp.tune(model, (x,), backends="timed")
+    assert statuses(program) == ["failed", "failed", "failed", "chosen"]
+    reasons = [each.reason for each in program.plan.tuning.candidates]
+    assert "compiling, it crashed with SIGSEGV" in reasons[0]
+    assert "KeyError" in reasons[1] and "KeyError" in reasons[2]
+    (step,) = program._executables[0].main.partitions()
+    assert model[0].weight.detach().numpy().tobytes() in bytes(step.compiled.data)
+    assert not list(scratch.glob("offramp*"))
+
+
+@pytest.mark.parametrize(("limit", "patience"), [(None, "_PATIENCE"), (0, "_MIN_PATIENCE")])
+def test_a_compiler_that_hangs_is_stopped(declare, monkeypatch, limit, patience):
+    monkeypatch.setattr(probe.Probe, "_has_child", HAS_CHILD)
+    monkeypatch.setattr(tuner, patience, 0.3)
+    declare(setting(True, fault="compiler hang"))
+    with pytest.raises(offramp.OfframpError, match="compiling, it did not finish"):
+        tune(time_limit=limit)
+
+
+def test_a_metric_that_raises_or_gives_nan_costs_only_that_candidate(declare):
+    declare(setting(True), setting(seconds=0.005), setting(seconds=0.001))
+    scores = iter([lambda: 1, lambda: 1, lambda: 1 / 0, lambda: math.nan])
+    program = tune(metric=lambda run: len(run(torch.ones(4, 8))) * next(scores)(), max_drop=0)
+    assert statuses(program) == ["chosen", "failed", "over_budget"]
+    assert "metric raised ZeroDivisionError" in program.plan.tuning.candidates[1].reason
 
 
 def test_a_metric_cannot_excuse_results_that_are_not_finite(declare):
@@ -451,6 +486,120 @@ def test_another_output_shape_misses_the_budget(timed_by_size):
     assert statuses(program) == ["chosen", *["over_budget"] * 3]
 
 
+def test_a_metric_may_accept_another_output_shape(timed_by_size):
+    model, (x,) = Around(lambda layer, x: (y := layer(x))[y > 0]).eval(), items(1, 256, 64)[0]
+    options = {"backends": ["xnnpack"], "metric": lambda run: run(x).mean(), "max_drop": 0.05}
+    assert chosen(offramp.tune(model, (x,), **options)).scheme
+
+
+def drifting(declare, function, drift, exact=False, **options):
+    """The statuses of a right setting, and of a faster one whose linear layer is a little off."""
+    declare(setting(True), setting(exact, seconds=0.001, drift=drift))
+    data = items(4, 16, 64)
+    options |= {"backends": "timed", "calibration": data}
+    return statuses(offramp.tune(Around(function).eval(), data[0], **options))
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda y: (y * 200).long(),
+        lambda y: (y * 200).frac() > 0.5,
+        lambda y: (y * 200).long().abs().sum().item(),
+        lambda y: torch.polar(torch.ones_like(y), y * 200).sum(),
+        lambda y: (y * 200).sin() * 1e-9,
+        lambda y: torch.where((y * 200).frac() > 0.5, y, -math.inf),
+    ],
+    ids=["int", "bool", "number", "complex", "tiny", "mask"],
+)
+def test_the_budget_covers_every_kind_of_output(declare, second):
+    def outputs(layer, x):
+        return {"first": (y := layer(x)), "second": second(y)}
+
+    assert drifting(declare, outputs, 0.01, max_error=0.05) == ["chosen", "over_budget"]
+
+
+def test_labels_that_stay_the_same_hold_the_budget(declare):
+    def outputs(layer, x):
+        return (y := layer(x)), y.argmax(1)
+
+    assert drifting(declare, outputs, 0.01, max_error=0.05) == ["slower", "chosen"]
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_a_candidate_may_not_hide_what_is_not_finite_in_pytorch(declare, special):
+    def outputs(layer, x):  # All special in PyTorch, and all finite if the layer drifts.
+        y = layer(x)
+        return torch.where(y.abs() > 0.995 * (x @ layer.weight.T + layer.bias).abs(), special, y)
+
+    declare(setting(True), setting(seconds=0.001, drift=-0.01))
+    model, data = Around(outputs).eval(), items(2, 4, 64)
+    options = {
+        "backends": "timed",
+        "exclude_ops": ["aten.matmul", "aten.mul", "aten.add"],
+        "calibration": data,
+    }
+    program = offramp.tune(model, data[0], max_error=0.05, **options)
+    assert statuses(program) == ["chosen", "over_budget"]
+
+
+def test_wrong_integers_are_not_exact(declare):
+    found = drifting(declare, lambda layer, x: (layer(x) * 200).long(), 0.01, exact=True)
+    assert found == ["chosen", "over_budget"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda layer, x: (layer(x) * 1e5).sin(),
+        lambda layer, x: layer(x).softmax(-1).sum(-1) - 1,
+        lambda layer, x: layer(x + 1e5) - layer(x * 0 + 1e5),
+        lambda layer, x: (layer(x) * 1e7).long(),
+    ],
+)
+def test_an_ill_conditioned_model_gets_the_program_that_lower_gives(timed_by_size, function):
+    model, x = Around(function).eval(), torch.randn(32, 64)
+    program = offramp.tune(model, (x,), backends="xnnpack")
+    assert chosen(program).exact
+    assert torch.equal(program(x), offramp.lower(model, (x,), backends="xnnpack")(x))
+
+
+def test_an_ill_conditioned_output_does_not_excuse_another(declare):
+    def outputs(layer, x):
+        return (y := layer(x)), (y * 1e6).sin()
+
+    assert drifting(declare, outputs, 0.01, exact=True) == ["chosen", "over_budget"]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "reason"),
+    [
+        (lambda: nn.Conv2d(32, 32, 1), (1, 32, 4, 4), "no weight gets 4 bits"),
+        (lambda: nn.Linear(72, 64), (4, 72), "no weight gets 4 bits"),
+        (lambda: nn.Sequential(nn.Linear(72, 32), nn.Linear(32, 8)), (16, 72), "within the budget"),
+        (nn.GELU, (4, 8), "no layer"),
+    ],
+)
+def test_int4_is_skipped_where_no_weight_gets_4_bits(
+    timed_by_size, monkeypatch, model, shape, reason
+):
+    settings = [Setting(exact=True), Setting(scheme="int4")]
+    monkeypatch.setattr(discovery.Plugin, "settings", lambda _: settings)
+    data = items(4, *shape)
+    options = {"backends": ["xnnpack", "torch"], "calibration": data, "max_error": 0.03}
+    program = offramp.tune(model().eval(), data[0], **options)
+    assert statuses(program) == ["chosen", "skipped"]
+    assert reason in program.plan.tuning.candidates[1].reason
+
+
+def test_a_model_that_no_backend_takes_is_built_once(declare):
+    declare(setting(True), setting(half=True), setting(scheme="w8"))
+    model, data = nn.Linear(8, 8).double().eval(), [(torch.randn(4, 8).double(),)]
+    program = offramp.tune(model, data[0], backends="timed", calibration=data, max_error=0.1)
+    assert statuses(program) == ["chosen", "skipped", "skipped"]
+    assert torch.allclose(program(*data[0]), model(*data[0]))
+
+
 def test_a_model_that_takes_no_tensor(timed_by_size):
     model = Around(lambda layer, n: layer(torch.ones(n, 64))).eval()
     assert torch.allclose(offramp.tune(model, (3,), backends=["xnnpack"])(3), model(3), atol=1e-5)
@@ -470,5 +619,6 @@ def test_the_command(declare, tmp_path, monkeypatch):
     assert [each["status"] for each in candidates] == ["slower", "chosen"]
     assert "* timed:drift=0.01,seconds=0.005" in run("explain m.offramp").stdout
     assert "drift=0.01" in (tmp_path / "r.html").read_text()
+    assert "MODEL" in run("tune").stderr and run("tune m.pt2 --time-limit -1").exit_code == 2
     assert "needs --calibration" in run("tune m.pt2 --max-error 0.02").stderr
     assert "not what .pte means" in run("tune m.pt2 -o m.pte").stderr

@@ -5,14 +5,13 @@ import json
 import os
 import platform
 import re
-import subprocess
 import sys
-from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import importlib_metadata
 
 from offramp._plugin import discovery, metadata
+from offramp._tools.machine import cpu_name, output_or_empty, read_or_empty, sysctl
 
 
 def software(backend: str) -> dict[str, str]:
@@ -38,27 +37,25 @@ def _commit(dist: "importlib_metadata.IDistribution") -> str:
     commit = origin.get("vcs_info", {}).get("commit_id", "")[:12]
     if "dir_info" in origin:
         folder = unquote(urlparse(origin["url"]).path)
-        commit = _output("git", "-C", folder, "describe", "--always", "--dirty", "--exclude=*")
+        commit = output_or_empty(
+            "git", "-C", folder, "describe", "--always", "--dirty", "--exclude=*"
+        )
     return f" (source at {commit})" if commit else ""
 
 
 def hardware() -> dict[str, str]:
     if sys.platform == "darwin":
-        system = f"macOS {platform.mac_ver()[0]} ({_sysctl('kern.osversion')})"
-        cpu, board = _sysctl("machdep.cpu.brand_string"), _sysctl("hw.model")
+        system = f"macOS {platform.mac_ver()[0]} ({sysctl('kern.osversion')})"
+        board = sysctl("hw.model")
     else:
         system = f"{platform.system()} {platform.release()}"
         with contextlib.suppress(OSError):
             system = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {system}"
-        # Arm's kernels give part numbers instead of a name.
-        info = _read("/proc/cpuinfo")
-        names = re.findall(r"^(?:model name|Hardware)\s*: (.+)", info, re.MULTILINE)
-        parts = [f"part {n}" for n in re.findall(r"^CPU part\s*: (.+)", info, re.MULTILINE)]
-        cpu = ", ".join(dict.fromkeys([*names, *parts]))
-        board = _read("/proc/device-tree/model") or _read("/sys/devices/soc0/machine")
+        board = read_or_empty("/proc/device-tree/model")
+        board = board or read_or_empty("/sys/devices/soc0/machine")
     facts = {
         "OS": system,
-        "CPU": f"{cpu or 'unknown'} ({platform.machine()}, {os.cpu_count()} cores)",
+        "CPU": f"{cpu_name()} ({platform.machine()}, {os.cpu_count()} cores)",
     }
     with contextlib.suppress(ValueError, OSError):
         size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -74,22 +71,3 @@ def from_plugin(backend: discovery.ConfiguredBackend) -> dict[str, str]:
             options=backend.options, run_options=plugin.run_options()
         )
         return {str(label): str(fact) for label, fact in (facts or {}).items()}
-
-
-def _sysctl(name: str) -> str:
-    return _output("/usr/sbin/sysctl", "-n", name)
-
-
-def _output(*command: str) -> str:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.strip()
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace").strip("\0\n ")
-    except OSError:
-        return ""

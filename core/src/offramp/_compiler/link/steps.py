@@ -1,7 +1,8 @@
 """Serializes and compiles partitions."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 
 from offramp._compiler.link.in_place import update_in_place
 from offramp._compiler.link.linker import link
@@ -11,7 +12,18 @@ from offramp._ir.executable import Compiled, Step
 from offramp._ir.values import Value
 from offramp._ir.weights import Weights
 from offramp._plugin.delegate import Delegate
-from offramp._plugin.discovery import blame
+from offramp._plugin.discovery import Plugin, blame
+
+
+def compile_here(plugin: Plugin, delegate: Delegate) -> object:
+    with blame(plugin.package, "compiling a partition"):
+        return plugin.hook.offramp_compile(delegate=delegate)
+
+
+# `tune` replaces this, to run compilers in a child process.
+compiler: ContextVar[Callable[[Plugin, Delegate], object]] = ContextVar(
+    "compiler", default=compile_here
+)
 
 
 def build_step(
@@ -46,8 +58,7 @@ def build_step(
         outputs=tuple(outputs),
         symbols=target.symbols,
     )
-    with blame(plugin.package, "compiling a partition"):
-        compiled = plugin.hook.offramp_compile(delegate=delegate)
+    compiled = compiler.get()(plugin, delegate)
     masks = {value for claim in claims for value in claim.masks}
     step = Step(
         backend=plugin.name,

@@ -14,12 +14,22 @@ _CLIPPINGS = (1.0, 0.9, 0.8)
 _ROWS_AT_ONCE = 1 << 18
 
 
+def gets_4_bits(weight: Weight, scheme: Scheme) -> bool:
+    # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
+    # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
+    if scheme.weight_bits != 4 or weight.is_tied or weight.min_scale is not None:
+        return False
+    return not scheme.per_tensor_weights and _splits_into_blocks(weight.value, scheme.block)
+
+
+def _splits_into_blocks(weight: Value, block: int | None) -> bool:
+    return bool(block and weight.rank == 2 and weight.fixed_shape[1] % block == 0)
+
+
 def integers_of(weight: Weight, scheme: Scheme) -> Value:
     """The one quantized value that every layer with this weight reads."""
     if weight.integers is None:
-        # An embedding that is tied to the output layer keeps 8 bits, because it multiplies the
-        # largest activations. In 4 bits, it alone makes GPT-2's perplexity eight times as high.
-        keeps_bytes = scheme.weight_bits == 4 and (weight.is_tied or weight.min_scale is not None)
+        keeps_bytes = scheme.weight_bits == 4 and not gets_4_bits(weight, scheme)
         bits = 8 if keeps_bytes else scheme.weight_bits
         weight.integers = quantize_weight(
             weight.value, bits, scheme.block, weight.min_scale, scheme.per_tensor_weights
@@ -50,7 +60,7 @@ def quantize_weight(
     With `per_tensor`, every weight has one scale, and no blocks.
     """
     real = to_tensor(weight.data, "float32").reshape(int(weight.shape[0]), -1)
-    if bits == 4 and block and not per_tensor and weight.rank == 2 and real.shape[1] % block == 0:
+    if bits == 4 and block and not per_tensor and _splits_into_blocks(weight, block):
         blocks = real.reshape(-1, block)
         pieces = [_four_bits(piece) for piece in blocks.split(_ROWS_AT_ONCE // block)]
         integers, scale = (torch.cat(parts) for parts in zip(*pieces, strict=True))

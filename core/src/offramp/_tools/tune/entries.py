@@ -16,6 +16,10 @@ from offramp._tools.report.data import changed_options
 _FLOAT32_TOLERANCE = 1e-3
 
 
+class Skipped(BaseException):
+    """Ends an entry. It is no `Exception`, so that it is not blamed on a plugin or a metric."""
+
+
 @dataclass(eq=False)
 class Entry:
     """A backend with its options, and what is known of it so far. One with a reason is settled."""

@@ -11,11 +11,12 @@ from offramp._compiler.quantize.layers import Weight
 from offramp._compiler.quantize.outcome import Outcome
 from offramp._compiler.quantize.quantizer import Quantizer
 from offramp._compiler.quantize.simulation import sensitivities
-from offramp._compiler.quantize.weights import integers_of
+from offramp._compiler.quantize.weights import gets_4_bits, integers_of
 from offramp._errors import OfframpError
 from offramp._ir.dims import evaluate, symbols
 from offramp._ir.views.movement import Gather
 from offramp._tools.tune.budget import Budget
+from offramp._tools.tune.entries import Skipped
 
 
 class Calibrated:
@@ -32,13 +33,26 @@ class Calibrated:
         known: dict[Hashable, float],
     ) -> None:
         self._models, self._rounds, self._known = models, budget.calibration, known
-        self._quantizer = quantizer = Quantizer(models, options)
+        try:
+            self._quantizer = quantizer = Quantizer(models, options)
+        except OfframpError:
+            raise Skipped("the model has no layer that this scheme quantizes") from None
         self.count = len(quantizer.weights)
+        if not self.count:
+            raise Skipped("keep_float and place leave no layer to quantize")
+        self.require_4_bits(0)
         called = {models[call.model].method for calls in self._rounds for call in calls}
         for model, rewriter in zip(models, quantizer.rewriters, strict=True):
             if quantizer.is_static and rewriter.layers and model.method not in called:
                 raise OfframpError(f"it needs calibration data for method {model.method!r}")
         quantizer.prepare(self._rounds)
+
+    def require_4_bits(self, kept: int) -> None:
+        """A 4-bit scheme that gives no weight 4 bits only repeats an 8-bit one."""
+        scheme = self._quantizer.rewriters[0].scheme
+        quantized = set(self._quantizer.weights).difference(self.kept(kept))
+        if scheme.weight_bits == 4 and not any(gets_4_bits(w, scheme) for w in quantized):
+            raise Skipped("no weight gets 4 bits" + " within the budget" * bool(kept))
 
     def outcome(self, options: Options) -> Outcome:
         return Outcome(self._quantizer, self._models, options)

@@ -31,10 +31,9 @@ class Search:
             return math.sqrt(max(error**2 - floor**2, 0))
 
         kept, bound = 0, self.best.accuracy.bound
-        goal = min(excess(budget.max_error), 1e9)
         with contextlib.suppress(_TooSlow):
-            if excess(bound) > goal:
-                alone = list(calibrated.ranking.values())
+            if bound > budget.max_error:
+                alone, goal = list(calibrated.ranking.values()), excess(budget.max_error)
                 kept, _ = fewest_in_float(
                     alone, lambda n: excess(self._try(n).accuracy.bound), 0, excess(bound), goal
                 )

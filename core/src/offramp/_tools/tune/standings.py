@@ -10,7 +10,7 @@ from offramp._compiler.quantize.error import FLOAT_NOISE
 from offramp._ir.executable import Executable
 from offramp._runtime.instance import Instance
 from offramp._tools.tune import timing
-from offramp._tools.tune.budget import Accuracy
+from offramp._tools.tune.accuracy import Accuracy
 from offramp._tools.tune.entries import Entry
 from offramp._tools.tune.timing import TIE, TimedCall
 

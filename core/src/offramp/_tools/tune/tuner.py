@@ -2,33 +2,34 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Hashable, Sequence
 
 from offramp import _progress
 from offramp._compiler.importer.model import Model
+from offramp._compiler.link import steps
 from offramp._compiler.options import Options
 from offramp._compiler.pipeline import build_program, partition_all
-from offramp._compiler.quantize.quantizer import NothingToQuantize
 from offramp._compiler.targets import Target
-from offramp._errors import EngineError, OfframpError
+from offramp._errors import OfframpError
 from offramp._ir.executable import Executable
 from offramp._ir.summary import TuningReport
+from offramp._plugin.delegate import Delegate
+from offramp._plugin.discovery import Plugin
 from offramp._runtime.instance import Instance
+from offramp._tools.machine import cpu_name
 from offramp._tools.report.tuning import figures, table
 from offramp._tools.tune import timing
 from offramp._tools.tune.budget import Budget
-from offramp._tools.tune.entries import Entry
+from offramp._tools.tune.entries import Entry, Skipped
 from offramp._tools.tune.graphs import Graphs
-from offramp._tools.tune.machine import cpu_name
 from offramp._tools.tune.probe import Probe
 from offramp._tools.tune.quantized import Calibrated
 from offramp._tools.tune.search import Search
 from offramp._tools.tune.standings import Standings, Trial
 
-
-class _Skipped(BaseException):
-    """Ends an entry. It is no `Exception`, so that it is not blamed on a plugin or a metric."""
+# The seconds that a child process gets while no time limit applies: without a limit, and at least
+# with one. The most is what a pipe can wait.
+_PATIENCE, _MIN_PATIENCE, _MAX_PATIENCE = 600.0, 60.0, 1e6
 
 
 class Tuner:
@@ -45,7 +46,7 @@ class Tuner:
         self._graphs = Graphs(models, options)
         self._budget = Budget(self._graphs, options)
         self._standings = Standings(self._budget.timed)
-        self._probe = Probe(self._budget.timed, threads)
+        self._probe = Probe(self._budget.timed, threads, self._timeout)
         # The current scheme's calibration, with what it was made for.
         self._calibrated: tuple[object, Calibrated] | None = None
         self._sensitivities: dict[Hashable, float] = {}
@@ -54,7 +55,10 @@ class Tuner:
 
     def run(self, entries: Sequence[Entry]) -> tuple[list[Executable], TuningReport]:
         standings, waiting = self._standings, [e for e in entries if not e.record.reason]
-        with contextlib.closing(standings), contextlib.closing(self._probe):
+        with contextlib.ExitStack() as stack:
+            stack.callback(standings.close)
+            stack.callback(self._probe.close)
+            stack.callback(steps.compiler.reset, steps.compiler.set(self._compile))
             for number, entry in enumerate(waiting, 1):
                 _progress.say(f"Tuning {number}/{len(waiting)}: {entry.record.label}")
                 self._settle(entry, entries)
@@ -96,10 +100,8 @@ class Tuner:
                 with _progress.checking(self._check_time):
                     self._check_time()
                     self._try(entry, self._options_for(entry, attempt))
-            except _Skipped as skipped:
+            except Skipped as skipped:
                 entry.settle("skipped", str(skipped))
-            except NothingToQuantize:
-                entry.settle("skipped", "the model has no layer that this scheme quantizes")
             except Exception as error:
                 kind = "" if isinstance(error, OfframpError) else f"{type(error).__name__}: "
                 entry.settle("failed", f"{kind}{error}")
@@ -116,16 +118,22 @@ class Tuner:
             self._options, vendors=[*vendors.values()], place=place, quantize=entry.record.scheme
         )
 
-    def _seconds_left(self) -> float | None:
-        """The limit counts only once there is a program to return."""
-        if self._deadline is None or math.isinf(self._deadline) or not self._standings.contenders:
-            return None
-        return self._deadline - timing.clock()
-
     def _check_time(self) -> None:
-        left = self._seconds_left()
-        if left is not None and left <= 0:
-            raise _Skipped("the time limit was reached")
+        """The limit counts only once there is a program to return."""
+        if self._deadline is None or not self._standings.contenders:
+            return
+        if timing.clock() >= self._deadline:
+            raise Skipped("the time limit was reached")
+
+    def _timeout(self) -> float:
+        if self._deadline is None:
+            return _PATIENCE
+        least = 0 if self._standings.contenders else _MIN_PATIENCE
+        return min(max(self._deadline - timing.clock(), least), _MAX_PATIENCE)
+
+    def _compile(self, plugin: Plugin, delegate: Delegate) -> object:
+        """A hook that raises in the child is called again here, for its error."""
+        return self._probe.compile(plugin, delegate) or steps.compile_here(plugin, delegate)
 
     def _try(self, entry: Entry, options: Options) -> None:
         standings = self._standings
@@ -139,23 +147,22 @@ class Tuner:
         search, stopped = Search(build(0), build, standings), ""
         in_float = dataclasses.replace(entry.record, scheme=None).label
         floor = self._floors.get(in_float, 0.0)
-        can_hold = floor < self._budget.max_error
+        can_hold = floor <= self._budget.max_error
         try:
             if not calibrated:
                 self._floors[in_float] = search.best.accuracy.bound
             elif search.best.miss and can_hold and not standings.is_too_slow(search.best):
-                search.run(calibrated, self._budget, floor)
-        except _Skipped as skipped:
-            stopped = str(skipped)
+                try:
+                    search.run(calibrated, self._budget, floor)
+                except Skipped as skipped:
+                    stopped = str(skipped)
+                if not search.best.miss:
+                    calibrated.require_4_bits(search.best.kept)
+            is_too_slow = standings.is_too_slow(search.best)
         except BaseException:
             search.best.close()
             raise
         trial = search.best
-        try:
-            is_too_slow = standings.is_too_slow(trial)
-        except BaseException:
-            trial.close()
-            raise
         standings.enter(trial)
         if trial.miss and stopped:
             entry.settle("skipped", f"{trial.miss}, and {stopped} while keeping layers in float")
@@ -172,8 +179,6 @@ class Tuner:
         if self._calibrated is None or self._calibrated[0] != key:
             self._calibrated = None
             self._calibrated = key, Calibrated(models, options, self._budget, self._sensitivities)
-        if not self._calibrated[1].count:
-            raise _Skipped("keep_float and place leave no layer to quantize")
         return self._calibrated[1]
 
     def _trial(
@@ -186,21 +191,21 @@ class Tuner:
         executables = self._build(models, options, is_first=not kept)
         instance = Instance(executables, self._threads, False)
         try:
-            accuracy = budget.accuracy(executables, instance, exact)
+            accuracy = budget.accuracy(executables, instance)
             miss = budget.error_miss(accuracy, exact)
             # A metric can be slow, so a search asks it only where the error holds.
-            unwanted = math.isinf(accuracy.error) or (miss and kept)
+            unwanted = accuracy.is_broken or (miss and kept)
             score = None if unwanted else budget.score(instance)
         except BaseException:
             instance.session.close()
             raise
         miss = miss or budget.score_miss(score, exact)
-        for i, each in enumerate(executables if outcome and not miss else ()):
-            assert outcome
-            error = accuracy.errors.get(each.method)
-            report = outcome.report(each.method, in_float, error, score, budget.float_score)
-            summary = dataclasses.replace(each.summary, quantization=report)
-            executables[i] = dataclasses.replace(each, summary=summary)
+        if outcome and not miss:
+            for i, each in enumerate(executables):
+                error = accuracy.of_method(each.method)
+                report = outcome.report(each.method, in_float, error, score, budget.float_score)
+                summary = dataclasses.replace(each.summary, quantization=report)
+                executables[i] = dataclasses.replace(each, summary=summary)
         return Trial(entry, executables, instance, accuracy, score, miss, kept)
 
     def _build(self, models: Sequence[Model], options: Options, is_first: bool) -> list[Executable]:
@@ -210,19 +215,21 @@ class Tuner:
             part.target.name: part.target for v in plan.variants for part in v.region.partitions()
         }
         vendors = [target for target in used.values() if target.is_vendor]
-        if vendors and options.vendors[0].name not in used and not options.place:
-            raise _Skipped("it takes no node of the model")
+        # If no backend takes a node, every entry gives the same program, and one is enough.
+        is_unused = not options.place and options.vendors[0].name not in used
+        if is_unused and (vendors or self._standings.contenders):
+            raise Skipped("it takes no node of the model")
         verifies = self._verify
         if verifies is None:
             verifies = any(target.plugin.backend.verify for target in vendors)
         if not is_first:
             return build_program(plan, self._verify)[1]
         # Verification runs the engines here, so it waits until they have not crashed.
-        plan, executables = build_program(plan, False)
-        self._check_time()
         try:
-            self._probe.check(executables, self._seconds_left())
-        except EngineError:
+            plan, executables = build_program(plan, False)
             self._check_time()
+            self._probe.run(executables)
+        except OfframpError:
+            self._check_time()  # The child may have been stopped at the limit.
             raise
         return build_program(plan, self._verify)[1] if verifies else executables
