@@ -36,7 +36,7 @@ docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict
 
 conform: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/offramp conform xnnpack qnn mps enn --all --jobs 2 --table docs/operators.md $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/offramp conform xnnpack openvino qnn mps enn --all --jobs 2 --table docs/operators.md $(ARGS)
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -61,8 +61,6 @@ $(VENV)/.oracle: | $(BIN)/python
 	@$(INSTALL) --no-deps --no-compile --upgrade --target $(VENV)/executorch-1.6 executorch==1.6.0
 	@touch $@
 
-# OpenVINO works without its telemetry, and a benchmark sends nothing anywhere.
 $(VENV)/.benchmark: requirements/benchmark.txt $(VENV)/.test
 	@$(INSTALL) -r $<
-	$(BIN)/python -m pip uninstall --quiet --disable-pip-version-check --yes openvino-telemetry
 	@touch $@

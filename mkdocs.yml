@@ -69,6 +69,7 @@ nav:
       - docs/executorch.md
   - Backends:
       - XNNPACK: plugins/xnnpack/README.md
+      - OpenVINO: plugins/openvino/README.md
       - Qualcomm QNN: plugins/qnn/README.md
       - Apple MPS: plugins/mps/README.md
       - Samsung ENN: plugins/enn/README.md

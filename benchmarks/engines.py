@@ -102,7 +102,7 @@ def open_onnxruntime(path: Path, threads: int) -> Bind:
 
 
 def compile_openvino(path: Path, threads: int, precision: str) -> Any:
-    import openvino
+    from offramp_openvino.binding import ov as openvino  # The package, without its telemetry.
 
     settings = {
         "INFERENCE_PRECISION_HINT": precision,

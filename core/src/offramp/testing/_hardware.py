@@ -13,9 +13,10 @@ from offramp._plugin.child import ChildProcess
 from offramp._tools.report.files import write_text
 from offramp.testing import _machine
 from offramp.testing._hardware_text import Record, markdown
+from offramp.testing._machine import engine_and_reason
 from offramp.testing._results import MODEL, Report, Result
 from offramp.testing._run import Sweep
-from offramp.testing._worker import PROCESS, engine_and_reason
+from offramp.testing._worker import PROCESS
 
 FIRST = f"{MODEL}minimal"
 # A dead worker costs seconds, and a hung one minutes. These keep a broken engine's run short.

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlparse
 
 import importlib_metadata
 
+from offramp._errors import OfframpError
 from offramp._plugin import discovery, metadata
 from offramp._tools.machine import cpu_name, output_or_empty, read_or_empty, sysctl
 
@@ -71,3 +72,12 @@ def from_plugin(backend: discovery.ConfiguredBackend) -> dict[str, str]:
             options=backend.options, run_options=plugin.run_options()
         )
         return {str(label): str(fact) for label, fact in (facts or {}).items()}
+
+
+def engine_and_reason(name: str) -> tuple[str, str]:
+    """What runs the backend here ("native", "simulator" or "emulator"), and what is missing."""
+    here = discovery.plugin(name).availability()
+    found = "native" if here.native else here.stand_in
+    if found is None:
+        raise OfframpError(f"backend {name!r} cannot run on this machine: {here.reason}")
+    return found, here.reason

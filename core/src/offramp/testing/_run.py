@@ -18,9 +18,10 @@ from offramp._plugin import discovery
 from offramp._plugin import run_options as in_effect
 from offramp._plugin.discovery import ConfiguredBackend
 from offramp.testing._journal import Journal
+from offramp.testing._machine import engine_and_reason
 from offramp.testing._operator import Limit, OperatorRun
 from offramp.testing._results import OURS, PROBE, Report, Result
-from offramp.testing._worker import Worker, borrow, engine_and_reason
+from offramp.testing._worker import Worker, borrow
 
 # The operators of a quick run. OpInfo's take seconds to import, and minutes to run.
 QUICK = tuple(f"{prefix}*" for prefix in OURS if prefix != PROBE)

@@ -13,13 +13,13 @@ from offramp._plugin import run_options
 from offramp._plugin.discovery import backend
 from offramp.testing import _catalog, _reproducer
 from offramp.testing._grids.groups import BY_SCHEME
+from offramp.testing._machine import engine_and_reason
 from offramp.testing._quantized import QuantizedTrial
 from offramp.testing._results import MODEL, PROBE, QUANTIZED, SCENARIO
 from offramp.testing._sample import Sample
 from offramp.testing._scenario_trial import SavedTrial, ScenarioTrial
 from offramp.testing._script import rerun_script
 from offramp.testing._trial import Trial, Unexportable
-from offramp.testing._worker import engine_and_reason
 
 # A backend's name, its options, the run options, and the engine that the run reports.
 Spec: TypeAlias = tuple[str, dict[str, Any], run_options.RunOptions, str]

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from offramp._errors import EngineError, OfframpError
-from offramp._plugin import discovery
 from offramp._plugin.child import ChildProcess
 
 # What errors call the worker, so the detail of a sample that killed it starts with this.
@@ -28,7 +27,7 @@ class Died(OfframpError):
 class Worker:
     """Calls the functions of `_service` in a child process, so this one needs no torch.
 
-    The child is a new interpreter, never a fork: Metal and other drivers do not survive one.
+    The child is a new interpreter, never a fork: GPU and NPU drivers do not survive one.
     """
 
     def __init__(self, with_opinfo: bool) -> None:
@@ -79,15 +78,6 @@ def _serve(stack_path: str, timeout: float | None, request: str, *args: Any) -> 
         finally:
             faulthandler.cancel_dump_traceback_later()
             faulthandler.disable()
-
-
-def engine_and_reason(name: str) -> tuple[str, str]:
-    """What runs the backend here ("native", "simulator" or "emulator"), and what is missing."""
-    here = discovery.plugin(name).availability()
-    found = "native" if here.native else here.stand_in
-    if found is None:
-        raise OfframpError(f"backend {name!r} cannot run on this machine: {here.reason}")
-    return found, here.reason
 
 
 _idle: dict[tuple[Any, ...], list[Worker]] = defaultdict(list)

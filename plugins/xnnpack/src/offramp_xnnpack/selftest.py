@@ -74,14 +74,16 @@ def _probe(library: ctypes.CDLL) -> None:
     outputs = tuple(op.outputs[0] for op in ops)
     checks = [(name, expected) for name, _, _, expected in _PROBES]
     # Each dtype clamps these numbers to its own range.
-    halves = Quantization(scale=np.float32([[0.5]]), zero_point=np.int32([[0]]))
+    halves = Quantization(
+        scale=np.full((1, 1), 0.5, np.float32), zero_point=np.zeros((1, 1), np.int32)
+    )
     for dtype, expected in ("int8", [-64.0, 63.5]), ("uint8", [0.0, 100.0]):
-        integers, result = Value(dtype, (1, 2), quantization=halves), Value("float32", (1, 2))
+        integers, floats = Value(dtype, (1, 2), quantization=halves), Value("float32", (1, 2))
         ops += (
             Op("convert", (row([-64, 100]),), (integers,), {}),
-            Op("convert", (integers,), (result,), {}),
+            Op("convert", (integers,), (floats,), {}),
         )
-        outputs += (result,)
+        outputs += (floats,)
         checks.append((f"rounding to {dtype}", expected))
     graph = Subgraph((), outputs, ops)
     with (

@@ -82,8 +82,8 @@ def conform(
     require_torch("offramp conform")
     from offramp import testing
     from offramp.testing._hardware import FIRST, HardwareCheck
+    from offramp.testing._machine import engine_and_reason
     from offramp.testing._run import QUICK, Sweep, probes, require_positive
-    from offramp.testing._worker import engine_and_reason
 
     if not backends and not only_list:
         raise click.UsageError("Name a backend; `offramp backends` lists them.")
