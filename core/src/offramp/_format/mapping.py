@@ -25,6 +25,23 @@ if sys.platform == "linux":
 _WRITER_WAIT_SECONDS = 1.0
 
 
+def release_pages(array: Array) -> None:
+    """Frees the memory of a weight that lies in a mapped file, once an engine has its own copy.
+
+    The array stays valid: a later read brings its pages back. Other arrays are left alone.
+    """
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if sys.platform != "win32" and isinstance(owner, mmap.mmap):
+        whole = np.frombuffer(owner, np.uint8)
+        start = array.ctypes.data - whole.ctypes.data
+        slack = start % mmap.PAGESIZE
+        if not whole.flags.writeable:
+            with contextlib.suppress(OSError):  # The process may have locked its memory.
+                owner.madvise(mmap.MADV_DONTNEED, start - slack, array.nbytes + slack)
+
+
 class MappedFile:
     """The data section of an open file, from its current position on.
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from offramp._errors import EngineError, FormatError, InputError, OfframpError, Refused
+    from offramp._format.mapping import release_pages
     from offramp._ir.dims import Dim, Sym, broadcast_shapes, evaluate
     from offramp._ir.dtypes import FLOAT16_MAX
     from offramp._ir.executable import Compiled, Symbol
@@ -78,12 +79,14 @@ __all__ = [
     "ops",
     "pack_int4",
     "register_node_visitor",
+    "release_pages",
     "visitors_in",
 ]
 
 # Each name is imported on first use, so that listing backends does not even need NumPy.
 _MODULES = {
     "_errors": ("EngineError", "FormatError", "InputError", "OfframpError", "Refused"),
+    "_format.mapping": ("release_pages",),
     "_ir.dims": ("Dim", "Sym", "broadcast_shapes", "evaluate"),
     "_ir.dtypes": ("FLOAT16_MAX",),
     "_ir.executable": ("Compiled", "Symbol"),

@@ -5,16 +5,14 @@ one replaces its three functions that run while a runtime is created. The two th
 stay native, and still see the original, which is empty and finalized.
 """
 
-import contextlib
 import ctypes
-import mmap
 from collections.abc import Hashable
 from ctypes import CFUNCTYPE, POINTER, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, Op
+from offramp.sdk import Array, Op, release_pages
 from offramp_xnnpack import binding
 
 _ALIGNMENT = 128
@@ -121,7 +119,7 @@ class WeightsCache:
     def settle(self) -> None:
         """Release the newly packed weights again: reading one maps up to 2 MB of its neighbours."""
         while self._newly_packed:
-            _release_pages(self._newly_packed.pop())
+            release_pages(self._newly_packed.pop())
 
     def close(self) -> None:
         self._library.xnn_delete_weights_cache(self.handle)
@@ -150,25 +148,10 @@ class WeightsCache:
             room = len(self._reserved) + -len(self._reserved) % _ALIGNMENT
             self._slab, self._total = self._slab[room:], self._total + room
         for source in self._uses.get(key.contents.kernel, {}).values():
-            _release_pages(source)
+            release_pages(source)
             self._newly_packed.append(source)
         return self._look_up(context, key)
 
 
 def _identity(key: _Key) -> Hashable:
     return key.seed, key.kernel, key.bias, key.fingerprint
-
-
-def _release_pages(array: Array) -> None:
-    """If the array lies in a read-only mapping, drop its pages. A later read brings them back."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if (
-        isinstance(owner, mmap.mmap)
-        and not (whole := np.frombuffer(owner, np.uint8)).flags.writeable
-    ):
-        start = array.ctypes.data - whole.ctypes.data
-        slack = start % mmap.PAGESIZE
-        with contextlib.suppress(OSError):  # The process may have locked its memory.
-            owner.madvise(mmap.MADV_DONTNEED, start - slack, array.nbytes + slack)
