@@ -55,6 +55,28 @@ def test_special_values_that_arise_inside(source):
     lowers(lambda x: lossy(source(x)), randn(1, 2, 4, 4))
 
 
+@pytest.mark.parametrize("layer", [lambda: nn.Conv2d(4, 4, 1), lambda: nn.Linear(4, 4)])
+def test_a_deep_chain_that_overflows_in_a_later_call(layer):
+    layers = [layer() for _ in range(12)]
+    for each in layers:
+        nn.init.normal_(each.weight, std=1e4)
+        nn.init.zeros_(each.bias)
+    model = nn.Sequential(*(m for each in layers for m in (each, nn.LeakyReLU(0.5), nn.Identity())))
+    model[-2], model[-5], x = nn.ReLU(), nn.MaxPool2d(1), randn(2, 4, 4, 4)
+    program = lowers(model, x * 0)
+    assert model(x).isnan().any()
+    assert torch.equal(program(x).isnan(), model(x).isnan())
+    assert_close(program(x * 1e-25), model(x * 1e-25))
+
+
+def test_constants_that_overflow():
+    def function(x):
+        y = x * 1e8 * 1e8 * 1e8 / 1e-8 * 1e8
+        return lossy(y - y.flip(-1))
+
+    lowers(function, randn(1, 2, 4, 4).abs() + 1)
+
+
 def test_relu_stays_fused_until_a_nan_arrives():
     model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()).eval(), randn(1, 8, 6, 6)
     program = lowers(model, x)
@@ -152,6 +174,43 @@ def test_a_fully_masked_row_gives_zeros(additive):
     mask = torch.ones(4, 4, dtype=torch.bool).tril(-1)
     mask = torch.where(mask, 0, -INF) if additive else mask
     lowers(F.scaled_dot_product_attention, *randn(3, 1, 2, 4, 8), mask)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y, x: (z := y + x.relu(), z.sum(1)),
+        lambda y, x: (y, y * x.tanh()),
+        lambda y, x: y.transpose(1, 2) * x.transpose(1, 2).tanh(),
+        lambda y, x: (y.relu().log().relu(), y.cumsum(1)),
+    ],
+)
+@pytest.mark.parametrize("mask", [None, torch.full((4, 4), -INF).triu(1)])
+def test_elementwise_ops_after_attention_do_not_crash_the_compiler(tail, mask):
+    def function(q, k, v, mask):
+        return tail(F.scaled_dot_product_attention(q, k, v, mask), q)
+
+    lowers(function, *randn(3, 1, 2, 4, 8), mask)
+
+
+def test_nan_passes_barriers_with_a_dynamic_size():
+    def function(x):
+        return 2 / (x.abs() + 1), x.amin(2, True).cumsum(2), 1 - x.sum(1), (x + 1) * 3
+
+    x = randn(2, 4, 4)
+    x[0, 0, 0] = NAN
+    lowers(function, x, dynamic_shapes=[({0: Dim("batch")},)])
+
+
+def test_a_slice_of_a_slice_is_one_copy():
+    def function(cache, x):
+        window = cache[:, : x.shape[0]]
+        return window[1:3] @ x.T, window[2:5, :, 1:][1:].flip(1).sum(2)
+
+    args, shapes = (randn(6, 16, 4), randn(5, 4)), [(None, {0: Dim("n", max=15)})]
+    lowers(function, *args, dynamic_shapes=shapes)
+    program = lowers(lambda c, x: c[:, : x.shape[0]][1:3] @ x.T, *args, dynamic_shapes=shapes)
+    assert sum("Slice" in op.type for op in program.profile(*args).operators) == 1
 
 
 def test_long_sums_and_constant_rows():

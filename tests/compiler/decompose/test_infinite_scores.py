@@ -11,7 +11,7 @@ import offramp
 from lowering_checks import assert_lowers
 
 
-@pytest.mark.parametrize("backend", ["xnnpack", "mps", "enn"])
+@pytest.mark.parametrize("backend", ["xnnpack", "mps", "enn", "openvino"])
 @pytest.mark.parametrize("kind", ["plain", "causal", "masked", "written out"])
 def test_rows_of_minus_infinity(backend, kind):
     def forward(q, k, v, mask):

@@ -1,13 +1,26 @@
 """Finds the places where OpenVINO's graph passes would change a result.
 
-The compiler puts a maximum with -inf there, which changes no value and which no pass looks through.
+The compiler puts a maximum with -inf there, which changes no number and which no pass looks through.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from offramp.sdk import Op, Subgraph, Value
 
 _ARITHMETIC = ("Add", "Divide", "Multiply", "Subtract")
+# No elementwise op fuses through these into the attention before them.
+_LAYERS = (
+    "Concat",
+    "Convolution",
+    "Gather",
+    "MatMul",
+    "MVN",
+    "Pool",
+    "Reduce",
+    "Result",
+    "Softmax",
+)
 
 
 def barriers(graph: Subgraph, saturates: bool) -> Iterator[tuple[Op, int]]:
@@ -42,3 +55,45 @@ def barriers(graph: Subgraph, saturates: bool) -> Iterator[tuple[Op, int]]:
         elif op.type in ("Reshape", "Transpose"):
             for kind in exempt, shifted:
                 kind.update(op.outputs if op.inputs[0] in kind else ())
+
+
+def _readers(node: Any) -> list[Any]:
+    return [port.get_node() for port in node.output(0).get_target_inputs()]
+
+
+def _reached(start: Any) -> set[Any]:
+    """The nodes after `start`, up to and including the next layers."""
+    found, pending = set(), [start]
+    while pending:
+        new = set(_readers(pending.pop())) - found
+        found |= new
+        pending += [n for n in new if not _is_layer(n)]
+    return found
+
+
+def _is_layer(node: Any) -> bool:
+    return any(name in node.get_type_name() for name in _LAYERS)
+
+
+def crashes_fusion(model: Any) -> bool:
+    """Whether an elementwise op may join a fused attention to another fused group.
+
+    The CPU compiler's pass for those groups, Snippets, then ends the process with a segfault.
+    """
+    softmaxes = [n for n in model.get_ops() if n.get_type_name() == "Softmax"]
+    for product in (n for s in softmaxes for n in _reached(s) if n.get_type_name() == "MatMul"):
+        rank, readers = product.get_output_partial_shape(0).rank, _readers(product)
+        # A lone reader with one reader of its own becomes a part of the attention.
+        inside = readers if len(readers) == 1 == len(_readers(readers[0])) else []
+        for node in _reached(product).difference(inside):
+            values = [
+                x for x in node.input_values() if x.get_element_type().get_type_name() != "i64"
+            ]
+            operands = sum(x.get_node().get_type_name() != "Constant" for x in values)
+            if (
+                operands > 1
+                and not _is_layer(node)
+                and node.get_output_partial_shape(0).rank == rank
+            ):
+                return True
+    return False

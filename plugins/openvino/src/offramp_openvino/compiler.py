@@ -11,6 +11,7 @@ from offramp.sdk import Delegate, Dim, FormatError, Op, Refused, Subgraph, Sym, 
 from offramp_openvino import binding, hazards
 from offramp_openvino.barriers import barriers
 from offramp_openvino.binding import constant, node, ov
+from offramp_openvino.hazards import MODERATE, UNBOUNDED
 
 # The operations of opset 13 that a payload may name. `Network` has a method for each other one.
 OPERATIONS = frozenset(
@@ -20,7 +21,7 @@ OPERATIONS = frozenset(
     IsNaN Less LessEqual Log LogicalAnd LogicalNot LogicalOr LogicalXor LogSoftmax MatMul Maximum
     MaxPool Minimum Multiply MVN NotEqual Pad Power PRelu Range ReduceLogicalAnd ReduceLogicalOr
     ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterUpdate Select
-    Sigmoid Sign Sin Sinh Slice Softmax Sqrt Subtract Swish Tan Tanh Transpose""".split()  # noqa: SIM905
+    Sigmoid Sign Sin Sinh Softmax Sqrt Subtract Swish Tan Tanh Transpose""".split()  # noqa: SIM905
 )
 # What the library and this module raise for operands and attributes that make no sense.
 _INVALID = (
@@ -32,8 +33,9 @@ _INVALID = (
     ValueError,
     Refused,
 )
-# In a set of unbounded inputs, this says that a `dynamic_depth` may be 0.
-EMPTY = -1
+# In a set of unbounded inputs, these say that a `dynamic_depth` may be 0, and that a value inside
+# the partition has failed its check.
+EMPTY, OVERFLOW = -1, -2
 
 
 def dynamic_depth(op: Op) -> Sym | None:
@@ -58,6 +60,7 @@ class Network:
 
     Attributes:
         sizes: The dynamic sizes that no input's shape gives, each with its int64 parameter.
+        norms: The results are right only if each of these is below `hazards.MODERATE`.
         checks: Scalars that are finite only if the inputs of quantized layers are.
     """
 
@@ -65,15 +68,20 @@ class Network:
         self._graph = graph
         self._readers: hazards.Readers = {**graph.readers(), **dict.fromkeys(graph.outputs, ())}
         self._saturates = saturates
-        self._degrees = {
-            value: hazards.UNBOUNDED if position in unbounded else 1
+        self._bounds = {
+            value: UNBOUNDED if position in unbounded else MODERATE * (value.dtype == "float32")
             for position, value in enumerate(graph.inputs)
         }
         self._may_be_empty = EMPTY in unbounded
+        self._may_overflow = OVERFLOW in unbounded
+        self._varying = set(graph.inputs)
+        self._attention_results: set[Value] = set()
         self._nodes: dict[Value, Any] = {}
         self._fake_quantized: dict[Value, Any] = {}
+        self._slices: dict[Value, tuple[set[int], Any, tuple[Any, ...]]] = {}
         self._dims: dict[Dim, Any] = {}
         self.sizes: dict[Dim, Any] = {}
+        self.norms: list[Any] = []
         self.checks: list[Any] = []
         where = "an input"
         try:
@@ -90,8 +98,8 @@ class Network:
 
     def model(self, results: Collection[Value], checks: bool = False) -> Any:
         outputs = [self[value] for value in results]
-        if checks and self.checks:
-            outputs.append(node("Concat", *self.checks, axis=0))
+        if checks and (self.norms or self.checks):
+            outputs.append(node("Concat", *self.norms, *self.checks, axis=0))
         model = ov.Model(outputs, [*self._parameters, *self.sizes.values()], "partition")
         # Default names count all the nodes of the process, and the compile cache hashes them.
         # A helper node takes the origin of a node that reads it.
@@ -108,22 +116,33 @@ class Network:
 
     def __getitem__(self, value: Value) -> Any:
         if value not in self._nodes:
-            self._degrees[value] = 0 if hazards.is_moderate(value.data) else hazards.UNBOUNDED
+            self._bounds[value] = hazards.norm_of(value.data)
             self._nodes[value] = ov.op.Constant(binding.tensor(value.data), True).output(0)
         return self._nodes[value]
 
     def _add(self, op: Op, name: str) -> None:
         (output,), inputs = op.outputs, [self[value] for value in op.inputs]
-        degrees = [self._degrees[value] for value in op.inputs]
+        bounds = self._operand_bounds(op)
         attributes = {k: list(v) if isinstance(v, tuple) else v for k, v in op.attributes.items()}
+        is_attention = attributes.pop("attention", False)
         for n, x in enumerate(inputs):
-            inputs[n] = node("Maximum", -np.inf, x) if (op, n) in self._barriers else x
+            if (op, n) in self._barriers:
+                inputs[n] = node("Maximum", -np.inf, x)
+                if bounds[n] == UNBOUNDED:
+                    inputs[n] = node("Select", node("IsNaN", x), x, inputs[n])
         if op.type in OPERATIONS:
             make = functools.partial(node, op.type, **attributes)
         else:
             make = functools.partial(getattr(self, f"_make_{op.type}"), op, **attributes)
-        if hazards.UNBOUNDED in degrees:
+        if UNBOUNDED in bounds:
             result = hazards.guarded(op, inputs, make, self._readers)
+            # A row of -inf must give zeros. That guard stops the fusion, so wait for its NaN.
+            if is_attention and self._may_overflow:
+                is_empty = node("Equal", inputs[0], -np.inf)
+                is_empty = node("ReduceLogicalAnd", is_empty, [-1], keep_dims=True)
+                result = node("Select", is_empty, 0, result)
+            elif is_attention:
+                self._attention_results.add(hazards.attention_result(output, self._readers))
         else:
             result = make(*inputs)
         if self._may_be_empty and (depth := dynamic_depth(op)) is not None:
@@ -134,7 +153,27 @@ class Network:
         if result not in inputs:
             result.get_node().set_friendly_name(name)
         self._nodes[output] = result
-        self._degrees.setdefault(output, hazards.degree_of(op, degrees))
+        self._bounds.setdefault(output, hazards.bound_of(op, bounds))
+        if not self._varying.isdisjoint(op.inputs):
+            self._varying.add(output)
+        if output in self._attention_results:
+            self._check(output)
+
+    def _operand_bounds(self, op: Op) -> list[float]:
+        """Checks the operands of a product that could overflow, as those are in memory anyway."""
+        bounds = [self._bounds[value] for value in op.inputs]
+        may_check = hazards.multiplies(op) and not self._may_overflow and UNBOUNDED not in bounds
+        if may_check and hazards.bound_of(op, bounds) == UNBOUNDED:
+            for value in op.inputs:
+                if value in self._varying and self._bounds[value] > MODERATE:
+                    self._check(value)
+        return [self._bounds[value] for value in op.inputs]
+
+    def _check(self, value: Value) -> None:
+        x = self[value] if value.rank else node("Reshape", self[value], [1], special_zero=False)
+        norm = node("ReduceL2", x, list(range(value.rank or 1)), keep_dims=True)
+        self.norms.append(node("Reshape", norm, [1], special_zero=False))
+        self._bounds[value] = MODERATE
 
     def _dim(self, size: Dim) -> Any:
         if not isinstance(size, Sym):
@@ -158,6 +197,17 @@ class Network:
             raise ValueError("indices must be an input of the partition, and have a limit")
         return node("Convert", x, destination_type="i32")
 
+    def _make_Slice(self, op: Op, x: Any, *bounds: Any) -> Any:
+        """A slice is a copy, so a slice of a slice on other axes reads the first one's input."""
+        axes = set(op.inputs[4].data.tolist())
+        if (first := self._slices.get(op.inputs[0])) and axes.isdisjoint(first[0]):
+            axes, x = axes | first[0], first[1]
+            bounds = tuple(
+                node("Concat", *pair, axis=0) for pair in zip(first[2], bounds, strict=True)
+            )
+        self._slices[op.outputs[0]] = axes, x, bounds
+        return node("Slice", x, *bounds)
+
     def _make_Convolution(self, op: Op, x: Any, weight: Any, **window: Any) -> Any:
         """OpenVINO moves the stride of a 1x1 kernel into earlier layers.
 
@@ -165,7 +215,7 @@ class Network:
         """
         count, pads = len(window["strides"]), (window["pads_begin"], window["pads_end"])
         is_moved = set(op.inputs[1].shape[2:]) == {1} and set(window["strides"]) != {1}
-        if is_moved and (any(map(any, pads)) or self._degrees[op.inputs[0]] == hazards.UNBOUNDED):
+        if is_moved and (any(map(any, pads)) or self._bounds[op.inputs[0]] == UNBOUNDED):
             x = node("Pad", x, [0, 0, *pads[0]], [0, 0, *pads[1]], pad_mode="constant")
             zeros, axes = [0] * count, list(range(2, 2 + count))
             x = node("Slice", x, zeros, [2**31 - 1] * count, window["strides"], axes)
@@ -193,10 +243,10 @@ class Network:
 
     def _make_Finite(self, op: Op, x: Any, dynamic: bool = False) -> Any:
         """An operand to quantize, with `dynamic` in its matmul. Integers hold no NaN."""
-        if self._degrees[op.inputs[0]] == hazards.UNBOUNDED:
+        if self._bounds[op.inputs[0]] == UNBOUNDED:
             flat = node("Reshape", x, [-1], special_zero=False)
             self.checks.append(node("ReduceSum", flat, [0], keep_dims=True))
-        self._degrees[op.outputs[0]] = 1
+            self._bounds[op.outputs[0]] = MODERATE
         return x
 
     def _make_Quantize(self, op: Op, integers: Any, x: Any, low: float, high: float) -> Any:
@@ -207,7 +257,6 @@ class Network:
 
     def _make_Dequantize(self, op: Op, integers: Any, real: Any) -> Any:
         """OpenVINO runs a layer on integers if its input is a FakeQuantize."""
-        self._degrees[op.outputs[0]] = 1
         return self._fake_quantized.get(op.inputs[0], real)
 
 

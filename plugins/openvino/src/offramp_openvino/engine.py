@@ -1,6 +1,5 @@
 """A partition's compiled model, which all the replicas and copies of a program share."""
 
-import contextlib
 import mmap
 import os
 import threading
@@ -8,10 +7,9 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from offramp.sdk import Array, Delegate, Dim, EngineError, Op, RunSettings, Value
+from offramp.sdk import Delegate, Dim, EngineError, Op, RunSettings, Value, release_pages
 from offramp_openvino import binding
+from offramp_openvino.barriers import crashes_fusion
 from offramp_openvino.compiler import Network
 
 # Dynamic quantization has a scale for each run of this many features.
@@ -24,7 +22,8 @@ class Build:
 
     model: Any
     sizes: tuple[Dim, ...]
-    has_checks: bool
+    norms: int
+    checks: int
     unbounded: frozenset[int]
     streams: int
 
@@ -77,6 +76,7 @@ class Engine:
         device, ops = self._options.device, self.graph.ops
         on_integers = any(op.type == "Dequantize" for op in ops)
         network = Network(self.graph, unbounded, on_integers and binding.saturates(device))
+        source = network.model(self.results, True)
         settings: dict[str, Any] = {"PERF_COUNT": profile}
         precision = self._precision
         if precision != "float32" and precision not in binding.half_precisions(device):
@@ -100,29 +100,17 @@ class Engine:
                 "ENABLE_CPU_PINNING": False,
                 "ENABLE_HYPER_THREADING": True,
             }
+            if crashes_fusion(source):
+                settings["SNIPPETS_MODE"] = "DISABLE"
         if self._options.cache and not profile:
             settings["CACHE_DIR"] = self._options.cache
         try:
-            model = binding.core().compile_model(
-                network.model(self.results, True), device, settings
-            )
+            model = binding.core().compile_model(source, device, settings)
         except RuntimeError as error:
             raise EngineError(f"OpenVINO cannot compile for the {device}: {error}") from error
         for op in ops:
             for value in op.inputs:
                 if value.is_constant and value.data.nbytes > 16 * mmap.PAGESIZE:
-                    _release_pages(value.data)
-        return Build(model, tuple(network.sizes), bool(network.checks), unbounded, streams)
-
-
-def _release_pages(array: Array) -> None:
-    """OpenVINO has packed a copy of a weight. If it reads a mapped file again, the pages return."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and hasattr(owner, "madvise"):
-        whole = np.frombuffer(owner, np.uint8)
-        start = array.ctypes.data - whole.ctypes.data
-        if not whole.flags.writeable:
-            with contextlib.suppress(OSError):
-                owner.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes)
+                    release_pages(value.data)  # OpenVINO has packed a copy.
+        counts = len(network.norms), len(network.checks)
+        return Build(model, tuple(network.sizes), *counts, unbounded, streams)

@@ -1,8 +1,8 @@
 """Keeps the NaN and infinities that OpenVINO's kernels lose, only where they can occur.
 
-Such a guard stops a fusion, so each value gets a degree: its magnitude is about the inputs' to that
-power. Inputs and constants are checked to be below 1e9, so up to degree 2 a value is finite. Above
-that, and after a function with poles or a limited domain, it is `UNBOUNDED` and may be NaN.
+Such a guard stops a fusion, so each value gets a bound on its magnitude. Inputs are checked to be
+below `MODERATE`. Where a chain of layers could overflow from there, a value inside it is checked
+too. After a function with poles or a limited domain, a value is `UNBOUNDED` and may be NaN.
 """
 
 import math
@@ -11,34 +11,78 @@ from typing import Any
 
 import numpy as np
 
-from offramp.sdk import Array, Op, Value
+from offramp.sdk import Array, Dim, Op, Sym, Value
 from offramp_openvino.binding import node
 
 # The operations that read each value, and none for an output of the partition.
 Readers = Mapping[Value, Sequence[Op]]
 UNBOUNDED = math.inf
-_BOUNDED = {"Cos", "Erf", "HSigmoid", "MVN", "RMS", "Sigmoid", "Sin", "Softmax", "Tanh"}
+MODERATE, _LARGEST = 1e9, 1e37
+_UP_TO_ONE = {"Cos", "Erf", "HSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
 _PARTIAL = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "Log", "Power", "ReduceProd"}
 _PARTIAL |= {"Sinh", "Sqrt", "Tan"}
-_PRODUCTS = {"Convolution", "ConvolutionBackpropData", "MatMul", "Multiply", "PRelu"}
-_PRODUCTS |= {"GroupConvolution", "GroupConvolutionBackpropData"}
 
 
 def is_moderate(array: Array) -> bool:
-    """Whether it is finite, and its norm is below 1e9."""
-    return array.dtype != np.float32 or bool(np.vdot(array, array) < 1e18)
+    """Whether it is finite, and its norm is below `MODERATE`."""
+    return array.dtype != np.float32 or bool(np.vdot(array, array) < MODERATE**2)
 
 
-def degree_of(op: Op, degrees: Sequence[float]) -> float:
+def norm_of(array: Array) -> float:
+    norm = math.sqrt(np.vdot(array, array)) if array.dtype == np.float32 else 0.0
+    return norm if norm < UNBOUNDED else UNBOUNDED
+
+
+def _count(sizes: Sequence[Dim]) -> float:
+    return math.prod(2.0**24 if isinstance(size, Sym) else size for size in sizes)
+
+
+def multiplies(op: Op) -> bool:
+    return op.type in ("MatMul", "Multiply", "MVN", "PRelu", "RMS") or "Convolution" in op.type
+
+
+def bound_of(op: Op, bounds: Sequence[float]) -> float:
+    """From the operands' bounds. That of a constant is its norm, and of other types than float 0."""
     if op.outputs[0].dtype != "float32":
         return 0
-    degree = sum(degrees) if op.type in _PRODUCTS else max(degrees, default=0)
-    if op.type in _PARTIAL or degree > 2 or op.attributes.get("eps", 1) <= 0:
+    if UNBOUNDED in bounds or op.type in _PARTIAL or op.attributes.get("eps", 1) <= 0:
         return UNBOUNDED
-    if op.type == "Divide":
-        divisor = op.inputs[1]
-        return degree if divisor.is_constant and np.abs(divisor.data).min() > 1e-9 else UNBOUNDED
-    return 0 if op.type in _BOUNDED else degree
+    x, bound = op.inputs[0], max(bounds)
+    if op.type == "MatMul" or "Convolution" in op.type:
+        other = op.inputs[1]
+        terms = _count(
+            x.shape[-1:] if op.type == "MatMul" else (x.shape[1], *other.shape[2 - x.rank :])
+        )
+        bound = math.prod(bounds) * (math.sqrt(terms) if other.is_constant else terms)
+    elif op.type in ("Multiply", "PRelu"):
+        bound = bounds[0] * max(bounds[1], op.type == "PRelu")
+    elif op.type in ("MVN", "RMS"):
+        return math.sqrt(_count(x.shape)) if bound < math.sqrt(_LARGEST) else UNBOUNDED
+    elif op.type in ("Add", "Subtract"):
+        bound = sum(bounds)
+    elif op.type in ("CumSum", "ReduceSum"):
+        axes = op.inputs[1].data.flat
+        bound *= _count([x.shape[axis] for axis in axes])
+    elif op.type == "Divide":
+        least = float(np.abs(op.inputs[1].data).min()) if op.inputs[1].is_constant else 0
+        bound = bounds[0] / least if least else UNBOUNDED
+    elif op.type in ("Convert", "Int4", "Weight"):
+        bound = 2.0 ** min(8 * np.dtype(x.dtype).itemsize, 32) * (bound or 1)
+    elif op.type == "Clamp":
+        bound = max(abs(op.attributes["min"]), abs(op.attributes["max"]))
+    elif op.type in _UP_TO_ONE:
+        bound = 1
+    elif op.type in ("Ceiling", "Elu", "Floor", "LogSoftmax", "Round"):
+        bound = 2 * bound + 32 + abs(op.attributes.get("alpha", 0))
+    return bound if bound < _LARGEST else UNBOUNDED
+
+
+def attention_result(weights: Value, readers: Readers) -> Value:
+    """The last value of the attention that OpenVINO may fuse. A NaN in `weights` reaches it."""
+    value, types = weights, {"MatMul", "Multiply", "Reshape", "Transpose"}
+    while len(readers[value]) == 1 and (op := readers[value][0]).type in types:
+        value, types = op.outputs[0], types - ({op.type} & {"MatMul"})
+    return value
 
 
 def _only_weighs(rows: Value, readers: Readers) -> bool:

@@ -20,9 +20,9 @@ from offramp.sdk import (
     evaluate,
 )
 from offramp_openvino import binding
-from offramp_openvino.compiler import EMPTY, dynamic_depth
+from offramp_openvino.compiler import EMPTY, OVERFLOW, dynamic_depth
 from offramp_openvino.engine import Build, Engine
-from offramp_openvino.hazards import is_moderate
+from offramp_openvino.hazards import MODERATE, is_moderate
 
 _NOT_WORK = ("Constant", "Input", "Output", "Parameter", "Result")
 
@@ -79,13 +79,17 @@ class OpenVinoAdapter(RuntimeAdapter):
         self._profiled, self._was_profiled = self._profiled if self._was_profiled else None, False
         engine.calls.add(self)
         try:
-            build = engine.build_for(self._unbounded(inputs, sizes), len(engine.calls))
-            if build is not self._build:
-                self._request, self._build = build.model.create_infer_request(), build
             # A new state goes to an array first, since the engine may still be reading the old one.
             direct = [outputs[n] for n in engine.direct]
             arrays = [np.empty_like(y.array) if isinstance(y, _State) else y for y in direct]
-            self._infer(self._request, build, inputs, arrays, sizes)
+            unbounded = self._unbounded(inputs, sizes)
+            while True:
+                build = engine.build_for(unbounded, len(engine.calls))
+                if build is not self._build:
+                    self._request, self._build = build.model.create_infer_request(), build
+                if self._infer(self._request, build, inputs, arrays, sizes):
+                    break
+                unbounded |= {OVERFLOW}
         finally:
             engine.calls.discard(self)
         self._update(inputs, outputs, arrays)
@@ -110,7 +114,8 @@ class OpenVinoAdapter(RuntimeAdapter):
         inputs: Sequence[Any],
         outputs: Sequence[Array],
         sizes: Mapping[str, int],
-    ) -> None:
+    ) -> bool:
+        """False if the call needs a build with guards against overflow."""
         self._check_indices(inputs, sizes)
         given = [x.tensor if isinstance(x, _State) else binding.tensor(x) for x in inputs]
         given += [binding.tensor(np.array([evaluate(n, sizes)], np.int64)) for n in build.sizes]
@@ -131,9 +136,15 @@ class OpenVinoAdapter(RuntimeAdapter):
             raise EngineError(f"OpenVINO failed: {error}") from error
         if sizes and any(tuple(t.shape) != y.shape for t, y in zip(wanted, outputs, strict=True)):
             raise EngineError("OpenVINO gave a result of another shape than the model's")
-        checks = len(self._results)
-        if build.has_checks and not np.isfinite(request.get_output_tensor(checks).data).all():
-            raise InputError("NaN or infinity reached a quantized layer, and integers hold neither")
+        if build.norms or build.checks:
+            found = request.get_output_tensor(len(self._results)).data
+            if not (found[: build.norms] < MODERATE).all():
+                return False
+            if not np.isfinite(found).all():
+                raise InputError(
+                    "NaN or infinity reached a quantized layer, and integers hold neither"
+                )
+        return True
 
     def _check_indices(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> None:
         """OpenVINO truncates an index to 32 bits, and reads zeros if it is out of range."""

@@ -158,6 +158,12 @@ def softmax(node: ops.Softmax, graph: Builder) -> None:
     Tensor.of(graph, node.input).op(type, axis=node.axis).store(node.output)
 
 
+@register_node_visitor(target="prims.offramp_attention_softmax.default")
+def attention_softmax(node: ops.Call, graph: Builder) -> None:
+    scores = Tensor.of(graph, node["self"])
+    scores.op("Softmax", axis=scores.rank - 1, attention=True).store(node.output)
+
+
 def _staged_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
     """A dynamic size gets two stages, which serve 8 million terms."""
     kept = [axis for axis in range(x.rank) if axis not in axes]
