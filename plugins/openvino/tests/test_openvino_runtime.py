@@ -142,11 +142,25 @@ def test_a_cache_is_written_in_place():
     )
 
 
+def test_a_failed_call_leaves_the_state_unchanged():
+    torch.manual_seed(0)
+    model, keys = Cache().eval(), torch.randn(3, 2, 1, 64)
+    program = offramp.lower(Cache().eval(), (keys[0], torch.tensor([0])), backends=["openvino"])
+    assert owners(program) == ["openvino"]
+    for n, key in enumerate(keys):
+        assert_close(program(key, torch.tensor([n])), model(key, torch.tensor([n])))
+        with pytest.raises(offramp.InputError, match="out of range"):
+            program(key, torch.tensor([4096]))
+    assert_close(program.get_state()["keys"], model.keys)
+
+
 def test_run_options(small, tmp_path):
     program, model, x = small
     for _ in range(2):
         assert_close(reloaded(program, options={"openvino": {"cache": tmp_path}})(x), model(x))
     assert len(list(tmp_path.glob("*.blob"))) == 1
+    with pytest.raises(offramp.EngineError, match="'cache' must name a folder"):
+        reloaded(program, options={"openvino": {"cache": __file__}})(x)
     with pytest.raises(offramp.OfframpError, match="no device GPU"):
         reloaded(program, options={"openvino": {"device": "GPU.9"}})(x)
     with pytest.raises(offramp.OfframpError, match="must be CPU, GPU, NPU"):

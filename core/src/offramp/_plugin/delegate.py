@@ -121,9 +121,12 @@ class DeviceBuffer:
         in_place: Set it to True if `run_into` can take this buffer as an input and as an output of
             one call. That saves a second buffer, but a failed call then loses the state. Every
             operation of the partition that reads the input must still see the old contents.
+        intact: With `in_place`, set it to True as `run_into` starts, and to False before the first
+            write. A call that fails in between then keeps the state.
     """
 
     in_place: bool = False
+    intact: bool = False
 
     def read(self) -> Array:
         """The contents, with the state's dtype and shape. The core copies them at once."""

@@ -154,7 +154,8 @@ class DeviceState:
         for name, (new, written) in self._written.items():
             entry = self._state[name]
             is_stale = type(entry) is OnDevice and entry is not written
-            if is_stale and entry.buffer is written.buffer and new not in self.destinations:
+            is_intact = new in self.destinations or (written.buffer and written.buffer.intact)
+            if is_stale and entry.buffer is written.buffer and not is_intact:
                 entry.buffer, entry.loss = None, "a call failed after updating it in place"
         self._written.clear()
         self.destinations.clear()

@@ -1,6 +1,6 @@
-"""Finds the places where OpenVINO's graph passes would change a result.
+"""Finds the places where OpenVINO's graph passes would change a result, or crash.
 
-The compiler puts a maximum with -inf there, which changes no number and which no pass looks through.
+A barrier is a maximum with -inf, which changes no number and which no pass looks through.
 """
 
 from collections.abc import Iterator

@@ -57,6 +57,7 @@ class Network:
 
     `unbounded` has the positions of the inputs that may be huge or NaN. With `saturates`, no int8
     kernel gets a factor of more than 7 bits.
+    Without `checks_attention`, the guards after an attention do not rely on `norms`.
 
     Attributes:
         sizes: The dynamic sizes that no input's shape gives, each with its int64 parameter.
@@ -64,7 +65,13 @@ class Network:
         checks: Scalars that are finite only if the inputs of quantized layers are.
     """
 
-    def __init__(self, graph: Subgraph, unbounded: Collection[int], saturates: bool) -> None:
+    def __init__(
+        self,
+        graph: Subgraph,
+        unbounded: Collection[int],
+        saturates: bool,
+        checks_attention: bool = True,
+    ) -> None:
         self._graph = graph
         self._readers: hazards.Readers = {**graph.readers(), **dict.fromkeys(graph.outputs, ())}
         self._saturates = saturates
@@ -74,6 +81,7 @@ class Network:
         }
         self._may_be_empty = EMPTY in unbounded
         self._may_overflow = OVERFLOW in unbounded
+        self._checks_attention = checks_attention
         self._varying = set(graph.inputs)
         self._attention_results: set[Value] = set()
         self._nodes: dict[Value, Any] = {}
@@ -141,7 +149,7 @@ class Network:
                 is_empty = node("Equal", inputs[0], -np.inf)
                 is_empty = node("ReduceLogicalAnd", is_empty, [-1], keep_dims=True)
                 result = node("Select", is_empty, 0, result)
-            elif is_attention:
+            elif is_attention and self._checks_attention:
                 self._attention_results.add(hazards.attention_result(output, self._readers))
         else:
             result = make(*inputs)
@@ -262,7 +270,7 @@ class Network:
 
 def write_ir(delegate: Delegate, stem: Path) -> list[Path]:
     graph = delegate.graph()
-    model = Network(graph, (), False).model(graph.outputs)
+    model = Network(graph, (), False, checks_attention=False).model(graph.outputs)
     paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("xml", "bin")]
     try:
         ov.save_model(model, paths[0], compress_to_fp16=False)

@@ -103,6 +103,10 @@ class Engine:
             if crashes_fusion(source):
                 settings["SNIPPETS_MODE"] = "DISABLE"
         if self._options.cache and not profile:
+            try:
+                os.makedirs(self._options.cache, exist_ok=True)
+            except (OSError, ValueError) as error:
+                raise EngineError(f"the run option 'cache' must name a folder: {error}") from error
             settings["CACHE_DIR"] = self._options.cache
         try:
             model = binding.core().compile_model(source, device, settings)

@@ -17,7 +17,9 @@ from offramp_openvino.binding import node
 # The operations that read each value, and none for an output of the partition.
 Readers = Mapping[Value, Sequence[Op]]
 UNBOUNDED = math.inf
-MODERATE, _LARGEST = 1e9, 1e37
+MODERATE = 1e9
+# Products stop short of the largest bound, to leave room for the sums after them.
+_LARGEST_PRODUCT, _LARGEST = 1e33, 1e37
 _UP_TO_ONE = {"Cos", "Erf", "HSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
 _PARTIAL = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "Log", "Power", "ReduceProd"}
 _PARTIAL |= {"Sinh", "Sqrt", "Tan"}
@@ -42,7 +44,7 @@ def multiplies(op: Op) -> bool:
 
 
 def bound_of(op: Op, bounds: Sequence[float]) -> float:
-    """From the operands' bounds. That of a constant is its norm, and of other types than float 0."""
+    """From the operands' bounds. A constant's bound is its norm, and an integer's is 0."""
     if op.outputs[0].dtype != "float32":
         return 0
     if UNBOUNDED in bounds or op.type in _PARTIAL or op.attributes.get("eps", 1) <= 0:
@@ -57,7 +59,7 @@ def bound_of(op: Op, bounds: Sequence[float]) -> float:
     elif op.type in ("Multiply", "PRelu"):
         bound = bounds[0] * max(bounds[1], op.type == "PRelu")
     elif op.type in ("MVN", "RMS"):
-        return math.sqrt(_count(x.shape)) if bound < math.sqrt(_LARGEST) else UNBOUNDED
+        return math.sqrt(_count(x.shape)) if bound < math.sqrt(_LARGEST_PRODUCT) else UNBOUNDED
     elif op.type in ("Add", "Subtract"):
         bound = sum(bounds)
     elif op.type in ("CumSum", "ReduceSum"):
@@ -74,7 +76,7 @@ def bound_of(op: Op, bounds: Sequence[float]) -> float:
         bound = 1
     elif op.type in ("Ceiling", "Elu", "Floor", "LogSoftmax", "Round"):
         bound = 2 * bound + 32 + abs(op.attributes.get("alpha", 0))
-    return bound if bound < _LARGEST else UNBOUNDED
+    return bound if bound < (_LARGEST_PRODUCT if multiplies(op) else _LARGEST) else UNBOUNDED
 
 
 def attention_result(weights: Value, readers: Readers) -> Value:

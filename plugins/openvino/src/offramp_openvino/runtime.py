@@ -75,7 +75,9 @@ class OpenVinoAdapter(RuntimeAdapter):
     def run_into(
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Mapping[str, int]
     ) -> None:
-        engine = self._engine
+        engine, states = self._engine, [y for y in outputs if isinstance(y, _State)]
+        for state in states:
+            state.intact = True
         self._profiled, self._was_profiled = self._profiled if self._was_profiled else None, False
         engine.calls.add(self)
         try:
@@ -92,6 +94,8 @@ class OpenVinoAdapter(RuntimeAdapter):
                 unbounded |= {OVERFLOW}
         finally:
             engine.calls.discard(self)
+        for state in states:
+            state.intact = False
         self._update(inputs, outputs, arrays)
         for target, array in zip(direct, arrays, strict=True):
             if target is not array:
