@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import offramp
-from lowering_checks import assert_close, owners
+from lowering_checks import as_module, assert_close, owners
 from offramp_openvino import binding
 
 
@@ -62,6 +62,12 @@ def test_dynamic_activations_with_four_bit_weights_round_as_in_pytorch():
     assert_close(program(x), model(x))
 
 
+def guarded(x):
+    """Tests for NaN and infinity, fused with other readers of their operands."""
+    y = x.log().tanh()
+    return y.exp().relu().nan_to_num(2) + y.masked_fill(y.isnan(), 1) + x.exp().amax(1, True)
+
+
 WITHOUT_VNNI = """
 import sys, numpy as np, offramp
 from offramp_openvino import binding, installation
@@ -72,7 +78,7 @@ for stem in sys.argv[1:]:
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 kernels saturate")
-def test_int8_files_are_right_on_a_cpu_without_vnni(tmp_path):
+def test_files_are_right_on_a_cpu_without_vnni(tmp_path):
     expected = {}
     for scheme, convolution in zip(
         ("int8", "int8-portable", "int8", "int8-dynamic", "int4"),
@@ -83,7 +89,11 @@ def test_int8_files_are_right_on_a_cpu_without_vnni(tmp_path):
         program, x, expected[stem] = lowered(scheme, convolution)
         program.save(f"{stem}.offramp")
         np.save(f"{stem}-x.npy", x.numpy())
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    stem, x = tmp_path / "guards", torch.randn(4, 9)
+    offramp.lower(as_module(guarded), (x,), backends=["openvino"]).save(f"{stem}.offramp")
+    np.save(f"{stem}-x.npy", x.numpy())
+    expected[stem] = guarded(x)
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", WITHOUT_VNNI, *expected], env=environment, check=True)
     for stem, wanted in expected.items():
         assert_close(torch.from_numpy(np.load(f"{stem}-y.npy")), wanted, 0.03)

@@ -63,7 +63,8 @@ def _readers(node: Any) -> list[Any]:
 
 def _reached(start: Any) -> set[Any]:
     """The nodes after `start`, up to and including the next layers."""
-    found, pending = set(), [start]
+    found: set[Any] = set()
+    pending = [start]
     while pending:
         new = set(_readers(pending.pop())) - found
         found |= new

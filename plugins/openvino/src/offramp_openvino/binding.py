@@ -60,6 +60,11 @@ def node(type: str, /, *inputs: Any, **attributes: Any) -> Any:
     return made.output(0)
 
 
+def is_nan(x: Any) -> Any:
+    """On AVX2, a fused IsNaN or IsInf overwrites its operand."""
+    return node("NotEqual", x, x)
+
+
 def constant(array: Array) -> Any:
     return ov.op.Constant(array).output(0)
 

@@ -10,15 +10,15 @@ import numpy as np
 from offramp.sdk import Delegate, Dim, FormatError, Op, Refused, Subgraph, Sym, Value
 from offramp_openvino import binding, hazards
 from offramp_openvino.barriers import barriers
-from offramp_openvino.binding import constant, node, ov
+from offramp_openvino.binding import constant, is_nan, node, ov
 from offramp_openvino.hazards import MODERATE, UNBOUNDED
 
 # The operations of opset 13 that a payload may name. `Network` has a method for each other one.
 OPERATIONS = frozenset(
     """Abs Acos Acosh Add Asin Asinh Atan Atanh AvgPool Broadcast Ceiling Clamp Concat Convert
     ConvolutionBackpropData Cos Cosh CumSum Divide Elu Equal Erf Exp Floor Gather GatherElements
-    GatherND Gelu GroupConvolution GroupConvolutionBackpropData HSigmoid HSwish Interpolate IsInf
-    IsNaN Less LessEqual Log LogicalAnd LogicalNot LogicalOr LogicalXor LogSoftmax MatMul Maximum
+    GatherND Gelu GroupConvolution GroupConvolutionBackpropData HSigmoid HSwish Interpolate
+    Less LessEqual Log LogicalAnd LogicalNot LogicalOr LogicalXor LogSoftmax MatMul Maximum
     MaxPool Minimum Multiply MVN NotEqual Pad Power PRelu Range ReduceLogicalAnd ReduceLogicalOr
     ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterUpdate Select
     Sigmoid Sign Sin Sinh Softmax Sqrt Subtract Swish Tan Tanh Transpose""".split()  # noqa: SIM905
@@ -137,7 +137,7 @@ class Network:
             if (op, n) in self._barriers:
                 inputs[n] = node("Maximum", -np.inf, x)
                 if bounds[n] == UNBOUNDED:
-                    inputs[n] = node("Select", node("IsNaN", x), x, inputs[n])
+                    inputs[n] = node("Select", is_nan(x), x, inputs[n])
         if op.type in OPERATIONS:
             make = functools.partial(node, op.type, **attributes)
         else:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from offramp.sdk import Array, Dim, Op, Sym, Value
-from offramp_openvino.binding import node
+from offramp_openvino.binding import is_nan, node
 
 # The operations that read each value, and none for an output of the partition.
 Readers = Mapping[Value, Sequence[Op]]
@@ -104,18 +104,18 @@ def guarded(op: Op, inputs: Sequence[Any], make: Callable[..., Any], readers: Re
     result, (x, *others) = make(*inputs), inputs
     if op.type in ("Clamp", "Exp", "HSigmoid", "Maximum", "Minimum", "Relu"):
         for operand in inputs:
-            result = node("Select", node("IsNaN", operand), operand, result)
+            result = node("Select", is_nan(operand), operand, result)
     elif op.type in ("MaxPool", "ReduceMax", "ReduceMin"):
         # These drop NaN, and start from the lowest or the largest float. So they run again on
         # flags, in which NaN wins over a number, and a number over the infinity that must lose.
         sign = -1 if op.type == "ReduceMin" else 1
         flags = node("Select", node("Equal", x, -sign * math.inf), 0, sign)
-        flags = make(node("Select", node("IsNaN", x), 2 * sign, flags), *others)
+        flags = make(node("Select", is_nan(x), 2 * sign, flags), *others)
         result = node("Select", node("Equal", flags, 0), -sign * math.inf, result)
         result = node("Select", node("Equal", flags, 2 * sign), math.nan, result)
     elif op.type == "MVN":
         # Squares that overflow give zeros here, and NaN in PyTorch.
-        overflows = node("IsInf", node("Multiply", x, x))
+        overflows = node("Equal", node("Multiply", x, x), math.inf)
         overflows = node("ReduceLogicalOr", overflows, *others, keep_dims=True)
         result = node("Select", overflows, math.nan, result)
     elif op.type in ("LogSoftmax", "Softmax"):
@@ -123,6 +123,6 @@ def guarded(op: Op, inputs: Sequence[Any], make: Callable[..., Any], readers: Re
         is_last = op.attributes["axis"] == op.inputs[0].rank - 1
         if not (is_last and _only_weighs(op.outputs[0], readers)):
             axes = [op.attributes["axis"]]
-            has_nan = node("ReduceLogicalOr", node("IsNaN", result), axes, keep_dims=True)
+            has_nan = node("ReduceLogicalOr", is_nan(result), axes, keep_dims=True)
             result = node("Select", has_nan, math.nan, result)
     return result

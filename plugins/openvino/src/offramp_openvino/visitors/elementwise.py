@@ -52,8 +52,8 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "expm1": lambda x: (x * 0.5).op("Tanh") * (_exp(x) + 1),
     "gelu": lambda x: x.op("Gelu", approximation_mode="ERF"),
     "gelu_tanh": lambda x: x.op("Gelu", approximation_mode="TANH"),
-    "isinf": lambda x: x.op("IsInf", dtype="bool"),
-    "isnan": lambda x: x.op("IsNaN", dtype="bool"),
+    "isinf": lambda x: abs(x).eq(math.inf),  # On AVX2, IsInf and IsNaN overwrite their operand.
+    "isnan": lambda x: x.ne(x),
     "log10": lambda x: x.op("Log") / math.log(10),
     "log1p": _log1p,
     "log2": lambda x: x.op("Log") / math.log(2),
