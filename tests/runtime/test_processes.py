@@ -130,8 +130,9 @@ def test_loads_leak_no_memory_and_no_files(engine, tmp_path):
 
     gc.collect()
     files = len(os.listdir("/dev/fd"))
-    assert growth(load_and_call, 200) < 50_000
-    assert (len(os.listdir("/dev/fd")), engine.closed) == (files, 201)
+    # A table of the interpreter's may happen to grow once, but a leak shows each time.
+    assert min(growth(load_and_call, 200) for _ in range(2)) < 50_000
+    assert (len(os.listdir("/dev/fd")), engine.closed) == (files, 402)
 
 
 def test_what_needs_torch_says_how_to_install_it(monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal as signals
 import subprocess
 import sys
 
@@ -127,7 +128,12 @@ def test_a_crash_is_reported_with_a_reproducer_that_crashes(path, installed_toy)
 def test_an_interrupted_run_leaves_a_report(path, installed_toy, signal, status, said):  # noqa: F811
     command = ["conform", f"toy:fault={signal}", *LEAKY, "--report", path]
     environment = os.environ | {"PYTHONPATH": str(installed_toy)}
-    done = subprocess.run([sys.executable, "-m", "offramp", *command], env=environment)
+    # A background job inherits an ignored SIGINT.
+    done = subprocess.run(
+        [sys.executable, "-m", "offramp", *command],
+        env=environment,
+        preexec_fn=lambda: signals.signal(signals.SIGINT, signals.SIG_DFL),
+    )
     assert done.returncode == status
     assert "INCOMPLETE: 1 of 2 operators" in top(path) and said in top(path)
 

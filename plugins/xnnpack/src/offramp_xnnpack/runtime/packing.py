@@ -16,7 +16,8 @@ from offramp.sdk import Array, Op, release_pages
 from offramp_xnnpack import binding
 
 _ALIGNMENT = 128
-_MAX_SLAB_BYTES = 64 << 20
+# NumPy asks for huge pages only for arrays of 4 MiB or more, so many weights share one slab.
+_HUGE_BYTES, _MAX_SLAB_BYTES = 4 << 20, 64 << 20
 _NOT_FOUND = c_size_t(-1).value
 _SOFT_FINALIZATION = 1
 
@@ -132,9 +133,8 @@ class WeightsCache:
         return _NOT_FOUND if packed is None else c_size_t(packed.ctypes.data - self._base).value
 
     def _reserve(self, _: int, count: int) -> int | None:
-        """Weights share slabs, since NumPy asks for huge pages only for arrays of 4 MiB or more."""
         if count > len(self._slab):
-            usual = min(4 * (self._total + count), _MAX_SLAB_BYTES)
+            usual = min(self._total, _MAX_SLAB_BYTES) if self._total >= _HUGE_BYTES else 0
             try:
                 self._slab = padded_bytes(max(count, usual))
             except MemoryError:
