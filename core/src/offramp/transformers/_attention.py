@@ -5,6 +5,7 @@ node then depends on the cache update, so all the layers run in one partition.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -51,8 +52,8 @@ class Step:
     past: Tensor
     visible: Tensor
     indices: Tensor
-    # The cache's window, by the position of its new entries in `new`.
-    stored: Mapping[int, Tensor] = field(default_factory=dict)
+    # For each entry of `new`: the window of its buffer in the cache, and its heads there.
+    stored: Mapping[int, tuple[Tensor, slice]] = field(default_factory=dict)
     source: Sequence[Tensor] = ()
     # The heads of the model's position bias, or 0. It takes the bias's width from the keys.
     bias_heads: int = 0
@@ -153,7 +154,7 @@ class Step:
         first = len(self.new)
         self.new += [_by_head(key), _by_head(value)]
         keys, values = (
-            [self.stored[n], self.new[n]] if self.stored else [self.new[n]]
+            [operator.getitem(*self.stored[n]), self.new[n]] if self.stored else [self.new[n]]
             for n in (first, first + 1)
         )
         return keys, values

@@ -82,11 +82,11 @@ class Generator(Wrapper):
             source: An additive mask for the encoder's padding, then the results of `project`.
         """
         buffers = list(zip(self.kv_cache.buffers(), self.stacks, strict=True))
-        stored: dict[int, Tensor] = {}
+        stored: dict[int, tuple[Tensor, slice]] = {}
         for buffer, stack in buffers:
             window, start = buffer[:, : indices.shape[0]], 0
             for n in stack:
-                stored[n] = window[start : start + self.heads[n]] if len(stack) > 1 else window
+                stored[n] = window, slice(start, start + self.heads[n])
                 start += self.heads[n]
         step = Step(mask, past, visible, indices, stored, source, self.bias_heads)
         hidden = None

@@ -12,7 +12,8 @@ from offramp_xnnpack.validation.shapes import BIASED
 def simplify(graph: Subgraph) -> Subgraph:
     graph = replace(graph, ops=tuple(_without_round_trips(graph.ops)))
     graph = _with_merged_slices(graph.without_copies("static_reshape"))
-    return replace(graph, ops=tuple(_fuse(graph.ops, graph.outputs)))
+    ops = _with_late_slices(_fuse(graph.ops, graph.outputs), set(graph.inputs))
+    return replace(graph, ops=tuple(ops))
 
 
 def _without_round_trips(ops: Sequence[Op]) -> Iterator[Op]:
@@ -39,6 +40,18 @@ def _with_merged_slices(graph: Subgraph) -> Subgraph:
     if not merged:
         return graph
     return replace(graph, ops=tuple(merged.get(op, op) for op in graph.ops)).pruned()
+
+
+def _with_late_slices(ops: Sequence[Op], inputs: set[Value]) -> Iterator[Op]:
+    """Slices an input, such as a KV cache, just before its first reader, which finds it in L2."""
+    waiting: dict[Value, Op] = {}
+    for op in ops:
+        if op.type == "static_slice" and op.inputs[0] in inputs:
+            waiting[op.outputs[0]] = op
+        else:
+            yield from (waiting.pop(x) for x in op.inputs if x in waiting)
+            yield op
+    yield from waiting.values()
 
 
 def _fuse(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
