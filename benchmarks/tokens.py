@@ -21,7 +21,7 @@ PEER = "llama.cpp"
 # By backend, and then by the bits of a weight.
 SCHEMES = {
     "xnnpack": {32: None, 8: "int8-dynamic", 4: "int4"},
-    "openvino": {8: "int8-weights", 4: "int4"},
+    "openvino": {8: "int8-dynamic", 4: "int4"},
 }
 MEASURES = f"prompt of {SHORT}", f"after {SHORT}", f"after {LONG}"
 # The bits, the measure, and our lowest speed over llama.cpp's.

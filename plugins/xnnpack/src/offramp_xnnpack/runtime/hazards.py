@@ -31,6 +31,8 @@ _TINY = 1e-18
 # Arm flushes fp16 numbers below 2^-14 to zero, partial sums too. That shows below this RMS.
 _SMALLEST_FP16_RMS = 2.0**-6
 _MAX_SCANNED_CONSTANT = 1 << 20
+# Tensors up to this size are added elementwise first: one operator each, where a sum takes three.
+_SMALL = 4096
 # A depthwise kernel of any other size is padded with zero weights, which turn infinity into NaN.
 _DEPTHWISE_TAPS = (1, 3, 4, 9, 25)
 
@@ -112,15 +114,23 @@ class Hazards:
     def with_alarm(self, graph: Subgraph, sizes: Mapping[str, int]) -> Subgraph | None:
         """`graph` with the alarm as its last output, unless there is nothing to check."""
         after: dict[Value | None, list[Op]] = {}
-        written, sums = {op.outputs[0] for op in graph.ops}, []
-        for (value, check), op in self._checks.items():
-            if 0 not in evaluate(value.shape, sizes):
-                writer = Writer(op)
+        order = {op.outputs[0]: position for position, op in enumerate(graph.ops)}
+        sums: list[Value] = []
+        totals: dict[tuple[int, ...], Value] = {}
+        for value, check in sorted(self._checks, key=lambda key: order.get(key[0], -1)):
+            writer, shape = Writer(self._checks[value, check]), evaluate(value.shape, sizes)
+            if 0 in shape:
+                continue
+            if check is Check.FINITE and value.dtype == "float32" and math.prod(shape) <= _SMALL:
+                total = totals.get(shape)
+                totals[shape] = value if total is None else writer.emit("add", [total, value])
+            else:
                 sums.append(_summed(writer, value, check))
-                after.setdefault(value if value in written else None, []).extend(writer.ops)
+            after.setdefault(value if value in order else None, []).extend(writer.ops)
+        writer = Writer(graph.ops[-1])
+        sums += [_summed(writer, total, Check.FINITE) for total in totals.values()]
         if not sums:
             return None
-        writer = Writer(graph.ops[-1])
         alarm = _summed(writer, writer.concatenate(sums, 0), Check.FINITE)
         ops = (new for op in graph.ops for new in (op, *after.get(op.outputs[0], ())))
         return Subgraph(
