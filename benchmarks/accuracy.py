@@ -66,8 +66,12 @@ def _outputs(bind: Bind, inputs: list[Any]) -> np.ndarray:
 
 
 def _l2_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    squares = (np.square(x).sum(dtype=np.float64) for x in (actual - expected, expected))
-    return float(np.sqrt(np.divide(*squares)))
+    """The measure that `max_error` limits."""
+    import torch
+
+    from offramp._compiler.quantize.error import relative_l2
+
+    return relative_l2([[torch.from_numpy(actual)]], [[torch.from_numpy(expected)]])
 
 
 def error_on(inputs: list[Any], exported: Any, bind: Bind) -> float:

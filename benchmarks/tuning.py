@@ -16,6 +16,7 @@ from benchmarks.running import best_rounds, contenders, load, on_threads
 from benchmarks.variants import BUDGET, RANDOM_WEIGHTS, VARIANTS
 
 TUNED = "`tune`"
+TIME_LIMIT = 240
 # By title: how a file is opened, and the file.
 Files = dict[str, tuple[Callable[[Path, int], Bind], Path]]
 
@@ -29,13 +30,11 @@ def _tune(program: Path, path: Path, threads: int, budget: float | None) -> dict
     exported, options = torch.export.load(program), {}
     if budget:
         calibration, unseen = calibration_and_unseen(program.parent.name)
-        options = {"calibration": calibration, "max_error": budget}
+        options = {"calibration": calibration, "max_error": budget, "time_limit": TIME_LIMIT}
     with cost() as spent:
         tuned = offramp.tune(exported, threads=threads, **options)
     tuned.save(path)
-    candidates = tuned.plan.tuning.candidates
-    (chosen,) = (each for each in candidates if each.status == "chosen")
-    print(*candidates, sep="\n", file=sys.stderr)
+    (chosen,) = (each for each in tuned.plan.tuning.candidates if each.status == "chosen")
     found = {"choice": chosen.label, "tuning, s": spent["wall_s"]}
     if budget:
         found["error"] = error_on(unseen, exported, open_offramp(path, threads))
@@ -111,9 +110,9 @@ def within_budget(run: Run) -> Iterator[Table]:
         yield Table(
             f"`tune` with max_error={BUDGET} on {on_threads(threads)}",
             f"Milliseconds, as the median call of the best of {run.rounds} interleaved rounds. "
-            f"Each model is tuned once, on {on_threads(max(run.threads))}. The error is the "
-            f"relative L2 error on unseen inputs. A peer's setting counts if its error is at most "
-            f"{BUDGET} there.",
+            f"Each model is tuned once, on {on_threads(max(run.threads))} for at most "
+            f"{TIME_LIMIT} s. The error is that of `max_error`, on unseen inputs. A peer's setting "
+            f"counts if its error is at most {BUDGET} there.",
             table,
             [
                 at_least("mean speed-up over the fastest such setting", gain, 1.5),
