@@ -41,8 +41,8 @@ def load(opener: Callable[[Path, int], Bind], path: Path, threads: int, example:
     return relative_error(np.asarray(call()), expected)
 
 
-def _time() -> float:
-    return one_round(_loaded[0], ROUND_SECONDS)
+def _time(seconds: float = ROUND_SECONDS) -> float:
+    return one_round(_loaded[0], seconds)
 
 
 class Contender:
@@ -70,6 +70,17 @@ def best_rounds(field: dict[str, Contender], rounds: int) -> dict[str, float]:
     """The seconds of each contender's call, in the best of its turns."""
     turns = [{name: one.do(_time) for name, one in field.items()} for _ in range(rounds)]
     return {name: min(turn[name] for turn in turns) for name in field}
+
+
+def paired_rounds(field: dict[str, Contender], rounds: int) -> dict[str, float]:
+    """The seconds of each contender's call, from its median ratio to the mean of a short round.
+
+    On a machine whose speed drifts, this resolves a few percent, where the best round is luck.
+    """
+    turns = np.array([[one.do(_time, 0.04) for one in field.values()] for _ in range(rounds)])
+    means = np.exp(np.log(turns).mean(1, keepdims=True))
+    times = np.median(turns / means, 0) * np.median(means)
+    return dict(zip(field, times.tolist(), strict=True))
 
 
 def on_threads(threads: int) -> str:

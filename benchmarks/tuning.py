@@ -12,7 +12,7 @@ from benchmarks.accuracy import error_on, records
 from benchmarks.engines import ENGINES, US, Bind, open_offramp
 from benchmarks.measure import cost, in_new_process
 from benchmarks.report import Run, Table, at_least, at_most
-from benchmarks.running import best_rounds, contenders, load, on_threads
+from benchmarks.running import contenders, load, on_threads, paired_rounds
 from benchmarks.variants import BUDGET, RANDOM_WEIGHTS, VARIANTS
 
 TUNED = "`tune`"
@@ -41,13 +41,18 @@ def _tune(program: Path, path: Path, threads: int, budget: float | None) -> dict
     return found
 
 
+def _rounds(run: Run) -> int:
+    return 3 * run.rounds
+
+
 def _race(run: Run, model: str, files: Files, threads: int) -> dict[str, float]:
     """Milliseconds, by title."""
     print(f"timing {model} on {on_threads(threads)}", file=sys.stderr)
     with contenders(files) as field:
         for title, (opener, path) in files.items():
             field[title].do(load, opener, path, threads, run.cache.example(model))
-        return {title: 1e3 * took for title, took in best_rounds(field, run.rounds).items()}
+        times = paired_rounds(field, _rounds(run))
+    return {title: 1e3 * took for title, took in times.items()}
 
 
 def _float_peers(run: Run, model: str) -> Files:
@@ -77,7 +82,7 @@ def exact(run: Run) -> Iterator[Table]:
             worst = max(row["on openvino"] / row["OpenVINO"] for row in table)
             targets.append(at_most("the plugin's worst time over OpenVINO's own", worst, 1.05))
         method = (
-            f"Milliseconds in float32, as the median call of the best of {run.rounds} interleaved "
+            f"Milliseconds in float32, from the median ratios in {_rounds(run)} interleaved "
             "rounds. The first columns are `offramp.lower` on one backend."
         )
         yield Table(f"`tune` with no budget on {on_threads(threads)}", method, table, targets)
@@ -109,7 +114,7 @@ def within_budget(run: Run) -> Iterator[Table]:
         gain = geometric_mean(row["speed-up"] for row in table)
         yield Table(
             f"`tune` with max_error={BUDGET} on {on_threads(threads)}",
-            f"Milliseconds, as the median call of the best of {run.rounds} interleaved rounds. "
+            f"Milliseconds, from the median ratios in {_rounds(run)} interleaved rounds. "
             f"Each model is tuned once, on {on_threads(max(run.threads))} for at most "
             f"{TIME_LIMIT} s. The error is that of `max_error`, on unseen inputs. A peer's setting "
             f"counts if its error is at most {BUDGET} there.",
