@@ -137,6 +137,48 @@ def test_hard_models_are_accurate_and_check_replays_them(make, scheme, calibrate
     assert offramp.check(model, program, (x,), tolerance=1e-4).cause == "another model"
 
 
+def outliers_after_a_gelu():
+    """No scale passes through a GELU. Two layers read its result, and so does the output."""
+    layers = {"a": nn.Linear(32, 64), "b": nn.Linear(64, 64), "c": nn.Linear(64, 64)}
+    model = net(lambda m, x: m.b(y := F.gelu(m.a(x))) + m.c(y) + y / 1000, **layers)
+    with torch.no_grad():
+        model.a.bias[:2] = 100
+        model.b.weight[:, :2] /= 100
+        model.c.weight[:, :2] /= 100
+    return model.eval()
+
+
+def test_a_budget_multiplies_an_input_to_keep_its_layers_on_integers():
+    model, x = outliers_after_a_gelu(), randn(4, 16, 32)
+    options = {"backends": ["xnnpack"], "quantize": "int8-dynamic"}
+    options["calibration"] = [(randn(4, 16, 32),) for _ in range(4)]
+    assert offramp.lower(model, (x,), **options).plan.quantization.error > 0.1
+    program = reloaded(offramp.lower(model, (x,), max_error=0.04, **options))
+    report = program.plan.quantization
+    assert (owners(program), report.float_layers) == (["xnnpack"], ())
+    assert relative_l2(program(x), model(x).detach()) < 0.04
+
+    targets = [target_of("xnnpack")]
+    replayed = quantized_layers(graph_of(model, x), report, targets, nothing_excluded).graph()
+    assert sum(node.origin.name.endswith(".scale") for node in replayed.nodes) == 1
+    assert relative_l2(evaluate(replayed, [x], {})[0], program(x)) < 0.005
+    assert offramp.check(model, program, (x,), tolerance=1e-4).cause == "quantization"
+
+
+def test_no_input_is_multiplied_if_that_would_raise_a_layers_error():
+    """The large channel meets the largest weights, which its scale would make larger still."""
+    model = net(lambda m, x: m.a(x), a=nn.Linear(64, 64)).eval()
+    x = randn(64, 64)
+    x[:, 0] = 4
+    with torch.no_grad():
+        model.a.weight[1, 0] = 1000
+    options = {"quantize": "int8-dynamic", "calibration": [(x,)], "max_error": 0.5}
+    report = offramp.partition(model, (x,), backends=["xnnpack"], **options).quantization
+    targets = [target_of("xnnpack")]
+    replayed = quantized_layers(graph_of(model, x), report, targets, nothing_excluded).graph()
+    assert not any(node.origin.name.endswith(".scale") for node in replayed.nodes)
+
+
 def test_bias_correction_removes_the_mean_error():
     model, x = nn.Linear(256, 16, bias=False).eval(), 1 + 0.01 * randn(64, 256)
     with torch.no_grad():

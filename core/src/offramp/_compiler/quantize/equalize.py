@@ -4,8 +4,9 @@
 
 SmoothQuant, AWQ and cross-layer equalization are all this, with different ways to choose `s`. A
 scale starts at a norm's gain or a layer's output channels, passes through ops such as ReLU, pooling
-and residual additions, and ends in the input channels of layers. Only a tied embedding gets a new
-node: its table is scaled for the output layer, so the rows that it looks up are scaled back.
+and residual additions, and ends in the input channels of layers. Two cases get a new node. A tied
+embedding's table is scaled for the output layer, so the rows that it looks up are scaled back. And
+where a scale has nowhere to start, as after a GELU, the layer's input can be multiplied.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from offramp._compiler.quantize.layers import (
     with_parameters,
 )
 from offramp._ir.dims import Dim
-from offramp._ir.graph import Graph, Node, replace_values
+from offramp._ir.graph import Graph, Node, Origin, replace_values
 from offramp._ir.values import Array, Value
 from offramp._ir.views.base import View
 from offramp._ir.views.elementwise import Binary, Clamp, LeakyRelu
@@ -110,6 +111,21 @@ def find_groups(
     return groups
 
 
+def unfolded_groups(
+    views: Views, layers: Mapping[Node, Weight], folded: Sequence[Group]
+) -> list[Group]:
+    """The linear layers that are in none of `folded`, grouped by the inputs that they share."""
+    taken = {weight for group in folded for weight in group.consumers}
+    inputs: dict[Weight, list[tuple[Value, int]]] = defaultdict(list)
+    for node, weight in layers.items():
+        if isinstance(view := views[node], Linear) and weight not in taken:
+            inputs[weight].append((view.input, channel_axis(view)))
+    groups: dict[Hashable, Group] = {}
+    for weight, own in inputs.items():
+        groups.setdefault(frozenset(own), Group(own)).consumers.append(weight)
+    return list(groups.values())
+
+
 def _links(
     graph: Graph, node: Node, views: Views, layers: Mapping[Node, Weight]
 ) -> Iterator[tuple[Slot, Slot]]:
@@ -191,6 +207,15 @@ def equalize(
     for weight in {*rows, *columns}:
         weight.value = _scaled(weight.value, rows.get(weight), columns.get(weight))
 
+    divided: dict[tuple[Value, bytes], Value] = {}
+
+    def with_divided_input(layer: Node, scales: Array) -> list[Node]:
+        key, added = (layer.args["input"], scales.tobytes()), []
+        if key not in divided:
+            divided[key] = Value("float32", key[0].shape)
+            added = [_division(key[0], scales, divided[key], derived(layer.origin, "scale"))]
+        return [*added, dataclasses.replace(layer, args=layer.args | {"input": divided[key]})]
+
     def scaled_nodes(node: Node) -> list[Node]:
         view, weight = views[node], layers.get(node)
         if node in gains:
@@ -202,24 +227,30 @@ def equalize(
             bias = view.bias
             if bias and weight in rows:
                 bias = Value.of(bias.data / rows[weight])
-            return [with_parameters(node, view, weight.value, bias)]
+            layer = with_parameters(node, view, weight.value, bias)
+            return with_divided_input(layer, columns[weight]) if weight.scales_input else [layer]
         lookup = with_parameters(node, view, weight.value, None)
         (result,) = node.results()
         lookup.outputs = (Value("float32", result.shape),)
-        args = {"self": lookup.outputs[0], "other": Value.of(1 / columns[weight])}
-        return [lookup, Node("aten.mul.Tensor", args, (result,), derived(node.origin, "unscale"))]
+        origin = derived(node.origin, "unscale")
+        return [lookup, _division(lookup.results()[0], columns[weight], result, origin)]
 
     new_graphs, new_layers = [], {}
     for graph in graphs:
         nodes = []
+        divided.clear()
         for node in graph.nodes:
             new = scaled_nodes(node)
             nodes += new
             views.update({each: view_of(each) for each in new if each is not node})
             if node in layers:
-                new_layers[new[0]] = layers[node]
+                new_layers[new[0 if isinstance(views[node], Gather) else -1]] = layers[node]
         new_graphs.append(Graph(graph.inputs, nodes, graph.outputs))
     return new_graphs, new_layers
+
+
+def _division(x: Value, scales: Array, result: Value, origin: Origin) -> Node:
+    return Node("aten.mul.Tensor", {"self": x, "other": Value.of(1 / scales)}, (result,), origin)
 
 
 def _scaled(weight: Value, rows: Array | None, columns: Array | None) -> Value:

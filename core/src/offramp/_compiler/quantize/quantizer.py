@@ -11,7 +11,13 @@ from offramp._compiler.importer.model import Model
 from offramp._compiler.options import Options
 from offramp._compiler.quantize import gptq
 from offramp._compiler.quantize.calibration import Batch, Call, Round, for_every_variant, play
-from offramp._compiler.quantize.equalize import Group, equalize, find_groups, scales_of
+from offramp._compiler.quantize.equalize import (
+    Group,
+    equalize,
+    find_groups,
+    scales_of,
+    unfolded_groups,
+)
 from offramp._compiler.quantize.integer_ops import constrained
 from offramp._compiler.quantize.layers import (
     Views,
@@ -23,7 +29,13 @@ from offramp._compiler.quantize.layers import (
 )
 from offramp._compiler.quantize.ranges import Observer
 from offramp._compiler.quantize.rewrite import Rewriter
-from offramp._compiler.quantize.scales import ChannelStatistics, from_gains, from_statistics
+from offramp._compiler.quantize.scales import (
+    SAMPLED_ROWS,
+    ChannelStatistics,
+    from_gains,
+    from_statistics,
+    lowers_error,
+)
 from offramp._compiler.quantize.weights import integers_of
 from offramp._compiler.reference import Observe, evaluate
 from offramp._errors import OfframpError
@@ -106,7 +118,12 @@ class Quantizer:
     def prepare(self, rounds: list[Round]) -> list[list[Any]]:
         """Calibrate on the rounds, if there are any. Gives the float results of their calls."""
         groups = find_groups([r.graph for r in self.rewriters], self._views, self._layers)
-        groups = [group for group in groups if not set(group.consumers).issubset(self.kept)]
+        # With a range for each row, an 8-bit layer's error comes from the rows' largest entries.
+        by_row = self._scheme.activations == "dynamic" and self._scheme.weight_bits != 4
+        # A new node costs a little time, and pays where a budget would keep its layer in float.
+        adds_nodes = by_row and self._has_budget and rounds
+        unfolded = unfolded_groups(self._views, self._layers, groups) if adds_nodes else []
+        groups = [g for g in (*groups, *unfolded) if not set(g.consumers).issubset(self.kept)]
         if not rounds:
             self._equalize({group: from_gains(group, self._views) for group in groups})
             return []
@@ -115,7 +132,13 @@ class Quantizer:
         for node, weight in self._layers.items():
             if isinstance(view := self._views[node], Conv | Linear) and weight not in self.kept:
                 inputs[weight].append((view.input, channel_axis(view)))
-        seen = {slot: ChannelStatistics(slot[1]) for slots in inputs.values() for slot in slots}
+        sampled = {slot for group in unfolded for slot in group.activations}
+        power, rows = 4 if by_row else 2, -(-SAMPLED_ROWS // len(rounds))
+        seen = {
+            slot: ChannelStatistics(slot[1], power, rows * (slot in sampled))
+            for slots in inputs.values()
+            for slot in slots
+        }
         # An activation that has one range must not be stretched, even if no layer reads it.
         ranged = set(self._activations())
         slots = (slot for group in groups for slot in group.activations if slot[0] in ranged)
@@ -134,7 +157,14 @@ class Quantizer:
         expected = self._run(rounds, observe, "Calibrating")[:count]
         found = {group: [seen[s] for s in group.activations if s in seen] for group in groups}
         per_tensor = self._scheme.per_tensor_weights
-        self._equalize({g: from_statistics(g, found[g], per_tensor) for g in groups})
+        exponents = {g: from_statistics(g, found[g], per_tensor) for g in groups}
+        for group in exponents.keys() & unfolded:
+            if lowers_error(group, found[group], exponents[group]):
+                for weight in group.consumers:
+                    weight.scales_input = True
+            else:
+                del exponents[group]
+        self._equalize(exponents)
         if self.is_static:
             self._observe_ranges(rounds)
             for weight, own in inputs.items():

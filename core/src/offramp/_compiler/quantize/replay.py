@@ -32,7 +32,10 @@ from offramp._ir.weights import Weights
 from offramp._plugin.backend import Scheme
 
 # The attributes of a `Weight` that the report holds.
-_RECORDED = ("exponents", "input_mean", "min_scale", "corrections", "checksums", "is_tied")
+_RECORDED = (
+    *("exponents", "scales_input", "input_mean", "min_scale"),
+    *("corrections", "checksums", "is_tied"),
+)
 
 
 class QuantizedLayers:
@@ -159,13 +162,14 @@ def quantized_layers(
     exponents = {
         group: own
         for group in find_groups([graph], views, layers)
-        if (own := group.consumers[0].exponents) is not None
+        if (own := group.consumers[0].exponents) is not None and not group.consumers[0].scales_input
     }
     for weight in layers.values():
         if weight.exponents is not None and not any(weight in g.consumers for g in exponents):
-            if weight.kinds != {Gather}:
+            # An embedding with scales is tied to the output layer of another method.
+            if weight.kinds != {Gather} and not weight.scales_input:
                 return None
-            exponents[Group(consumers=[weight])] = weight.exponents  # Tied in another method.
+            exponents[Group(consumers=[weight])] = weight.exponents
     (graph,), layers = equalize([graph], views, layers, exponents)
     rewriter = Rewriter(graph, scheme, views, layers)
     rewriter.float_ops = report.float_layers

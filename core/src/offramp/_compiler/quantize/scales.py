@@ -4,22 +4,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offramp._compiler.quantize.equalize import STEPS_PER_OCTAVE, Group, gain_of
+from offramp._compiler.quantize.equalize import STEPS_PER_OCTAVE, Group, gain_of, scales_of
 from offramp._compiler.quantize.layers import Views, by_group
 from offramp._ir.values import Array
+from offramp._runtime.tensors import to_tensor
 
 # Channels that are within this factor of each other have no outlier, and are left alone.
 _EVEN = 2.0
 _MAX_OCTAVES = 6
-_SAMPLED_ROWS = 256
+SAMPLED_ROWS = 256
+# A multiplication of a layer's input must leave less than this share of the layer's error.
+_WORTHWHILE = 0.9
 
 
 class ChannelStatistics:
-    """The mean and the relative RMS of each channel of one activation."""
+    """The mean and the relative size of each channel of one activation.
 
-    def __init__(self, axis: int) -> None:
-        self._axis, self.count = axis, 0
-        self.total = self._squares = torch.zeros(())
+    The size is a norm of order `power`. `sample` gets up to `kept` rows of each call.
+    """
+
+    def __init__(self, axis: int, power: int = 2, kept: int = 0) -> None:
+        self._axis, self._power, self._kept, self.count = axis, power, kept, 0
+        self.total = self._powers = torch.zeros(())
+        self.sample: list[Tensor] = []
 
     def rows(self, x: Tensor) -> Tensor:
         return x.movedim(self._axis, -1).reshape(-1, x.shape[self._axis])
@@ -30,16 +37,19 @@ class ChannelStatistics:
             self.count += len(rows)
             self.total = self.total + rows.sum(0)
             # Every row counts alike: a language model's first token can dwarf all the others.
-            self._squares = self._squares + torch.nn.functional.normalize(rows).square().sum(0)
+            squares = torch.nn.functional.normalize(rows).square_()
+            self._powers = self._powers + squares.pow_(self._power // 2).sum(0)
+            if self._kept:
+                self.sample.append(rows[:: -(-len(rows) // self._kept)].bfloat16())
 
     @property
-    def rms(self) -> Tensor:
-        return self._squares.sqrt()
+    def size(self) -> Tensor:
+        return self._powers.pow(1 / self._power)
 
 
 def from_statistics(group: Group, seen: list[ChannelStatistics], per_tensor: bool) -> Array | None:
     """Splits each channel's magnitude between the activations and the weights that read them."""
-    sizes = [each.rms.numpy() for each in seen if each.count]
+    sizes = [each.size.numpy() for each in seen if each.count]
     sizes = [size / size.max() for size in sizes if 0 < size.max() < np.inf]
     if not sizes:
         return None
@@ -58,6 +68,24 @@ def from_statistics(group: Group, seen: list[ChannelStatistics], per_tensor: boo
     return _exponents(np.sqrt(_floored(activations) / _floored(weights)), 1)
 
 
+def lowers_error(group: Group, seen: list[ChannelStatistics], exponents: Array | None) -> bool:
+    """Whether the scales remove a good part of each layer's error, with dynamic int8 inputs."""
+    if exponents is None:
+        return False
+    rows = torch.cat([rows for each in seen for rows in each.sample]).float()
+    rows = rows[:: -(-len(rows) // SAMPLED_ROWS)]
+
+    def error(weight: Tensor, scales: Tensor) -> float:
+        x, w = rows / scales, weight * scales
+        x_step = (x.amax(1, True).clamp(min=0) - x.amin(1, True).clamp(max=0)) / 255
+        w_step = w.abs().amax(1, True) / 127
+        return float((_rounded(x, x_step) @ _rounded(w, w_step).T - x @ w.T).norm())
+
+    scales = torch.from_numpy(scales_of(exponents))
+    weights = (to_tensor(w.value.data, "float32") for w in group.consumers)
+    return all(error(w, scales) < _WORTHWHILE * error(w, torch.ones(())) for w in weights)
+
+
 def from_gains(group: Group, views: Views) -> Array | None:
     """A normalized channel has about unit size, so its gain and bias say how large it will be."""
     if group.producers or not group.gains:
@@ -68,6 +96,10 @@ def from_gains(group: Group, views: Views) -> Array | None:
     size = np.maximum(size, np.median(size)) + 1e-30
     # Powers of two leave every float result exactly as it was.
     return _exponents(size**0.75, STEPS_PER_OCTAVE)
+
+
+def _rounded(x: Tensor, step: Tensor) -> Tensor:
+    return (x / step.clamp(min=1e-30)).round() * step
 
 
 def _relative(size: Array) -> Array:
@@ -84,7 +116,7 @@ def _floored(size: Array) -> Array:
 def _column_squares(weight: Array, channels: int) -> Array:
     """Each input channel's mean share of a row. Rows have their own scales, so all count alike."""
     grouped = by_group(weight, channels)
-    squares = np.square(grouped[:, :: -(-grouped.shape[1] // _SAMPLED_ROWS)], dtype=np.float64)
+    squares = np.square(grouped[:, :: -(-grouped.shape[1] // SAMPLED_ROWS)], dtype=np.float64)
     shares: Array = (squares / (squares.sum((2, 3), keepdims=True) + 1e-30)).mean((1, 3)).ravel()
     return shares
 
