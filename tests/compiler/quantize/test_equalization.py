@@ -160,23 +160,42 @@ def test_a_budget_multiplies_an_input_to_keep_its_layers_on_integers():
 
     targets = [target_of("xnnpack")]
     replayed = quantized_layers(graph_of(model, x), report, targets, nothing_excluded).graph()
-    assert sum(node.origin.name.endswith(".scale") for node in replayed.nodes) == 1
+    assert sum(node.origin.name.endswith(".unscale") for node in replayed.nodes) == 1
     assert relative_l2(evaluate(replayed, [x], {})[0], program(x)) < 0.005
     assert offramp.check(model, program, (x,), tolerance=1e-4).cause == "quantization"
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"max_error": 0.04, "exclude_ops": ["aten.mul.Tensor"]}, 1),
+        ({"max_error": 0.04, "keep_float": ["b"]}, 1),
+        ({"max_error": 1e-4}, 0),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*matches no node")
+def test_only_a_quantized_layer_has_its_input_multiplied(options, count):
+    model, x = outliers_after_a_gelu(), randn(64, 32)
+    options = options | {"quantize": "int8-dynamic", "calibration": [(x,)], "fallback": False}
+    program = offramp.lower(model, (x,), backends=["xnnpack"], **options)
+    (partition,) = program.plan.partitions
+    assert partition.backend == "xnnpack"
+    assert sum(node.name.endswith(".unscale") for node in partition.nodes) == count
+    assert relative_l2(program(x), model(x).detach()) < options["max_error"]
 
 
 def test_no_input_is_multiplied_if_that_would_raise_a_layers_error():
     """The large channel meets the largest weights, which its scale would make larger still."""
     model = net(lambda m, x: m.a(x), a=nn.Linear(64, 64)).eval()
     x = randn(64, 64)
-    x[:, 0] = 4
+    x[:, 0] = 20
     with torch.no_grad():
         model.a.weight[1, 0] = 1000
     options = {"quantize": "int8-dynamic", "calibration": [(x,)], "max_error": 0.5}
     report = offramp.partition(model, (x,), backends=["xnnpack"], **options).quantization
     targets = [target_of("xnnpack")]
     replayed = quantized_layers(graph_of(model, x), report, targets, nothing_excluded).graph()
-    assert not any(node.origin.name.endswith(".scale") for node in replayed.nodes)
+    assert not any(node.origin.name.endswith(".unscale") for node in replayed.nodes)
 
 
 def test_bias_correction_removes_the_mean_error():

@@ -123,7 +123,9 @@ def _no_match(argument: str, key: object) -> str:
 
 
 def _matches_op(name: str, node: Node) -> bool:
-    return any(f"{op}.".startswith(f"{name}.") for op in (node.op, node.origin.op))
+    """A node that quantization added has no op of the model as its origin, and never matches."""
+    ops = (node.op, node.origin.op) if node.origin.op else ()
+    return any(f"{op}.".startswith(f"{name}.") for op in ops)
 
 
 def _matches_module(path: str, module: str) -> bool:

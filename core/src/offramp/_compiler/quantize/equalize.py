@@ -4,9 +4,9 @@
 
 SmoothQuant, AWQ and cross-layer equalization are all this, with different ways to choose `s`. A
 scale starts at a norm's gain or a layer's output channels, passes through ops such as ReLU, pooling
-and residual additions, and ends in the input channels of layers. Two cases get a new node. A tied
-embedding's table is scaled for the output layer, so the rows that it looks up are scaled back. And
-where a scale has nowhere to start, as after a GELU, the layer's input can be multiplied.
+and residual additions, and ends in the input channels of layers. Only a tied embedding gets a new
+node here: its table is scaled for the output layer, so the rows that it looks up are scaled back.
+Where a scale has nowhere to start, as after a GELU, `Rewriter` divides a quantized layer's input.
 """
 
 import dataclasses
@@ -118,7 +118,7 @@ def unfolded_groups(
     taken = {weight for group in folded for weight in group.consumers}
     inputs: dict[Weight, list[tuple[Value, int]]] = defaultdict(list)
     for node, weight in layers.items():
-        if isinstance(view := views[node], Linear) and weight not in taken:
+        if isinstance(view := views[node], Linear) and weight not in taken and not weight.is_tied:
             inputs[weight].append((view.input, channel_axis(view)))
     groups: dict[Hashable, Group] = {}
     for weight, own in inputs.items():
@@ -204,53 +204,46 @@ def equalize(
     for group, own in exponents.items():
         for weight in group.consumers:
             weight.exponents, columns[weight] = own, scales_of(own)
+    # In float, a layer that would divide its input keeps its columns as they are.
+    in_float = {w: _scaled(w.value, rows[w], None) for w in rows if w.divides_input}
+    changed = {*rows, *(weight for weight in columns if not weight.divides_input)}
     for weight in {*rows, *columns}:
         weight.value = _scaled(weight.value, rows.get(weight), columns.get(weight))
-
-    divided: dict[tuple[Value, bytes], Value] = {}
-
-    def with_divided_input(layer: Node, scales: Array) -> list[Node]:
-        key, added = (layer.args["input"], scales.tobytes()), []
-        if key not in divided:
-            divided[key] = Value("float32", key[0].shape)
-            added = [_division(key[0], scales, divided[key], derived(layer.origin, "scale"))]
-        return [*added, dataclasses.replace(layer, args=layer.args | {"input": divided[key]})]
 
     def scaled_nodes(node: Node) -> list[Node]:
         view, weight = views[node], layers.get(node)
         if node in gains:
             new = {value: Value.of(value.data / gains[node]) for value in gain_of(view)}
             return [dataclasses.replace(node, args=replace_values(node.args, new))]
-        if weight is None or (weight not in rows and weight not in columns):
+        if weight is None or weight not in changed:
             return [node]
         if isinstance(view, Conv | Linear):
             bias = view.bias
             if bias and weight in rows:
                 bias = Value.of(bias.data / rows[weight])
-            layer = with_parameters(node, view, weight.value, bias)
-            return with_divided_input(layer, columns[weight]) if weight.scales_input else [layer]
+            return [with_parameters(node, view, in_float.get(weight, weight.value), bias)]
         lookup = with_parameters(node, view, weight.value, None)
         (result,) = node.results()
         lookup.outputs = (Value("float32", result.shape),)
-        origin = derived(node.origin, "unscale")
-        return [lookup, _division(lookup.results()[0], columns[weight], result, origin)]
+        return [lookup, unscale(lookup.results()[0], columns[weight], result, node.origin)]
 
     new_graphs, new_layers = [], {}
     for graph in graphs:
         nodes = []
-        divided.clear()
         for node in graph.nodes:
             new = scaled_nodes(node)
             nodes += new
             views.update({each: view_of(each) for each in new if each is not node})
             if node in layers:
-                new_layers[new[0 if isinstance(views[node], Gather) else -1]] = layers[node]
+                new_layers[new[0]] = layers[node]
         new_graphs.append(Graph(graph.inputs, nodes, graph.outputs))
     return new_graphs, new_layers
 
 
-def _division(x: Value, scales: Array, result: Value, origin: Origin) -> Node:
-    return Node("aten.mul.Tensor", {"self": x, "other": Value.of(1 / scales)}, (result,), origin)
+def unscale(x: Value, scales: Array, result: Value, layer: Origin) -> Node:
+    """Divides the last axis of `x` by the scales."""
+    args = {"self": x, "other": Value.of(1 / scales)}
+    return Node("aten.mul.Tensor", args, (result,), derived(layer, "unscale"))
 
 
 def _scaled(weight: Value, rows: Array | None, columns: Array | None) -> Value:

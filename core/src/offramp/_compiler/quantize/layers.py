@@ -29,8 +29,8 @@ class Weight:
     is_tied: bool = False
     # Equalization has multiplied input channel `c` by `2 ** (exponents[c] / 4)`.
     exponents: Array | None = None
-    # No earlier layer could take those scales, so a multiplication divides its input by them.
-    scales_input: bool = False
+    # No earlier layer could take those scales. If it is quantized, its input is divided by them.
+    divides_input: bool = False
     # The mean of each input channel, for bias correction.
     input_mean: Array | None = None
     # The smallest scale of each output channel at which its bias fits 32 bits.

@@ -121,8 +121,10 @@ class Quantizer:
         # With a range for each row, an 8-bit layer's error comes from the rows' largest entries.
         by_row = self._scheme.activations == "dynamic" and self._scheme.weight_bits != 4
         # A new node costs a little time, and pays where a budget would keep its layer in float.
-        adds_nodes = by_row and self._has_budget and rounds
-        unfolded = unfolded_groups(self._views, self._layers, groups) if adds_nodes else []
+        unfolded = []
+        if by_row and self._has_budget and rounds:
+            layers = {node: w for node, w in self._layers.items() if w not in self.kept}
+            unfolded = unfolded_groups(self._views, layers, groups)
         groups = [g for g in (*groups, *unfolded) if not set(g.consumers).issubset(self.kept)]
         if not rounds:
             self._equalize({group: from_gains(group, self._views) for group in groups})
@@ -135,7 +137,7 @@ class Quantizer:
         sampled = {slot for group in unfolded for slot in group.activations}
         power, rows = 4 if by_row else 2, -(-SAMPLED_ROWS // len(rounds))
         seen = {
-            slot: ChannelStatistics(slot[1], power, rows * (slot in sampled))
+            slot: ChannelStatistics(slot[1], power, rows if slot in sampled else 0)
             for slots in inputs.values()
             for slot in slots
         }
@@ -161,7 +163,7 @@ class Quantizer:
         for group in exponents.keys() & unfolded:
             if lowers_error(group, found[group], exponents[group]):
                 for weight in group.consumers:
-                    weight.scales_input = True
+                    weight.divides_input = True
             else:
                 del exponents[group]
         self._equalize(exponents)

@@ -33,7 +33,7 @@ from offramp._plugin.backend import Scheme
 
 # The attributes of a `Weight` that the report holds.
 _RECORDED = (
-    *("exponents", "scales_input", "input_mean", "min_scale"),
+    *("exponents", "divides_input", "input_mean", "min_scale"),
     *("corrections", "checksums", "is_tied"),
 )
 
@@ -162,12 +162,13 @@ def quantized_layers(
     exponents = {
         group: own
         for group in find_groups([graph], views, layers)
-        if (own := group.consumers[0].exponents) is not None and not group.consumers[0].scales_input
+        if (own := group.consumers[0].exponents) is not None
+        and not group.consumers[0].divides_input
     }
     for weight in layers.values():
         if weight.exponents is not None and not any(weight in g.consumers for g in exponents):
             # An embedding with scales is tied to the output layer of another method.
-            if weight.kinds != {Gather} and not weight.scales_input:
+            if weight.kinds != {Gather} and not weight.divides_input:
                 return None
             exponents[Group(consumers=[weight])] = weight.exponents
     (graph,), layers = equalize([graph], views, layers, exponents)

@@ -8,6 +8,7 @@ import numpy as np
 from offramp._compiler.exclusions import Excluded
 from offramp._compiler.passes.clamps import fold_clamps
 from offramp._compiler.quantize import integer_ops
+from offramp._compiler.quantize.equalize import scales_of, unscale
 from offramp._compiler.quantize.layers import Views, Weight, derived, is_static, with_parameters
 from offramp._compiler.quantize.ranges import per_tensor
 from offramp._compiler.quantize.weights import corrected_bias, integers_of
@@ -132,6 +133,7 @@ class Rewriter:
         # `replacements` apply to all users of a value, `rounded` only to the chosen nodes.
         replacements: dict[Value, Value] = {}
         rounded: dict[tuple[Value, int], Value] = {}
+        divided: dict[tuple[Value, bytes], Value] = {}
         ends: dict[Value, Node] = {}
 
         def fake_quantize(value: Value, origin: Origin, axes: int = 0) -> Value:
@@ -147,6 +149,16 @@ class Rewriter:
                     nodes.append(dynamic_node(value, result, axes, first))
             return rounded[value, axes]
 
+        def equalized(value: Value, node: Node) -> Value:
+            weight = self.layers.get(node)
+            if not (weight and weight.divides_input and weight.exponents is not None):
+                return value
+            key = value, weight.exponents.tobytes()
+            if key not in divided:
+                divided[key] = Value("float32", value.shape)
+                nodes.append(unscale(value, scales_of(weight.exponents), divided[key], node.origin))
+            return divided[key]
+
         for original in self.graph.nodes:
             node, view = original, self._views[original]
             given = {value: replacements[value] for value in node.values() if value in replacements}
@@ -154,7 +166,10 @@ class Rewriter:
                 if self.scheme.activations and not isinstance(view, Gather):
                     per_call = view.input.rank - 1 if isinstance(view, Conv) else 1
                     axes = 0 if self.is_static else per_call
-                    given = {v: fake_quantize(v, node.origin, axes) for v in node.operands()}
+                    given = {
+                        v: fake_quantize(equalized(v, node), node.origin, axes)
+                        for v in node.operands()
+                    }
                     if self.scheme.integer_only and integer_ops.is_identity(view):
                         (result,), (operand,) = node.results(), node.operands()
                         replacements[result] = rounded[result, 0] = given[operand]

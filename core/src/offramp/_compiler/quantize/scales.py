@@ -13,18 +13,18 @@ from offramp._runtime.tensors import to_tensor
 _EVEN = 2.0
 _MAX_OCTAVES = 6
 SAMPLED_ROWS = 256
-# A multiplication of a layer's input must leave less than this share of the layer's error.
+# Scales that need a node of their own must leave less than this share of the layer's error.
 _WORTHWHILE = 0.9
 
 
 class ChannelStatistics:
     """The mean and the relative size of each channel of one activation.
 
-    The size is a norm of order `power`. `sample` gets up to `kept` rows of each call.
+    The size is a norm of order `power`. `sample` gets up to `sampled` rows of each call.
     """
 
-    def __init__(self, axis: int, power: int = 2, kept: int = 0) -> None:
-        self._axis, self._power, self._kept, self.count = axis, power, kept, 0
+    def __init__(self, axis: int, power: int = 2, sampled: int = 0) -> None:
+        self._axis, self._power, self._sampled, self.count = axis, power, sampled, 0
         self.total = self._powers = torch.zeros(())
         self.sample: list[Tensor] = []
 
@@ -39,8 +39,8 @@ class ChannelStatistics:
             # Every row counts alike: a language model's first token can dwarf all the others.
             squares = torch.nn.functional.normalize(rows).square_()
             self._powers = self._powers + squares.pow_(self._power // 2).sum(0)
-            if self._kept:
-                self.sample.append(rows[:: -(-len(rows) // self._kept)].bfloat16())
+            if self._sampled:
+                self.sample.append(rows[:: -(-len(rows) // self._sampled)].bfloat16())
 
     @property
     def size(self) -> Tensor:
