@@ -37,6 +37,35 @@ def test_saturation_inside_is_an_error(function, number):
         program(large, large)
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        nn.LayerNorm(4),
+        nn.RMSNorm(4),
+        lambda y: nn.functional.group_norm(y[:, :, None], 1),
+        lambda y: nn.functional.instance_norm(y[None]),
+        lambda y: y * (y.square().mean(-1, keepdim=True) + 1e-6).rsqrt(),
+        nn.functional.normalize,
+        lambda y: y / y.norm(),
+        lambda y: (y - y.mean(0)) / y.std(0),
+        lambda y: nn.functional.cosine_similarity(y, y.flip(0)),
+    ],
+)
+@pytest.mark.parametrize("residual", [0, -1])
+def test_a_layer_that_saturates_on_its_way_to_a_norm_is_an_error(norm, residual):
+    weight = torch.diag(torch.tensor([100.0, 50, 20, 10]))
+
+    def function(x):
+        return norm(nn.functional.linear(x, weight) + residual * x)
+
+    x = torch.tensor([[1.0, 3, 2, -4], [4, 1, -2, 3]])
+    program = lowered(function, x)
+    assert owners(program) == ["qnn"]
+    assert_close(program(x * 100), function(x * 100), 1e-2)
+    with pytest.raises(offramp.EngineError, match="value inside it"):
+        program(x * 300)
+
+
 def test_nodes_that_saturate_on_the_example_leave_the_engine():
     x = torch.tensor([1.0, 1000])
     program = lowered(lambda x, y: (x * y / y).relu(), x, x.clone())

@@ -23,7 +23,7 @@ from offramp._ir.graph import Node
 from offramp._ir.values import Value, is_float
 from offramp._ir.views import movement
 from offramp._ir.views.elementwise import Binary, Cast, Clamp, Where
-from offramp._ir.views.layers import Conv, Linear
+from offramp._ir.views.layers import Conv, GroupNorm, LayerNorm, Linear, RmsNorm
 from offramp._ir.views.reduction import Softmax
 
 _BOUNDED = ("sigmoid", "hardsigmoid", "tanh", "sin", "cos", "erf", "sign")
@@ -35,6 +35,8 @@ _DIVISIONS = ("div", "floor_divide", "trunc_divide", "remainder", "fmod", "atan2
 _SHARE, _FREE_ELEMENTS, _MACS_PER_ELEMENT = 0.025, 1 << 15, 128
 # A masked score may have been scaled, or added to. So a row counts as masked below -65504 / 16.
 _ROW_GAIN = 16.0
+# A layer's saturated result may have been added to a residual of the other sign.
+_NORM_GAIN = 1.125
 
 # An ATen op, its arguments after the first, and the shape of its result.
 _Step = tuple[str, dict[str, Any], tuple[int, ...]]
@@ -85,18 +87,37 @@ def _is_probed(claim: Claim) -> bool:
     return target.saturates and target.pte is None and not takes_whole_graph(target)
 
 
+def _is_whole(claim: Claim) -> bool:
+    return (claim.node.op, claim.node.outputs) == (claim.root.op, claim.root.outputs)
+
+
+def _normalizes(claim: Claim) -> bool:
+    """Whether it is a norm, or the division in a formula that replaced one."""
+    match claim.view or view_of(claim.node):
+        case GroupNorm() | LayerNorm() | RmsNorm():
+            return True
+        case Binary(function="div", right=divisor):
+            return not (_is_whole(claim) or divisor.is_constant)
+    return False
+
+
 def _of_peaks(
     group: Sequence[Claim], crossing: set[Value], branch_of: Mapping[Value, Branch | None]
 ) -> Iterator[_Probe]:
-    """What enters a division, root or logarithm. Then products and powers, within the budget."""
+    """What enters a norm, division, root or logarithm. Then products and powers, in a budget."""
     if not _is_probed(group[0]):
         return
     harmless = sigmoid_divisors(group, crossing)
     unchecked: dict[Value, Claim] = {}
     unit: set[Value] = set()
+    norms = {claim.root for claim in group if _normalizes(claim)}
+    normalized: list[Value] = []
     needed, optional, work = [], [], 0
     for claim in group:
         view, results = claim.view or view_of(claim.node), claim.results
+        if claim.root in norms:
+            read = (value for value in claim.operands if value in unchecked)
+            normalized += (value for value in read if unchecked[value].root is not claim.root)
         if len(results) != 1 or any(v.is_dynamic for v in (*claim.operands, *results)):
             continue
         function, (result,) = getattr(view, "function", None), results
@@ -108,7 +129,7 @@ def _of_peaks(
             function == "div" and any(abs(scalar_of(v)) >= 1 for v in sides[1:])
         )
         # The pieces of a norm, and of other decompositions, keep their own values in range.
-        is_whole = (claim.node.op, claim.node.outputs) == (claim.root.op, claim.root.outputs)
+        is_whole = _is_whole(claim)
         if is_whole and function in _SHRINKING + _DIVISIONS and not is_scaled_down:
             needed += [value for value in claim.operands if value in unchecked]
         moves = type(view).__module__ == movement.__name__ or isinstance(view, Clamp)
@@ -131,12 +152,15 @@ def _of_peaks(
     for value in sorted((v for v in optional if v not in needed), key=lambda v: int(v.numel)):
         if (budget := budget - int(value.numel)) >= 0:
             needed.append(value)
-    for x in dict.fromkeys(needed):
+    for x in dict.fromkeys(needed + normalized):
         anchor = unchecked[x]
         steps: list[_Step] = [("abs.default", {}, x.fixed_shape)]
         if branch := branch_of.get(x):
             anchor, steps = branch.where, [*steps, _selected(branch, x.fixed_shape)]
-        yield _Probe(anchor, x, steps + _reduced("amax", steps[-1][2]))
+        steps += _reduced("amax", steps[-1][2])
+        if x in normalized:
+            steps.append(("mul.Scalar", {"other": _NORM_GAIN}, ()))
+        yield _Probe(anchor, x, steps)
 
 
 def _of_rows(
