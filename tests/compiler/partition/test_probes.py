@@ -66,6 +66,16 @@ def test_a_layer_that_saturates_on_its_way_to_a_norm_is_an_error(norm, residual)
         program(x * 300)
 
 
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(4, -0.5), nn.RMSNorm(4, -0.5), nn.GroupNorm(1, 4, -0.5)]
+)
+def test_a_norm_with_a_negative_eps_leaves_the_engine(norm):
+    x = torch.tensor([[1.0, 3, 2, -4], [4, 1, -2, 3]])
+    program = offramp.lower(norm.eval(), (x,), backends=["qnn"], simulate=True)
+    assert "qnn" not in owners(program)
+    assert_close(program(x * 200), norm(x * 200), 1e-5)
+
+
 def test_nodes_that_saturate_on_the_example_leave_the_engine():
     x = torch.tensor([1.0, 1000])
     program = lowered(lambda x, y: (x * y / y).relu(), x, x.clone())

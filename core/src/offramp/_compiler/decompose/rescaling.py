@@ -10,6 +10,7 @@ from offramp._compiler.decompose.formulas import MAX_TERMS, Formula
 from offramp._compiler.importer.readers import view_of
 from offramp._compiler.passes import norms
 from offramp._compiler.passes.norms import NormFinder, Statistic
+from offramp._errors import Refused
 from offramp._ir.graph import Graph, Node
 from offramp._ir.values import Value
 from offramp._ir.views.base import View
@@ -49,13 +50,14 @@ def _of_statistic(node: Node, s: Statistic) -> Formula:
 
 
 def formula_for_op(node: Node, view: View | None) -> Formula | None:
-    """For one op whose usual decomposition would overflow."""
+    """For one op whose usual decomposition would overflow. Raises `Refused` if none can serve."""
     if not node.outputs or node.outputs[0] is None or node.outputs[0].dtype not in norms.FLOATS:
         return None
     if s := norms.statistic_op(node):
         return _of_statistic(node, s) if s.is_ordinary else None
-    if (node.args.get("eps") or 0) < 0:
-        return None
+    is_norm = isinstance(view, GroupNorm | LayerNorm | RmsNorm) or "cosine_similarity" in node.op
+    if is_norm and (node.args.get("eps") or 0) < 0:
+        raise Refused("with a negative eps, the norm's squares could overflow on this engine")
     if isinstance(view, RmsNorm | LayerNorm) and len(node.results()) == 1:
         centred = isinstance(view, LayerNorm)
         operands = view.input, view.weight, getattr(view, "bias", None)
