@@ -39,8 +39,10 @@ def delegates(path):
     return found, [program.backend_delegate_data[item.processed.index].data for item in found]
 
 
-def assert_runs(function, *args, more=(), tolerance=1e-4, backends=("xnnpack",), **options):
-    """The file equals eager on `args`, and then on each of `more`. Returns the plan."""
+def assert_runs(
+    function, *args, more=(), tolerance=1e-4, backends=("xnnpack",), oracle=None, **options
+):
+    """The file equals eager, or `oracle`, on `args` and then on each of `more`. Gives the plan."""
     module, args = as_module(function), pytree.tree_map_only(torch.Tensor, dense, args)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pte")
@@ -48,6 +50,6 @@ def assert_runs(function, *args, more=(), tolerance=1e-4, backends=("xnnpack",),
         run = load(path)
         for inputs in (args, *more):
             with torch.no_grad():
-                expected = pytree.tree_leaves(module(*copy.deepcopy(inputs)))
+                expected = pytree.tree_leaves((oracle or module)(*copy.deepcopy(inputs)))
             assert_close(run(*inputs)[-len(expected) :], expected, tolerance)
     return plan

@@ -94,7 +94,7 @@ def test_a_kernel_that_fails_only_when_it_runs_is_named(path):
 def test_a_file_that_is_wrong_on_its_examples_is_not_written(path, monkeypatch):
     from offramp._integrations.executorch import writing
 
-    monkeypatch.setattr(writing._Trial, "_run", lambda *_: [torch.zeros(2)])
+    monkeypatch.setattr(writing._Trial, "_call", lambda *_: [torch.zeros(2)])
     x = torch.full((2,), torch.nan)
     with pytest.raises(offramp.OfframpError, match="result 0 differs in NaN"):
         write(nn.Tanh(), x, path=path)
@@ -256,7 +256,7 @@ def test_the_trial_compares_mutated_inputs_and_exact_integers(path, monkeypatch)
 
     args = randn(3), randn(2), torch.arange(3)
     write(forward, *args, path=path)
-    run = writing._Trial._run
+    run = writing._Trial._call
     for position in range(3):
 
         def wrong(trial, file, position=position):
@@ -264,7 +264,7 @@ def test_the_trial_compares_mutated_inputs_and_exact_integers(path, monkeypatch)
             outputs[position] = outputs[position] + 9
             return outputs
 
-        monkeypatch.setattr(writing._Trial, "_run", wrong)
+        monkeypatch.setattr(writing._Trial, "_call", wrong)
         with pytest.raises(offramp.OfframpError, match=f"result {position}"):
             write(forward, *args, path=path)
 
@@ -372,7 +372,7 @@ assert error <= 1e-4, error
 @slow
 @pytest.mark.parametrize("name", MODELS.split())
 def test_reference_model_in_a_process_without_offramp(name, path):
-    import reference_models  # Importing transformers takes seconds.
+    from benchmarks import reference_models  # Importing transformers takes seconds.
 
     module, args = reference_models.MODELS[name]()
     assert owners(write(module, *args, path=path)).count("xnnpack") == 1

@@ -262,15 +262,13 @@ def test_huge_numbers_and_nan_through_convolution_and_causal_attention():
     assert_delegated(net(forward, conv=nn.Conv2d(128, 128, 3, padding=1)), x, k, more=[(huge, nan)])
 
 
-def exact(function):
-    """In eager it computes in float64, since PyTorch's float32 sums have errors of their own."""
+def assert_exact(function, x, **options):
+    """Compares with float64, since PyTorch's float32 sums have errors of their own."""
 
-    def forward(x):
-        if torch.compiler.is_exporting():
-            return function(x)
+    def oracle(x):
         return [result.float() for result in function(x.double())]
 
-    return forward
+    assert_delegated(function, x, oracle=oracle, **options)
 
 
 def test_long_sums():
@@ -278,14 +276,14 @@ def test_long_sums():
         rows = x.flatten(2)
         return x.sum(), x.mean((2, 3)), rows.mT.sum(1), F.instance_norm(x + 255) + 1
 
-    assert_delegated(exact(forward), torch.full((1, 2, 512, 509), 0.1), tolerance=1e-5)
+    assert_exact(forward, torch.full((1, 2, 512, 509), 0.1), tolerance=1e-5)
 
 
 def test_long_means_over_dynamic_sizes():
     page, nan = (torch.rand(1, 2, 1000, 1001) > 0.05) * 255.1, randn(1, 2, 5, 4)
     nan[0, 0, 0, 0] = math.nan
-    assert_delegated(
-        exact(lambda x: (x.mean((2, 3)), F.instance_norm(x))),
+    assert_exact(
+        lambda x: (x.mean((2, 3)), F.instance_norm(x)),
         randn(1, 2, 8, 9),
         more=[(page,), (nan,)],
         dynamic_shapes=(({2: Dim("h", min=2, max=1024), 3: Dim("w", min=2, max=1024)},),),
@@ -294,8 +292,8 @@ def test_long_means_over_dynamic_sizes():
 
 
 def test_a_long_sum_over_a_dynamic_size():
-    assert_delegated(
-        exact(lambda x: (x.sum(0), x.mean(0), x.sum())),
+    assert_exact(
+        lambda x: (x.sum(0), x.mean(0), x.sum()),
         randn(5, 2),
         more=[(torch.full((n, 2), 0.1),) for n in (1, 9, 3_000_001)],
         dynamic_shapes=(({0: Dim.DYNAMIC(max=4_000_000)},),),

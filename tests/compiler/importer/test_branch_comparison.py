@@ -5,6 +5,7 @@ import torch
 from torch._higher_order_ops import map as map_rows
 from torch.export import Dim
 
+import offramp
 from offramp._compiler.importer.assumptions import comparison
 from offramp._compiler.importer.entry import import_model
 
@@ -66,4 +67,7 @@ def test_a_map_over_no_rows():
         def forward(self, x):
             return x + 1 if x.shape[0] == 0 else map_rows(lambda row: row + 1, x)
 
-    assert [[value for _, value in c] for c in branches(Mapping(), torch.ones(3, 2))] == [[0]]
+    program = offramp.lower(Mapping().eval(), (torch.ones(3, 2),), dynamic_shapes=({0: Dim.AUTO},))
+    assert program(torch.ones(1, 2)).tolist() == [[2, 2]]
+    with pytest.raises(offramp.InputError, match="takes another branch"):
+        program(torch.ones(0, 2))

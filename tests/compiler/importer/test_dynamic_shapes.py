@@ -224,7 +224,8 @@ def test_a_text_model_from_a_file(name):
 def test_minilm():
     calls = sentences((2, 9), (1, 1), (1, 40), (3, 17))
     program = assert_behaves(MODELS["minilm"]()[0], *calls, **dynamic(*BATCH_AND_LENGTH))
-    assert owners(program) == ["host", "xnnpack"]
+    # Eager broadcasts a mask of one token over the batch, so that size has a variant of its own.
+    assert owners(program) == ["host", "xnnpack"] * 2
 
 
 @pytest.mark.slow

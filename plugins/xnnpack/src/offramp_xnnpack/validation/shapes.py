@@ -89,7 +89,7 @@ def _reduce(name: str, x: Shape, /, *, axes: Shape, keep_dims: bool) -> Node:
     return Node(shape, "static_reduce", parameters, binding.KEEP_DIMS if keep_dims else 0)
 
 
-def _softmax(x: Shape, /, attention: bool = False) -> Node:
+def _softmax(x: Shape, /, *, attention: bool = False) -> Node:
     _expect(x, "its input has no axis")
     return Node(x, "softmax")
 
