@@ -32,7 +32,8 @@ def _settings() -> list[Setting]:
     floats = [Setting(exact=True)]
     if cpu.has("ASIMDHP", "AVX512_SPR"):
         floats.append(Setting(options={"fp16": True}))
-    schemes = ("int8", "int8-dynamic", "int4")
+    # Dynamic ranges hold a budget with the fewest float layers, so the others can stop early.
+    schemes = ("int8-dynamic", "int8", "int4")
     return [*floats, *(Setting(options=f.options, scheme=s) for s in schemes for f in floats)]
 
 
