@@ -123,7 +123,7 @@ def _no_match(argument: str, key: object) -> str:
 
 
 def _matches_op(name: str, node: Node) -> bool:
-    """A node that quantization added has no op of the model as its origin, and never matches."""
+    """Nodes that quantization added have an empty `origin.op`, and never match."""
     ops = (node.op, node.origin.op) if node.origin.op else ()
     return any(f"{op}.".startswith(f"{name}.") for op in ops)
 

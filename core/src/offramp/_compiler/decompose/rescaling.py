@@ -50,7 +50,7 @@ def _of_statistic(node: Node, s: Statistic) -> Formula:
 
 
 def formula_for_op(node: Node, view: View | None) -> Formula | None:
-    """For one op whose usual decomposition would overflow. Raises `Refused` if none can serve."""
+    """For one op whose usual decomposition would overflow. Refuses a norm with a negative eps."""
     if not node.outputs or node.outputs[0] is None or node.outputs[0].dtype not in norms.FLOATS:
         return None
     if s := norms.statistic_op(node):

@@ -35,7 +35,8 @@ _DIVISIONS = ("div", "floor_divide", "trunc_divide", "remainder", "fmod", "atan2
 _SHARE, _FREE_ELEMENTS, _MACS_PER_ELEMENT = 0.025, 1 << 15, 128
 # A masked score may have been scaled, or added to. So a row counts as masked below -65504 / 16.
 _ROW_GAIN = 16.0
-# A layer's saturated result may have been added to a residual of the other sign.
+# Adding a residual can bring a saturated value just under the limit. So a norm's input counts as
+# saturated from 65504 / 1.125.
 _NORM_GAIN = 1.125
 
 # An ATen op, its arguments after the first, and the shape of its result.
@@ -88,6 +89,7 @@ def _is_probed(claim: Claim) -> bool:
 
 
 def _is_whole(claim: Claim) -> bool:
+    """Whether it claims the model's own node, and not a piece of a decomposition."""
     return (claim.node.op, claim.node.outputs) == (claim.root.op, claim.root.outputs)
 
 
@@ -111,13 +113,13 @@ def _of_peaks(
     unchecked: dict[Value, Claim] = {}
     unit: set[Value] = set()
     norms = {claim.root for claim in group if _normalizes(claim)}
-    normalized: list[Value] = []
+    norm_inputs: list[Value] = []
     needed, optional, work = [], [], 0
     for claim in group:
         view, results = claim.view or view_of(claim.node), claim.results
         if claim.root in norms:
             read = (value for value in claim.operands if value in unchecked)
-            normalized += (value for value in read if unchecked[value].root is not claim.root)
+            norm_inputs += (value for value in read if unchecked[value].root is not claim.root)
         if len(results) != 1 or any(v.is_dynamic for v in (*claim.operands, *results)):
             continue
         function, (result,) = getattr(view, "function", None), results
@@ -152,13 +154,13 @@ def _of_peaks(
     for value in sorted((v for v in optional if v not in needed), key=lambda v: int(v.numel)):
         if (budget := budget - int(value.numel)) >= 0:
             needed.append(value)
-    for x in dict.fromkeys(needed + normalized):
+    for x in dict.fromkeys(needed + norm_inputs):
         anchor = unchecked[x]
         steps: list[_Step] = [("abs.default", {}, x.fixed_shape)]
         if branch := branch_of.get(x):
             anchor, steps = branch.where, [*steps, _selected(branch, x.fixed_shape)]
         steps += _reduced("amax", steps[-1][2])
-        if x in normalized:
+        if x in norm_inputs:
             steps.append(("mul.Scalar", {"other": _NORM_GAIN}, ()))
         yield _Probe(anchor, x, steps)
 

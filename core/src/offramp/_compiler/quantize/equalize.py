@@ -6,7 +6,7 @@ SmoothQuant, AWQ and cross-layer equalization are all this, with different ways 
 scale starts at a norm's gain or a layer's output channels, passes through ops such as ReLU, pooling
 and residual additions, and ends in the input channels of layers. Only a tied embedding gets a new
 node here: its table is scaled for the output layer, so the rows that it looks up are scaled back.
-Where a scale has nowhere to start, as after a GELU, `Rewriter` divides a quantized layer's input.
+Where a scale cannot be folded, as after a GELU, `Rewriter` divides a quantized layer's input by it.
 """
 
 import dataclasses
@@ -112,17 +112,14 @@ def find_groups(
 
 
 def unfolded_groups(
-    views: Views, layers: Mapping[Node, Weight], folded: Sequence[Group]
+    inputs: Mapping[Weight, list[tuple[Value, int]]], folded: Sequence[Group]
 ) -> list[Group]:
     """The linear layers that are in none of `folded`, grouped by the inputs that they share."""
     taken = {weight for group in folded for weight in group.consumers}
-    inputs: dict[Weight, list[tuple[Value, int]]] = defaultdict(list)
-    for node, weight in layers.items():
-        if isinstance(view := views[node], Linear) and weight not in taken and not weight.is_tied:
-            inputs[weight].append((view.input, channel_axis(view)))
     groups: dict[Hashable, Group] = {}
     for weight, own in inputs.items():
-        groups.setdefault(frozenset(own), Group(own)).consumers.append(weight)
+        if weight.kinds == {Linear} and weight not in taken:
+            groups.setdefault(frozenset(own), Group(own)).consumers.append(weight)
     return list(groups.values())
 
 
@@ -204,7 +201,7 @@ def equalize(
     for group, own in exponents.items():
         for weight in group.consumers:
             weight.exponents, columns[weight] = own, scales_of(own)
-    # In float, a layer that would divide its input keeps its columns as they are.
+    # Only the quantized layer divides its input, so the float one must not get the column scales.
     in_float = {w: _scaled(w.value, rows[w], None) for w in rows if w.divides_input}
     changed = {*rows, *(weight for weight in columns if not weight.divides_input)}
     for weight in {*rows, *columns}:

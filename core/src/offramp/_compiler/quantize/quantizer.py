@@ -118,14 +118,7 @@ class Quantizer:
     def prepare(self, rounds: list[Round]) -> list[list[Any]]:
         """Calibrate on the rounds, if there are any. Gives the float results of their calls."""
         groups = find_groups([r.graph for r in self.rewriters], self._views, self._layers)
-        # With a range for each row, an 8-bit layer's error comes from the rows' largest entries.
-        by_row = self._scheme.activations == "dynamic" and self._scheme.weight_bits != 4
-        # A new node costs a little time, and pays where a budget would keep its layer in float.
-        unfolded = []
-        if by_row and self._has_budget and rounds:
-            layers = {node: w for node, w in self._layers.items() if w not in self.kept}
-            unfolded = unfolded_groups(self._views, layers, groups)
-        groups = [g for g in (*groups, *unfolded) if not set(g.consumers).issubset(self.kept)]
+        groups = [group for group in groups if not set(group.consumers).issubset(self.kept)]
         if not rounds:
             self._equalize({group: from_gains(group, self._views) for group in groups})
             return []
@@ -134,8 +127,14 @@ class Quantizer:
         for node, weight in self._layers.items():
             if isinstance(view := self._views[node], Conv | Linear) and weight not in self.kept:
                 inputs[weight].append((view.input, channel_axis(view)))
+        is_dynamic_int8 = self._scheme.activations == "dynamic" and self._scheme.weight_bits != 4
+        # Dividing an input takes time in each call, which pays if it keeps a layer out of float.
+        unfolded = unfolded_groups(inputs, groups) if is_dynamic_int8 and self._has_budget else []
+        groups += unfolded
         sampled = {slot for group in unfolded for slot in group.activations}
-        power, rows = 4 if by_row else 2, -(-SAMPLED_ROWS // len(rounds))
+        rows = -(-SAMPLED_ROWS // len(rounds))
+        # A row's largest entries set its dynamic range, and a 4-norm gives them more weight.
+        power = 4 if is_dynamic_int8 else 2
         seen = {
             slot: ChannelStatistics(slot[1], power, rows if slot in sampled else 0)
             for slots in inputs.values()
@@ -160,7 +159,7 @@ class Quantizer:
         found = {group: [seen[s] for s in group.activations if s in seen] for group in groups}
         per_tensor = self._scheme.per_tensor_weights
         exponents = {g: from_statistics(g, found[g], per_tensor) for g in groups}
-        for group in exponents.keys() & unfolded:
+        for group in unfolded:
             if lowers_error(group, found[group], exponents[group]):
                 for weight in group.consumers:
                     weight.divides_input = True

@@ -33,8 +33,13 @@ from offramp._plugin.backend import Scheme
 
 # The attributes of a `Weight` that the report holds.
 _RECORDED = (
-    *("exponents", "divides_input", "input_mean", "min_scale"),
-    *("corrections", "checksums", "is_tied"),
+    "exponents",
+    "divides_input",
+    "input_mean",
+    "min_scale",
+    "corrections",
+    "checksums",
+    "is_tied",
 )
 
 

@@ -13,8 +13,8 @@ from offramp._runtime.tensors import to_tensor
 _EVEN = 2.0
 _MAX_OCTAVES = 6
 SAMPLED_ROWS = 256
-# Scales that need a node of their own must leave less than this share of the layer's error.
-_WORTHWHILE = 0.9
+# A layer's input is divided only if that brings its error below this share of what it was.
+_MAX_ERROR_RATIO = 0.9
 
 
 class ChannelStatistics:
@@ -40,7 +40,7 @@ class ChannelStatistics:
             squares = torch.nn.functional.normalize(rows).square_()
             self._powers = self._powers + squares.pow_(self._power // 2).sum(0)
             if self._sampled:
-                self.sample.append(rows[:: -(-len(rows) // self._sampled)].bfloat16())
+                self.sample.append(_evenly_spaced(rows, self._sampled).bfloat16())
 
     @property
     def size(self) -> Tensor:
@@ -69,11 +69,11 @@ def from_statistics(group: Group, seen: list[ChannelStatistics], per_tensor: boo
 
 
 def lowers_error(group: Group, seen: list[ChannelStatistics], exponents: Array | None) -> bool:
-    """Whether the scales remove a good part of each layer's error, with dynamic int8 inputs."""
+    """Whether the scales lower each layer's error enough, with dynamic int8 inputs."""
     if exponents is None:
         return False
-    rows = torch.cat([rows for each in seen for rows in each.sample]).float()
-    rows = rows[:: -(-len(rows) // SAMPLED_ROWS)]
+    sample = torch.cat([rows for each in seen for rows in each.sample])
+    rows = _evenly_spaced(sample, SAMPLED_ROWS).float()
 
     def error(weight: Tensor, scales: Tensor) -> float:
         x, w = rows / scales, weight * scales
@@ -83,7 +83,7 @@ def lowers_error(group: Group, seen: list[ChannelStatistics], exponents: Array |
 
     scales = torch.from_numpy(scales_of(exponents))
     weights = (to_tensor(w.value.data, "float32") for w in group.consumers)
-    return all(error(w, scales) < _WORTHWHILE * error(w, torch.ones(())) for w in weights)
+    return all(error(w, scales) < _MAX_ERROR_RATIO * error(w, torch.ones(())) for w in weights)
 
 
 def from_gains(group: Group, views: Views) -> Array | None:
@@ -96,6 +96,10 @@ def from_gains(group: Group, views: Views) -> Array | None:
     size = np.maximum(size, np.median(size)) + 1e-30
     # Powers of two leave every float result exactly as it was.
     return _exponents(size**0.75, STEPS_PER_OCTAVE)
+
+
+def _evenly_spaced(rows: Tensor, at_most: int) -> Tensor:
+    return rows[:: -(-len(rows) // at_most)]
 
 
 def _rounded(x: Tensor, step: Tensor) -> Tensor:
